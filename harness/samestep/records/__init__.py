@@ -1,0 +1,1 @@
+"""Plain data that the controller and the stacks exchange. Standard library only."""
