@@ -1,0 +1,89 @@
+"""A look at every collective before it runs, whether Python or C++ (DDP's reducer) issues it, on any backend.
+
+All of them are operators of the `c10d` namespace. The kernels here sit on a key that every call passes just before
+its backend, so no other operator pays for them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_KEY = torch._C.DispatchKey.BackendSelect
+_BELOW = torch._C._dispatch_keyset_full_after(_KEY)
+_PUBLIC_NAMES = {
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce_coalesced",
+    "allgather": "all_gather",
+    "allgather_base": "all_gather_into_tensor",
+    "allgather_coalesced": "all_gather_coalesced",
+    "allgather_into_tensor_coalesced": "all_gather_into_tensor_coalesced",
+    "reduce_scatter_base": "reduce_scatter_tensor",
+    "alltoall": "all_to_all",
+    "alltoall_base": "all_to_all_single",
+    "recv_any_source": "recv",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    #: Such as `allreduce` or `allgather_base`.
+    name: str
+    group: Any
+    #: By their names in the operator's schema, and in its order.
+    arguments: dict[str, Any]
+    #: Whether the operator returns its first argument along with its work.
+    returns_outputs: bool
+    #: Runs the call on the group's own backend.
+    proceed: Callable[[], Any]
+
+    @property
+    def public_name(self) -> str:
+        """As `torch.distributed` spells it."""
+        return _PUBLIC_NAMES.get(self.name, self.name)
+
+    @property
+    def reduction(self) -> str | None:
+        operation = self.arguments.get("reduce_op")
+        return None if operation is None else str(dist.ReduceOp.RedOpType(operation.op()).name)
+
+
+#: Each is told of every call.
+observers: list[Callable[[Call], None]] = []
+#: Runs a call.
+backend: Callable[[Call], Any] = lambda call: call.proceed()  # noqa: E731
+
+_libraries: list[Any] = []  # registrations end with their library
+
+
+def _kernel(operator: Any, names: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    call = Call(
+        operator.__name__.partition(".")[0].strip("_"),
+        dist.ProcessGroup.unbox(arguments["process_group"]),
+        arguments,
+        len(operator._schema.returns) == 2,
+        lambda: operator.redispatch(keys & _BELOW, *args, **kwargs),
+    )
+    with torch._C.DisableTorchFunction():
+        for observer in observers:
+            observer(call)
+        return backend(call)
+
+
+def start() -> None:
+    if _libraries:
+        return
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith("c10d::"):
+            name = qualified.removeprefix("c10d::")
+            operator = getattr(torch.ops.c10d, name).default
+            names = [argument.name for argument in operator._schema.arguments]
+            if "process_group" in names:
+                _libraries[0].impl(name, functools.partial(_kernel, operator, names), _KEY.name, with_keyset=True)

@@ -1,0 +1,71 @@
+"""Keeping libraries away from compiled GPU code, the one thing that virtual devices cannot run."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from samestep.virtual import cuda_api, devices, patching
+
+_ENVIRONMENT = {
+    "TORCHDYNAMO_DISABLE": "1",
+    "USE_HUB_KERNELS": "0",
+    "DS_ACCELERATOR": "cuda",  # DeepSpeed would otherwise ask the driver
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+@functools.cache
+def _say_that_compile_is_eager() -> None:
+    print("samestep: torch.compile runs eagerly on virtual GPUs", file=sys.stderr)
+
+
+def _compile_eagerly(model: Any = None, **options: Any) -> Any:
+    if model is None:
+        return _compile_eagerly
+    if isinstance(model, torch.nn.Module):
+        _say_that_compile_is_eager()
+        return importlib.import_module("torch._dynamo").disable(model)  # the same wrapper that compiling returns
+
+    # Libraries decorate functions at import that most programs never call.
+    @functools.wraps(model)
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        _say_that_compile_is_eager()
+        return model(*args, **kwargs)
+
+    return eager
+
+
+def _adjust_extension_builder(builder: ModuleType) -> None:
+    os.environ["SAMESTEP_CUDA_VERSION"] = torch.version.cuda
+    vars(builder)["CUDA_HOME"] = str(Path(__file__).parent / "toolkit")
+    load = builder.load
+
+    @functools.wraps(load)
+    def load_without_kernels(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(str(source).endswith(".cu") for source in ([sources] if isinstance(sources, str) else sources)):
+            instead = 'Use the equivalent in plain torch; for DeepSpeed\'s Adam, set "torch_adam": true in its params.'
+            cuda_api.refuse(f"The CUDA extension {name}", instead)()
+        return load(name, sources, *args, **kwargs)
+
+    vars(builder)["load"] = load_without_kernels
+
+
+def install() -> None:
+    os.environ.update(_ENVIRONMENT)
+    torch.compile = functools.wraps(torch.compile)(_compile_eagerly)
+    torch.jit._state.disable()  # scripted code would ask C++ for devices, and be told the CPU
+    # Libraries use Triton whenever they can import it, and fall back to plain torch when they cannot.
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
+    # bitsandbytes chooses between its CPU and CUDA libraries at import.
+    patching.around_import("bitsandbytes", lambda module: devices.hidden())
+    patching.after_import("torch.utils.cpp_extension", _adjust_extension_builder)

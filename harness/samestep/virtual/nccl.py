@@ -1,0 +1,147 @@
+"""The NCCL stand-in: a gloo group that calls itself `nccl`, accepts what NCCL accepts and refuses what it refuses."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from samestep.virtual import devices, interception, labels, transport, violations
+from samestep.virtual.devices import CPU
+from samestep.virtual.interception import Call
+from samestep.virtual.labels import Tensor
+from samestep.virtual.operators import tensors_in
+
+#: For each group by name, the backend that the program asked for on each type of device.
+_backends: dict[str, dict[str, str]] = {}
+
+# NCCL stages these lists through a flat buffer, so their tensors may have any strides.
+_STAGED = {
+    "allgather": "output_tensors",
+    "reduce_scatter": "input_tensors",
+}
+
+
+def _create_on_gloo(create: Any) -> Any:
+    signature = inspect.signature(create)
+
+    @functools.wraps(create)
+    def create_group(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        asked = arguments["backend"]
+        config = c10d.BackendConfig(c10d.Backend(asked))
+        served = {kind: str(name) for kind, name in config.get_device_backend_map().items()}
+        if "nccl" not in served.values():
+            _backends.pop(arguments["group_name"], None)  # names are reused once a group is destroyed
+            return create(*args, **kwargs)
+        if not devices.count():
+            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+        if arguments.get("device_id") is not None:
+            devices.resolve(arguments["device_id"])
+        dropped = {name: None for name in ("backend_options", "pg_options", "device_id") if name in arguments}
+        group, store = create(**{**arguments, **dropped, "backend": c10d.Backend("gloo")})
+        if isinstance(group, dist.ProcessGroup):
+            _backends[group.group_name] = served
+            c10d._world.pg_map[group] = (asked, store)
+            c10d._world.pg_backend_config[group] = str(config)
+        return group, store
+
+    return create_group
+
+
+def _run(call: Call) -> Any:
+    served = _backends.get(call.group.group_name)
+    if served is None or call.name == "monitored_barrier":
+        return call.proceed()
+    # A tensor that C++ made for its own use has no device yet, and is taken to be where it has to be.
+    placed = {
+        name: [
+            (tensor, label.device)
+            for tensor in tensors_in(value)
+            if (label := labels.known_label(tensor)) and label.device
+        ]
+        for name, value in call.arguments.items()
+    }
+    if call.name != "barrier":
+        everything = [pair for pairs in placed.values() for pair in pairs]
+        on_cpu = [tensor for tensor, device in everything if device is CPU]
+        if on_cpu and len(on_cpu) == len(everything) and "cpu" in served:
+            return call.proceed()
+        _check_devices(call, placed, on_cpu)
+        _check_layout(call)
+    return transport.run(call)
+
+
+def _check_devices(call: Call, placed: dict[str, list[tuple[Tensor, Any]]], on_cpu: list[Tensor]) -> None:
+    name = call.public_name
+    everything = [pair for pairs in placed.values() for pair in pairs]
+    if on_cpu:
+        # The backend is chosen by all tensors, except that those in a list of lists have no say.
+        nested = [
+            key
+            for key, value in call.arguments.items()
+            if isinstance(value, list) and value and isinstance(value[0], list)
+        ]
+        deciding = [device for key, pairs in placed.items() if key not in nested for _, device in pairs]
+        error: Exception = ValueError("Tensors must be CUDA and dense")
+        if all(device is CPU for device in deciding):
+            error = RuntimeError("No backend type associated with device type cpu")
+        violations.report(error, name, f"{name} over NCCL got a tensor on cpu", on_cpu)
+    elif len({device for _, device in everything}) > 1:
+        error = ValueError("Expecting all tensors on the same device")
+        violations.report(error, name, tensors=[tensor for tensor, _ in everything])
+
+
+def _check_layout(call: Call) -> None:
+    name = call.public_name
+    for key, value in call.arguments.items():
+        for tensor in tensors_in(value) if _STAGED.get(call.name) != key else ():
+            if tensor.layout is not torch.strided:
+                error = ValueError("Tensors must be CUDA and dense")
+                violations.report(error, name, f"{name} over NCCL got a sparse tensor", [tensor])
+            elif not transport.is_contiguous(tensor) and call.name not in ("send", "recv"):
+                error = ValueError("Tensors must be contiguous")
+                violations.report(error, name, f"{name} over NCCL got a tensor that is not contiguous", [tensor])
+
+
+def _describe_groups_as_asked() -> None:
+    group_class = dist.ProcessGroup
+    device_types, name = group_class._device_types, group_class.name
+
+    def served(group: Any) -> dict[str, str] | None:
+        return _backends.get(c10d._world.pg_names.get(group, ""))
+
+    def _device_types(group: Any) -> Any:
+        kinds = served(group)
+        return device_types.__get__(group) if kinds is None else [devices.parse(kind) for kind in kinds]
+
+    group_class._device_types = property(_device_types)
+    group_class.name = lambda group: name(group) if served(group) is None else "nccl"
+    group_class._get_backend_name = group_class.name
+
+
+class _Options:
+    """`ProcessGroupNCCL.Options`, for builds without NCCL. The stand-in has no use for what is set here."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream = is_high_priority_stream
+        self.config = type("NCCLConfig", (), {})()
+
+
+def install() -> None:
+    if not dist.is_available():
+        return
+    c10d._new_process_group_helper = _create_on_gloo(c10d._new_process_group_helper)
+    dist.is_nccl_available = c10d.is_nccl_available = lambda: True
+    if not hasattr(dist, "ProcessGroupNCCL"):
+        dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {"Options": _Options})
+        c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
+    _describe_groups_as_asked()
+    transport.install()
+    interception.backend = _run
+    interception.start()
