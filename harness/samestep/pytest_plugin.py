@@ -1,1 +1,191 @@
-"""The pytest front."""
+"""The pytest front. pytest loads it for every project on the machine, so the rest is imported only when needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import uuid
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from samestep.errors import UsageError
+from samestep.scenario import vocabulary
+
+if TYPE_CHECKING:
+    from samestep.engine.engine import Engine
+    from samestep.engine.options import Options
+    from samestep.results import CaseResult
+    from samestep.scenario.case import Case
+
+_ENGINE = pytest.StashKey["Engine"]()
+_MARKED_SETTINGS: dict[str, Collection[str]] = {
+    "trainer": vocabulary.TRAINERS,
+    "parallelism": vocabulary.MODES,
+    "quantization": vocabulary.QUANTIZATIONS,
+    "adapter": vocabulary.ADAPTERS,
+    "precision": vocabulary.PRECISIONS,
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("samestep")
+    group.addoption("--samestep-with", action="append", default=[], metavar="REQ", help="a pin, git URL or checkout")
+    group.addoption("--samestep-as-of", metavar="DATE", help="resolve the other packages as of this day")
+    group.addoption("--samestep-python", metavar="PATH", help="test an existing environment as it is")
+    group.addoption("--samestep-devices", choices=vocabulary.DEVICES, default="auto")
+    group.addoption("--samestep-launcher", choices=vocabulary.LAUNCHERS, default="warm")
+    group.addoption("--samestep-no-cache", action="store_true", help="ignore stored results")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "samestep: a case of a samestep scenario")
+    for setting, values in _MARKED_SETTINGS.items():
+        for value in values:
+            if value != "none":
+                config.addinivalue_line("markers", f"{_marker(value)}: a samestep case with {setting} {value}")
+    if any(config.getoption(f"samestep_{name}") for name in ("with", "as_of", "python")):
+        _options(config)  # a wrong option should stop the session, not fail each case
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    if _ENGINE in config.stash:
+        config.stash[_ENGINE].close()
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> ScenarioFile | None:
+    if file_path.suffix.lower() not in vocabulary.SUFFIXES:
+        return None
+    from samestep.scenario.recognize import looks_like_scenario
+
+    if not looks_like_scenario(file_path, named=parent.session.isinitpath(file_path)):
+        return None
+    return ScenarioFile.from_parent(parent, path=file_path)
+
+
+class ScenarioFile(pytest.File):
+    def collect(self) -> Iterator[CaseItem]:
+        from samestep.scenario.load import load_scenario
+
+        try:
+            cases = load_scenario(self.path)
+        except UsageError as error:
+            raise self.CollectError(str(error)) from None
+        for case in cases:
+            yield CaseItem.from_parent(self, name=case.id, case=case, siblings=cases)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, case: Case, siblings: list[Case], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.case = case
+        self._siblings = siblings
+        self.add_marker(_mark("samestep"))
+        for setting, values in _MARKED_SETTINGS.items():
+            if (value := getattr(case.settings, setting)) in values and value != "none":
+                self.add_marker(_mark(_marker(value)))
+
+    def setup(self) -> None:
+        """Runs the case. A case that cannot run fails here, which pytest counts as an error."""
+        self.result = _engine(self.config).run(self.case)
+        self.user_properties += [("devices", self.result.devices), *self.result.versions.items()]
+        self.user_properties += [("note", note) for note in self.result.notes]
+        if self.result.status == "error":
+            pytest.fail(self._description(), pytrace=False)
+
+    def runtest(self) -> None:
+        if self.result.status == "skipped":
+            pytest.skip(self.result.reason or "")
+        if self.result.status == "xfailed":
+            pytest.xfail(self.result.reason or "")
+        if not self.result.as_expected:
+            pytest.fail(self._description(), pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+    def _description(self) -> str:
+        from samestep.report.text import describe_result, rerun_command
+
+        return describe_result(self.result, rerun_command(self.case, self._siblings, _options(self.config)))
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    """Says on which devices and stacks the cases ran. Read from the reports, which xdist workers send back."""
+    reports = [report for group in terminalreporter.stats.values() for report in group]
+    properties = [item for r in reports if "samestep" in getattr(r, "keywords", ()) for item in r.user_properties]
+    if devices := sorted({value for name, value in properties if name == "devices" and value}):
+        terminalreporter.write_line(f"samestep: cases ran on {' and '.join(devices)} devices")
+    for note in sorted({value for name, value in properties if name == "note"}):
+        terminalreporter.write_line(f"samestep: {note}")
+
+
+class Runner:
+    """The `samestep` fixture."""
+
+    def __init__(self, engine: Engine, folder: Path) -> None:
+        self._engine = engine
+        self._folder = folder
+
+    def run(self, **settings: Any) -> CaseResult:
+        """Run one case. Takes a scenario's settings; relative paths start beside the test file."""
+        from samestep.scenario.load import make_case
+
+        return self._engine.run(make_case(settings, self._folder))
+
+    def check(self, **settings: Any) -> CaseResult:
+        """Run one case, and fail the test unless it passes."""
+        from samestep.report.text import describe_result
+
+        result = self.run(**settings)
+        if result.status != "passed":
+            pytest.fail(describe_result(result, None), pytrace=False)
+        return result
+
+
+@pytest.fixture(name="samestep")
+def runner(request: pytest.FixtureRequest) -> Runner:
+    """Runs samestep cases from Python: `samestep.run(trainer="dpo", parallelism="fsdp2")`."""
+    return Runner(_engine(request.config), request.path.parent)
+
+
+def _marker(value: str) -> str:
+    return value.replace("-", "_")
+
+
+@functools.cache
+def _mark(name: str) -> pytest.MarkDecorator:
+    decorator: pytest.MarkDecorator = getattr(pytest.mark, name)
+    return decorator
+
+
+def _options(config: pytest.Config) -> Options:
+    from samestep.engine.options import Options, stack_choice
+
+    option = config.option
+    try:
+        stack = stack_choice(option.samestep_with, option.samestep_as_of, option.samestep_python)
+    except UsageError as error:
+        raise pytest.UsageError(str(error).replace("--", "--samestep-")) from None
+    return Options(stack, option.samestep_devices, option.samestep_launcher, use_stored=not option.samestep_no_cache)
+
+
+def _engine(config: pytest.Config) -> Engine:
+    if _ENGINE not in config.stash:
+        from samestep.engine.engine import Engine
+
+        session = getattr(config, "workerinput", {}).get("testrunuid") or uuid.uuid4().hex
+        config.stash[_ENGINE] = Engine(_options(config), functools.partial(_show_progress, config), session)
+    return config.stash[_ENGINE]
+
+
+def _show_progress(config: pytest.Config, message: str) -> None:
+    """Building a stack takes a while, so it is shown past pytest's capture. xdist workers have only standard error."""
+    if not message.startswith(("building", "built", "waiting")):
+        return
+    capture = config.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        os.write(2, f"\nsamestep: {message}\n".encode())

@@ -1,0 +1,1 @@
+"""Checks: pure functions from what the ranks observed to findings."""

@@ -1,0 +1,35 @@
+"""How far equal runs may differ. docs/checks.md gives the measured noise behind each figure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from samestep.records.job import Job
+
+
+@dataclass(frozen=True)
+class Bounds:
+    #: Relative to the loss, or absolute where the loss is below 1.
+    loss: float
+    #: Relative.
+    gradient_norm: float
+    #: The norm of the difference between two updates of one parameter, relative to the update.
+    update: float
+
+
+#: Sums taken in another order.
+_FP32 = Bounds(loss=1e-5, gradient_norm=1e-5, update=1e-4)
+#: 11 significant bits, and DeepSpeed and FSDP round weights where autocast does not.
+_FP16 = Bounds(loss=1e-3, gradient_norm=5e-3, update=3e-2)
+#: 8 significant bits.
+_BF16 = Bounds(loss=1e-2, gradient_norm=4e-2, update=2e-1)
+#: Activations are rounded to 8 bits in every layer, so a last-digit difference can move one by a whole step.
+_INT8 = Bounds(loss=1e-2, gradient_norm=4e-2, update=2e-1)
+
+
+def bounds_for(job: Job) -> Bounds:
+    if job.precision == "bf16":
+        return _BF16
+    if job.quantization == "int8":
+        return _INT8
+    return _FP16 if job.precision == "fp16" else _FP32

@@ -1,0 +1,76 @@
+"""`engagement`: the mode that was asked for really ran. Modes fall back silently, and the fallback passes parity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from samestep.checks.run import Evidence
+from samestep.records.finding import Finding
+from samestep.records.job import Job
+from samestep.records.trace import Engagement, Trace
+from samestep.scenario.vocabulary import Mode
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+#: A shard may exceed an even share by this factor, for padding and for rows that do not divide.
+_SHARD_SLACK = 1.25
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    job, reported = evidence.run.job, set()
+    for trace in evidence.run.traces:
+        seen = trace.engagement
+        if seen is None:
+            problems = [("steps", "no training step was taken")]
+        else:
+            problems = list(_wrong_launch(job, evidence.mode, seen) or _wrong_spread(job, evidence.mode, seen, trace))
+            problems += _wrong_model(job, seen)
+        for kind, message in problems:
+            if kind not in reported:
+                reported.add(kind)
+                yield Finding("engagement", message, kind=kind, rank=trace.rank)
+
+
+def _wrong_launch(job: Job, mode: Mode, seen: Engagement) -> list[tuple[str, str]]:
+    if seen.world_size != job.ranks:
+        return [("world size", f"{job.ranks} ranks were started, but the process group has {seen.world_size}")]
+    if seen.wrapper != mode.wrapper:
+        found = "without a wrapper" if seen.wrapper == "none" else f"under {seen.wrapper}"
+        return [("wrapper", f"{job.parallelism} was asked for, but the model ran {found}")]
+    if mode.distributed and "nccl" not in (seen.backend or ""):
+        return [("backend", f"the ranks communicate over {seen.backend}, not over nccl")]
+    return []
+
+
+def _wrong_spread(job: Job, mode: Mode, seen: Engagement, trace: Trace) -> Iterator[tuple[str, str]]:
+    for is_sharded, what, held, whole in (
+        (mode.shards_parameters, "parameters", seen.resident_elements, seen.elements),
+        (mode.shards_optimizer, "optimizer", seen.stepped_elements, seen.trainable_elements),
+    ):
+        if is_sharded and held > _SHARD_SLACK * whole / job.ranks:
+            yield (
+                f"{what} shards",
+                f"the {what} should be split {job.ranks} ways, but a rank holds {held:,} of {whole:,} elements",
+            )
+
+    def devices(role: str, kind: str) -> set[str]:
+        return {found.device for found in trace.steps[0].placements if (found.role, found.kind) == (role, kind)}
+
+    offloaded = [("optimizer", "gradient"), *([("policy", "parameter")] if mode.shards_parameters else [])]
+    for role, kind in offloaded if mode.offloads else ():
+        if elsewhere := devices(role, kind) - {"cpu"}:
+            yield "offload", f"the {role}'s {kind}s should be offloaded, but some are on {min(elsewhere)}"
+    if mode.splits_layers and len(used := devices("policy", "parameter")) < 2:
+        yield "device map", f"the model should be spread over {job.gpus} GPUs, but all of it is on {', '.join(used)}"
+
+
+def _wrong_model(job: Job, seen: Engagement) -> Iterator[tuple[str, str]]:
+    if set(seen.quantized_layers) != {job.quantization} - {"none"}:
+        found = ", ".join(f"{count} {kind}" for kind, count in seen.quantized_layers.items()) or "no quantized"
+        yield "quantization", f"quantization is {job.quantization}, but the model has {found} layers"
+    if job.adapter == "lora" and not seen.adapter_layers:
+        yield "adapter", "adapter is lora, but the model has no LoRA layer"
+    wanted = _DTYPES[job.precision]
+    # Mixed precision leaves some layers in float32, but fp32 means all of them.
+    is_met = seen.compute_dtypes == [wanted] if job.precision == "fp32" else wanted in seen.compute_dtypes
+    if seen.compute_dtypes and not is_met:
+        yield "precision", f"precision is {job.precision}, but linear layers gave {' and '.join(seen.compute_dtypes)}"

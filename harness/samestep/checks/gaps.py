@@ -1,0 +1,67 @@
+"""Measuring how far two runs are apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy
+from numpy.typing import NDArray
+
+from samestep.checks.bounds import Bounds
+from samestep.checks.run import FinishedRun, Tensors
+
+#: A float32 weight is rounded by up to this share of its size whenever it is stored.
+_ROUNDING = 2.0**-24
+#: A parameter whose true gradient is near zero moves by noise alone. Its bound follows this share of a typical update.
+_QUIET_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Gap:
+    quantity: str
+    step: int
+    #: For tensors, their norms.
+    value: float
+    expected: float
+    gap: float
+    bound: float
+    parameter: str | None = None
+
+    @property
+    def is_within_bound(self) -> bool:
+        return self.gap <= self.bound  # false for NaN
+
+
+def norm(tensor: NDArray[numpy.floating]) -> float:
+    return math.sqrt(float(numpy.square(tensor).sum()))
+
+
+def step_gaps(run: FinishedRun, reference: FinishedRun, step: int, bounds: Bounds) -> Iterator[Gap]:
+    loss, expected = run.curves.loss[step - 1], reference.curves.loss[step - 1]
+    yield Gap("loss", step, loss, expected, abs(loss - expected), bounds.loss * max(1.0, abs(expected)))
+    size, expected = run.curves.gradient_norm[step - 1], reference.curves.gradient_norm[step - 1]
+    yield Gap("gradient norm", step, size, expected, abs(size - expected), bounds.gradient_norm * expected)
+    weights = reference.tensors("weights", step)
+    yield from tensor_gaps("update", step, updates(run, step), updates(reference, step), bounds.update, weights)
+
+
+def updates(run: FinishedRun, step: int) -> Tensors:
+    before, after = run.tensors("weights", step - 1), run.tensors("weights", step)
+    return {name: after[name] - before[name] for name in after if name in before}
+
+
+def tensor_gaps(
+    quantity: str, step: int, values: Tensors, expected: Tensors, relative: float, stored_in: Tensors | None = None
+) -> Iterator[Gap]:
+    """One gap per parameter; one that a side lacks counts as zero. `stored_in`: weights whose rounding they hold."""
+    elements = sum(tensor.size for tensor in expected.values())
+    typical = math.sqrt(sum(norm(tensor) ** 2 for tensor in expected.values()) / max(elements, 1))
+    for name in {**expected, **values}:
+        value = values[name] if name in values else numpy.zeros_like(expected[name])
+        target = expected[name] if name in expected else numpy.zeros_like(value)
+        bound = relative * max(norm(target), _QUIET_SHARE * typical * math.sqrt(target.size))
+        if stored_in and name in stored_in:
+            bound += 2 * _ROUNDING * norm(stored_in[name])
+        yield Gap(quantity, step, norm(value), norm(target), norm(value - target), bound, name)

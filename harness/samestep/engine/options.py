@@ -1,0 +1,57 @@
+"""The choices that hold for a whole session."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from shutil import which
+
+from samestep.errors import UsageError
+from samestep.stacks.provider import StackChoice
+from samestep.stacks.requirements import normalize_requirement
+
+
+@dataclass(frozen=True)
+class Options:
+    stack: StackChoice = StackChoice()  # noqa: RUF009 - frozen
+    devices: str = "auto"
+    launcher: str = "warm"
+    #: Whether runs that earlier sessions stored may stand in for new ones.
+    use_stored: bool = True
+
+    def as_arguments(self) -> list[str]:
+        """The command-line options that give the same choices."""
+        arguments = [word for requirement in self.stack.packages for word in ("--with", requirement)]
+        for option, value, default in (
+            ("--as-of", self.stack.as_of, None),
+            ("--python", self.stack.python, None),
+            ("--devices", self.devices, "auto"),
+            ("--launcher", self.launcher, "warm"),
+        ):
+            arguments += [] if value == default else [option, str(value)]
+        return arguments
+
+
+def stack_choice(requirements: Sequence[str], as_of: str | None, python: str | None) -> StackChoice:
+    """From the options as a user typed them."""
+    if python and (requirements or as_of):
+        raise UsageError("--python tests an environment as it is, so it cannot be combined with --with or --as-of")
+    try:
+        packages = tuple(normalize_requirement(requirement, Path.cwd()) for requirement in requirements)
+    except ValueError as error:
+        raise UsageError(f"--with: {error}") from None
+    try:
+        day = datetime.date.fromisoformat(as_of) if as_of else None
+    except ValueError:
+        raise UsageError(f"--as-of: expected a date written YYYY-MM-DD, not {as_of!r}") from None
+    return StackChoice(packages, day, _interpreter(python) if python else None)
+
+
+def _interpreter(typed: str) -> Path:
+    path = Path(typed).expanduser()
+    found = which(path / "bin" / "python") if path.is_dir() else which(path)
+    if found is None:
+        raise UsageError(f"--python: {typed} is neither a Python interpreter nor an environment's folder")
+    return Path(found).absolute()  # not resolved: the link is what ties it to its environment

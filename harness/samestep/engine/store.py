@@ -1,0 +1,124 @@
+"""Runs on disk. Each is made once, however many cases, xdist workers and sessions need it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+import samestep
+from samestep.cache import cache_folder
+from samestep.checks.run import FinishedRun
+from samestep.records import codec
+from samestep.records.finding import Finding
+from samestep.records.job import Job, RunFolder
+from samestep.stacks.stack import Stack
+
+#: Variables that differ from shell to shell and mean nothing to training.
+_INCIDENTAL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(PYTEST|TERM|SSH|TMUX|VSCODE|XDG_SESSION).*")
+_MAX_BYTES = 1 << 30
+#: Runs younger than this are never removed: another session may be reading them.
+_IN_USE_SECONDS = 6 * 3600
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Written when a run has ended."""
+
+    folder: str
+    session: str
+    #: When the ranks' code began to be imported. A source that changed later may not be the one that ran.
+    born: float
+    ending: Finding | None
+
+
+Execute = Callable[[RunFolder], tuple[Finding | None, float]]
+
+
+class RunStore:
+    def __init__(self, session: str, *, use_stored: bool) -> None:
+        self._session = session
+        self._use_stored = use_stored
+
+    def get(self, stack: Stack, job: Job, launcher: str, execute: Execute) -> FinishedRun:
+        root = cache_folder("runs")
+        key = _key(stack, job, launcher)
+        receipt_file = root / f"{key}.json"
+        with filelock.FileLock(root / f"{key}.lock"):
+            if stored := self._stored(receipt_file, job):
+                return stored
+            folder = RunFolder(root / uuid.uuid4().hex[:12])
+            try:
+                ending, born = execute(folder)
+            except BaseException:
+                shutil.rmtree(folder.path, ignore_errors=True)
+                raise
+            codec.write(receipt_file, Receipt(folder.path.name, self._session, born, ending))
+            return FinishedRun.read(job, folder, ending)
+
+    def _stored(self, receipt_file: Path, job: Job) -> FinishedRun | None:
+        try:
+            receipt = codec.read(Receipt, receipt_file)
+            is_ours = receipt.session == self._session
+            if not (is_ours or self._use_stored):
+                return None
+            run = FinishedRun.read(job, RunFolder(receipt_file.parent / receipt.folder), receipt.ending, not is_ours)
+            sources = {source for trace in run.traces for source in trace.sources.items()}
+            # A run that failed is tried again: the cause may have been the machine's.
+            is_current = run.completed or (is_ours and run.ending is not None and run.ending.check != "timeout")
+            if not is_current or any(_changed(Path(path), existed, receipt.born) for path, existed in sources):
+                return None
+            run.folder.path.touch()
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            return None  # missing or damaged, so it is run again
+        return run
+
+
+def prune_runs() -> None:
+    """Remove the runs that were used longest ago, down to the size limit."""
+    folders = [entry for entry in cache_folder("runs").iterdir() if entry.is_dir()]
+    used = 0
+    with contextlib.suppress(OSError):  # another session may be pruning too
+        for folder in sorted(folders, key=lambda entry: entry.stat().st_mtime, reverse=True):
+            used += sum(file.stat().st_size for file in folder.iterdir())
+            if used > _MAX_BYTES and time.time() - folder.stat().st_mtime > _IN_USE_SECONDS:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _changed(path: Path, existed: bool, since: float) -> bool:
+    try:
+        status = path.stat()
+    except OSError:
+        return existed
+    return not existed or max(status.st_mtime, status.st_ctime) >= since
+
+
+def _key(stack: Stack, job: Job, launcher: str) -> str:
+    environment = sorted(item for item in os.environ.items() if not _INCIDENTAL.fullmatch(item[0]))
+    code = [_tree_state(folder) for folder in (Path(samestep.__file__).parent, *stack.folders.values())]
+    parts = [codec.dumps(job), launcher, str(stack.python), sorted(stack.packages.items()), code, environment]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+@functools.cache
+def _tree_state(folder: Path) -> str:
+    """Changes with any Python file in the folder. People edit installed libraries while they hunt a bug."""
+    digest = hashlib.sha256()
+    for parent, children, names in os.walk(folder):
+        children[:] = sorted(child for child in children if child not in ("__pycache__", "include"))
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(f"{parent}/{name}")  # noqa: PTH116 - ten thousand files
+                digest.update(f"{parent}/{name} {status.st_mtime_ns} {status.st_size}".encode())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Starting ranks, watching them and making sure that they end."""

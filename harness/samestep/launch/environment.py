@@ -1,0 +1,67 @@
+"""The environment of processes that run inside a stack."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import sys
+from pathlib import Path
+
+import samestep
+from samestep.cache import cache_folder
+from samestep.stacks.stack import Stack
+
+#: Variables that steer a launch. A user's shell or cluster job may hold stray ones.
+_STEERING = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|ROLE_NAME|FORK_LAUNCHED"
+    r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM|OMPI|PMI|PMIX|MV2|SLURM)_.*"
+    r"|MPI_LOCAL(RANKID|NRANKS)|DS_ACCELERATOR|TORCH_DISTRIBUTED_DEBUG"
+)
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def stack_environment(stack: Stack) -> dict[str, str]:
+    """The user's environment, with the stack's programs first and samestep importable."""
+    inherited = {name: value for name, value in os.environ.items() if not _STEERING.fullmatch(name)}
+    inherited.pop("PYTHONHOME", None)
+    # Made absolute, because ranks run in another folder.
+    own_path = [str(Path(entry).absolute()) for entry in inherited.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    return {
+        **inherited,
+        "PATH": os.pathsep.join([str(stack.bin), inherited.get("PATH", os.defpath)]),
+        "PYTHONPATH": os.pathsep.join([str(_import_folder()), *own_path]),
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    }
+
+
+def worker_environment(stack: Stack, devices: str) -> dict[str, str]:
+    environment = stack_environment(stack)
+    if devices == "virtual":
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # it speaks of the machine's real GPUs
+    return {
+        **environment,
+        # Threads do not survive a fork, and would make sums depend on the machine.
+        "OMP_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        # Sets of names are ordered alike in every rank and under every launcher.
+        "PYTHONHASHSEED": "0",
+        "PYTHONUNBUFFERED": "1",
+        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+
+
+def _import_folder() -> Path:
+    """A folder with samestep alone in it. Where the package really lies, the controller's dependencies do too."""
+    package = Path(samestep.__file__).resolve().parent
+    folder = cache_folder(f"imports/{hashlib.sha256(bytes(package)).hexdigest()[:12]}")
+    link = folder / "samestep"
+    if not link.is_symlink():
+        with contextlib.suppress(FileExistsError):  # another process was quicker
+            link.symlink_to(package, target_is_directory=True)
+    return folder

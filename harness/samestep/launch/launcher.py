@@ -1,0 +1,36 @@
+"""What every launcher offers."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from samestep.records.job import Job, RunFolder
+from samestep.stacks.stack import Stack
+
+#: A Unix socket's path holds about 100 bytes, and data loader workers put theirs under the temporary folder.
+_LONGEST_TEMPORARY_FOLDER = 70
+
+
+class Launch(Protocol):
+    """Ranks that were started."""
+
+    #: When the process that imports their code was started, in seconds since the epoch.
+    born: float
+
+    def why_over(self) -> str | None:
+        """None as long as whatever started the ranks is still there."""
+
+    def stop(self) -> None:
+        """Release what belongs to this launch alone."""
+
+
+class Launcher(Protocol):
+    def start(self, stack: Stack, job: Job, folder: RunFolder) -> Launch: ...
+
+    def close(self) -> None: ...
+
+
+def run_environment(folder: RunFolder) -> dict[str, str]:
+    """Keeps a run's temporary files in its scratch folder, which is removed however the run ends."""
+    scratch = str(folder.scratch)
+    return {"TMPDIR": scratch} if len(scratch) <= _LONGEST_TEMPORARY_FOLDER else {}

@@ -1,0 +1,132 @@
+"""The default launcher: ranks are forked from a server that has imported the stack."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from samestep.cache import cache_folder
+from samestep.errors import CannotRun
+from samestep.launch.environment import worker_environment
+from samestep.launch.launcher import Launch, run_environment
+from samestep.launch.process import KeptProcess
+from samestep.records.job import Job, RunFolder
+from samestep.stacks.build import Notify
+from samestep.stacks.stack import Stack
+
+#: Each holds about half a gigabyte.
+_IDLE_SERVERS = 3
+_START_SECONDS = 600
+
+
+class _Server:
+    def __init__(self, stack: Stack, devices: str) -> None:
+        self.users = 0
+        self.born = time.time()
+        self._stack = stack
+        self._lock = threading.Lock()
+        self._ready = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `stop`
+        self.process = KeptProcess(
+            [str(stack.python), "-m", "samestep.worker.server", devices],
+            worker_environment(stack, devices),
+            cwd=cache_folder("imports"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+
+    def fork(self, job: Job, folder: RunFolder) -> None:
+        ranks = [{**run_environment(folder), **_rank_variables(rank, job.ranks)} for rank in range(job.ranks)]
+        request = json.dumps({"folder": str(folder.path), "environments": ranks})
+        pipes = self.process.popen
+        assert pipes.stdin and pipes.stdout
+        with self._lock:
+            if not self._ready:
+                watchdog = threading.Timer(_START_SECONDS, pipes.terminate)
+                watchdog.daemon = True
+                watchdog.start()
+                self._ready = pipes.stdout.readline() == b"ready\n"
+                watchdog.cancel()
+            if not self._ready:
+                raise CannotRun(f"the fork server of {self._stack.description} did not start:\n{self._log_tail()}")
+            try:
+                pipes.stdin.write(f"{request}\n".encode())
+                pipes.stdin.flush()
+            except BrokenPipeError:
+                return  # the supervisor finds it dead, and says so
+
+    def stop(self) -> None:
+        self.process.stop()
+        self._log.close()
+
+    def _log_tail(self) -> str:
+        self._log.seek(0)
+        return "\n".join(self._log.read().decode(errors="replace").splitlines()[-15:])
+
+
+class _WarmLaunch:
+    def __init__(self, server: _Server, lock: threading.Lock) -> None:
+        self.born = server.born
+        self._server = server
+        self._lock = lock
+
+    def why_over(self) -> str | None:
+        status = self._server.process.status()
+        return None if status is None else f"the fork server died with status {status}"
+
+    def stop(self) -> None:
+        with self._lock:
+            self._server.users -= 1
+
+
+class WarmLauncher:
+    def __init__(self, notify: Notify) -> None:
+        self._notify = notify
+        #: Least recently used first.
+        self._servers: dict[tuple[Path, str], _Server] = {}
+        self._lock = threading.Lock()
+
+    def start(self, stack: Stack, job: Job, folder: RunFolder) -> Launch:
+        server = self._server(stack, job.devices)
+        launch = _WarmLaunch(server, self._lock)
+        try:
+            server.fork(job, folder)
+        except BaseException:
+            launch.stop()
+            raise
+        return launch
+
+    def close(self) -> None:
+        with self._lock:
+            while self._servers:
+                self._servers.popitem()[1].stop()
+
+    def _server(self, stack: Stack, devices: str) -> _Server:
+        key = (stack.python, devices)
+        with self._lock:
+            server = self._servers.pop(key, None)
+            if server and server.process.status() is not None:
+                server.stop()
+                server = None
+            if server is None:
+                idle = [name for name, other in self._servers.items() if not other.users]
+                for name in idle[: 1 - _IDLE_SERVERS]:
+                    self._servers.pop(name).stop()
+                self._notify(f"importing {stack.description}")
+                server = _Server(stack, devices)
+            self._servers[key] = server
+            server.users += 1
+            return server
+
+
+def _rank_variables(rank: int, ranks: int) -> dict[str, str]:
+    """What torchrun would set. The server adds the port."""
+    if ranks == 1:
+        return {}
+    places = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    return {"MASTER_ADDR": "127.0.0.1", **{name: str(value) for name, value in places.items()}}

@@ -1,0 +1,91 @@
+"""What the ranks of one run are asked to do, and where they leave their answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+#: GradScaler starts at 65,536 and skips steps until nothing overflows, which takes other steps in other modes.
+LOSS_SCALE = 1024.0
+#: A clipping threshold under which the clipping code runs, but never clips.
+UNREACHED_NORM = 1e9
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str
+    parallelism: str
+    quantization: str
+    adapter: str
+    precision: str
+    model: str
+    ref_model: str
+    #: GPUs that each rank can see.
+    gpus: int
+    ranks: int
+    #: Rows per optimizer step, over all ranks and micro-batches.
+    batch_size: int
+    grad_accum: int
+    steps: int
+    seed: int
+    trainer_args: dict[str, Any]
+    #: `virtual` or `cuda`.
+    devices: str
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.batch_size // (self.ranks * self.grad_accum)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def job(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def accelerate_config(self) -> Path:
+        return self.path / "accelerate.yaml"
+
+    @property
+    def deepspeed_config(self) -> Path:
+        return self.path / "deepspeed.json"
+
+    @property
+    def launcher_log(self) -> Path:
+        return self.path / "launcher.log"
+
+    @property
+    def journals(self) -> Path:
+        return self.path / "collectives"
+
+    @property
+    def scratch(self) -> Path:
+        """Models, checkpoints and temporary files. Removed when the ranks have ended."""
+        return self.path / "scratch"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def trace(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.json"
+
+    def tensors(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.safetensors"
+
+    def done(self, rank: int) -> Path:
+        """Made once the rank's trace is final."""
+        return self.path / f"rank-{rank}.done"
+
+    def pid(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.pid"
+
+    def exit_status(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.exit"
+
+    def stack(self, rank: int) -> Path:
+        """The rank's Python stacks, written on SIGUSR1 and on a fatal signal."""
+        return self.path / f"rank-{rank}.stack"

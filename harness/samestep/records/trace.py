@@ -1,0 +1,94 @@
+"""What one rank observed. Its tensors lie beside it in a safetensors file, under the keys of `tensor_key`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from samestep.records.finding import Finding
+
+#: The run that a trainer's result is mathematically equal to:
+#: one process that takes each step's rows at once; one process that accumulates the same micro-batches;
+#: or plain DDP with the same ranks and micro-batches.
+Reference = Literal["full_batch", "micro_batches", "same_ranks"]
+
+#: `weights` are whole trainable parameters after a step (step 0: before training). A run that is its own reference adds
+#: `local_gradient`, from this rank's losses alone, and `applied_gradient`, which its optimizer was given.
+TensorKind = Literal["weights", "local_gradient", "applied_gradient"]
+
+
+def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:
+    return f"{kind}/{step}/{parameter}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The tensors of one kind that one model had on one device."""
+
+    #: policy, reference, reward or value; or optimizer.
+    role: str
+    #: parameter, buffer, gradient, state, batch or loss.
+    kind: str
+    device: str
+    count: int
+    example: str
+
+
+@dataclass(frozen=True)
+class Step:
+    #: This rank's share: the step's loss is the mean over ranks.
+    loss: float | None
+    #: This rank's share of the squared norm of the gradient that the optimizer was given. Ranks' shares add up.
+    gradient_squares: float
+    #: A fingerprint of each token row that the policy trained on.
+    rows: list[str]
+    placements: list[Placement]
+
+
+@dataclass(frozen=True)
+class Engagement:
+    """How the policy was really run."""
+
+    world_size: int
+    backend: str | None
+    #: none, ddp, data_parallel, fsdp1, fsdp2, or zero0 to zero3.
+    wrapper: str
+    #: Element counts: the whole model, this rank's part between steps, all that trains, and what this rank steps.
+    elements: int
+    resident_elements: int
+    trainable_elements: int
+    stepped_elements: int
+    #: Layers by quantization type.
+    quantized_layers: dict[str, int]
+    adapter_layers: int
+    #: Output types of the policy's linear layers during training.
+    compute_dtypes: list[str]
+
+
+@dataclass(frozen=True)
+class Failure:
+    finding: Finding
+    #: Seconds since the epoch. The earliest failure is the cause; later ones are mostly its echo.
+    time: float
+    #: The rank only noticed that a peer was gone.
+    lost_peer: bool = False
+
+
+@dataclass
+class Trace:
+    rank: int
+    #: The devices that this rank is meant to use.
+    home_devices: list[str]
+    reference: Reference = "full_batch"
+    #: The gradient norm that the trainer clips to.
+    clip_norm: float | None = None
+    steps: list[Step] = field(default_factory=list)
+    engagement: Engagement | None = None
+    failure: Failure | None = None
+    #: Why this stack has no way to run the job, or why the job's own settings are wrong.
+    unsupported: str | None = None
+    misconfigured: str | None = None
+    #: Files from outside the stack that the run looked for, and whether each was there.
+    sources: dict[str, bool] = field(default_factory=dict)
+    started: bool = False
+    finished: bool = False

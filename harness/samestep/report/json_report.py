@@ -1,0 +1,54 @@
+"""The JSON that `--json` writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from samestep.records.finding import Finding
+from samestep.results import CaseResult
+
+SCHEMA = 1
+
+
+def finding_entry(finding: Finding) -> dict[str, Any]:
+    return {**dataclasses.asdict(finding), "signature": finding.signature}
+
+
+def case_entry(result: CaseResult) -> dict[str, Any]:
+    return {
+        "id": result.case.id,
+        "scenario": result.case.scenario,
+        "status": result.status,
+        "reason": result.reason,
+        "devices": result.devices,
+        "versions": result.versions,
+        "findings": [finding_entry(finding) for finding in result.findings],
+        "notes": result.notes,
+        "settings": result.case.settings.model_dump(mode="json"),
+        "curves": result.curves and dataclasses.asdict(result.curves),
+        "reference_curves": result.reference_curves and dataclasses.asdict(result.reference_curves),
+        "logs": result.logs and str(result.logs),
+        "cached": result.cached,
+        "seconds": round(result.seconds, 3),
+    }
+
+
+def cases_json(results: Sequence[CaseResult]) -> str:
+    return to_json(cases=[case_entry(result) for result in results])
+
+
+def to_json(**keys: Any) -> str:
+    return json.dumps(_finite({"schema": SCHEMA, **keys}), indent=2, allow_nan=False) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so null stands for it."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,35 @@
+"""The JUnit XML that `--junit` writes, with statuses mapped as pytest maps them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from xml.etree import ElementTree
+
+from samestep.report.text import describe_result, headline
+from samestep.results import CaseResult
+from samestep.scenario.case import Case
+
+_ELEMENTS = {"failed": "failure", "xpassed": "failure", "error": "error", "skipped": "skipped", "xfailed": "skipped"}
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def junit_xml(results: Sequence[CaseResult], rerun: Callable[[Case], str | None]) -> str:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="samestep", tests=str(len(results)))
+    suite.set("time", f"{sum(result.seconds for result in results):.3f}")
+    for attribute, element in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(sum(_ELEMENTS.get(result.status) == element for result in results)))
+    for result in results:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=result.case.scenario, name=result.case.id, time=f"{result.seconds:.3f}"
+        )
+        properties = ElementTree.SubElement(case, "properties")
+        for name, value in {"devices": result.devices or "", **result.versions}.items():
+            ElementTree.SubElement(properties, "property", name=name, value=value)
+        if result.status in _ELEMENTS:
+            message = headline(result.findings[0]) if result.findings and not result.as_expected else result.reason
+            outcome = ElementTree.SubElement(case, _ELEMENTS[result.status], type=result.status, message=message or "")
+            outcome.text = describe_result(result, rerun(result.case))
+    ElementTree.indent(root)
+    return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode", xml_declaration=False)) + "\n"

@@ -1,0 +1,106 @@
+"""Live progress and the closing summary."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from samestep.report.grid import make_grid, tally
+from samestep.report.text import describe_result
+from samestep.results import CaseResult, Status
+from samestep.scenario.case import Case
+
+_STYLES: dict[Status, str] = {
+    "passed": "green",
+    "failed": "bold red",
+    "xpassed": "bold red",
+    "error": "bold red",
+    "xfailed": "yellow",
+    "skipped": "dim",
+}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    """Prints text as it is: messages and file names may hold anything."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub("?", text)
+
+
+class Terminal:
+    def __init__(self, total: int) -> None:
+        self._console = make_console()
+        self._total = total
+        self._finished = 0
+        self._running: list[str] = []
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
+        self._spinner = self._console.status("")
+
+    def __enter__(self) -> Terminal:
+        self._spinner.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._spinner.stop()
+
+    def notify(self, message: str) -> None:
+        self._console.print(printable(message), style="dim")
+
+    def case_started(self, case: Case) -> None:
+        with self._lock:
+            self._running.append(case.id)
+            self._spinner.update(Text(", ".join(self._running)))
+
+    def case_finished(self, result: CaseResult) -> None:
+        with self._lock:
+            self._running.remove(result.case.id)
+            self._spinner.update(Text(", ".join(self._running)))
+            self._finished += 1
+            remarks = ["cached" if result.cached else f"{result.seconds:.1f} s"]
+            if result.status in ("skipped", "xfailed") and result.reason:
+                remarks = [printable(result.reason)]
+            self._console.print(
+                Text.assemble(
+                    f"[{self._finished:>{len(str(self._total))}}/{self._total}] ",
+                    (f"{result.status:<7}", _STYLES[result.status]),
+                    f" {result.case.id}  ",
+                    (", ".join(remarks), "dim"),
+                )
+            )
+
+    def summary(self, results: Sequence[CaseResult], rerun: Callable[[Case], str | None]) -> None:
+        for result in results:
+            if not result.as_expected:
+                text = Text("\n" + printable(describe_result(result, rerun(result.case))))
+                text.stylize(_STYLES[result.status], 0, len(result.status) + 1)
+                self._console.print(text)
+        if results:
+            self._console.print(self._grid(results), soft_wrap=False)
+        for note in dict.fromkeys(note for result in results for note in result.notes):
+            self.notify(note)
+        devices = " and ".join(sorted({result.devices for result in results if result.devices}))
+        where = f" on {devices} devices" if devices else ""
+        self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")
+
+    @staticmethod
+    def _grid(results: Sequence[CaseResult]) -> Table:
+        grid = make_grid(results)
+        table = Table("", *(Column(Text(trainer)) for trainer in grid.trainers), box=box.SIMPLE_HEAD)
+        for mode in grid.modes:
+            table.add_row(mode, *(_counts(grid.cells.get((trainer, mode), [])) for trainer in grid.trainers))
+        return table
+
+
+def _counts(results: Sequence[CaseResult]) -> Text:
+    return Text(", ").join(Text.assemble((f"{count} {status}", _STYLES[status])) for status, count in tally(results))

@@ -1,0 +1,53 @@
+"""Results and findings as plain text, shared by the terminal, pytest and JUnit."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from samestep.engine.options import Options
+from samestep.records.finding import Finding
+from samestep.results import CaseResult
+from samestep.scenario.case import Case
+from samestep.scenario.selection import searched_text
+
+
+def headline(finding: Finding) -> str:
+    moment = [
+        f"{word} {number}" for word, number in (("step", finding.step), ("rank", finding.rank)) if number is not None
+    ]
+    return f"{finding.check}: {finding.message}" + (f" ({', '.join(moment)})" if moment else "")
+
+
+def finding_rows(finding: Finding) -> list[tuple[str, str]]:
+    """The labelled lines under a finding's headline."""
+    at = [("at", f"{finding.location}   {finding.source or ''}".rstrip())] if finding.location else []
+    return [*at, *finding.details]
+
+
+def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
+    return [f"  {label:<7} {text}" for label, text in rows]
+
+
+def describe_result(result: CaseResult, rerun: str | None) -> str:
+    first, *rest = [headline(finding) for finding in result.findings] or [result.reason or ""]
+    lines = [f"{result.status.upper()} {result.case.id}  {first}"]
+    for finding, further in zip(result.findings, [None, *rest], strict=False):
+        lines += labelled([("and", further)] if further else []) + labelled(finding_rows(finding))
+    notes = [*result.notes, *([result.reason] if result.reason and result.findings else [])]
+    lines += labelled([("note", note) for note in notes])
+    lines += labelled([(label, str(text)) for label, text in (("logs", result.logs), ("rerun", rerun)) if text])
+    return "\n".join(lines)
+
+
+def rerun_command(case: Case, siblings: Sequence[Case], options: Options) -> str | None:
+    """`siblings` include the cases that were not selected. -k takes any part of an id, so it may match several."""
+    if case.file is None:
+        return None
+    is_unique = sum(case.id.lower() in searched_text(other) for other in siblings if other.file == case.file) == 1
+    file = case.file.absolute()
+    shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+    return shlex.join(
+        ["samestep", "run", str(shown), "-k" if is_unique else "--case", case.id, *options.as_arguments()]
+    )

@@ -1,0 +1,63 @@
+"""A case, and the id that names it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep.scenario.schema import Expectation
+from samestep.scenario.settings import Settings
+from samestep.stacks.requirements import requirement_label
+
+_DEFAULT = Settings()
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    settings: Settings
+    scenario: str = ""
+    #: None for a case that was made in Python.
+    file: Path | None = None
+    expectations: tuple[Expectation, ...] = ()
+
+
+def trainer_label(trainer: str) -> str:
+    return trainer.rpartition(":")[2]
+
+
+def case_id(settings: Settings, varying: Collection[str] = ()) -> str:
+    """Trainer, mode, and what differs from the defaults, so that an id outlasts additions to the matrix.
+
+    Settings that are long to spell or do not change what is tested appear only if they are `varying`.
+    """
+    parts = [trainer_label(settings.trainer), settings.parallelism, *variant_labels(settings, varying)]
+    # What remains is safe in a file name and in a -k expression.
+    return re.sub(r"[^\w.+-]+", "_", "-".join(parts))
+
+
+def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[str]:
+    labels = {
+        "quantization": settings.quantization,
+        "adapter": settings.adapter if settings.quantization == "none" else "",
+        "precision": settings.precision,
+        "model": settings.model.rpartition("/")[2],
+        "ref_model": f"{settings.ref_model}_ref",
+        "gpus": f"gpus{settings.gpus}" if settings.parallelism != "single" else "",
+        "grad_accum": f"accum{settings.grad_accum}",
+    }
+    if varying:
+        stack = settings.stack
+        on_request = {
+            "batch_size": f"batch{settings.batch_size}",
+            "steps": f"steps{settings.steps}",
+            "seed": f"seed{settings.seed}",
+            "timeout": f"timeout{settings.timeout:g}",
+            "checks": "+".join(settings.checks) or "unchecked",
+            "trainer_args": "+".join(f"{key}_{value}" for key, value in sorted(settings.trainer_args.items())),
+            "stack": "+".join([*map(requirement_label, stack.packages), *([str(stack.as_of)] if stack.as_of else [])]),
+        }
+        labels.update((name, label) for name, label in on_request.items() if name in varying)
+    return [label for name, label in labels.items() if label and getattr(settings, name) != getattr(_DEFAULT, name)]

@@ -1,0 +1,57 @@
+"""The shape of a scenario file."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from packaging.requirements import Requirement
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
+
+from samestep.scenario import vocabulary
+from samestep.scenario.settings import Requirements, Section, Settings, as_list, as_text, one_of
+
+Text = Annotated[str, BeforeValidator(as_text)]
+
+if TYPE_CHECKING:
+    Choices = Section
+else:
+    #: Every setting, as a list of values. A matrix multiplies them; `exclude` and `when` match any of them.
+    Choices = create_model(
+        "Choices",
+        __base__=Section,
+        **{
+            name: (Annotated[list[field.rebuild_annotation()], Field(min_length=1), BeforeValidator(as_list)], None)
+            for name, field in Settings.model_fields.items()
+        },
+    )
+
+
+def written(section: Section) -> dict[str, Any]:
+    """The keys that the file gave, in the order of the schema."""
+    return {name: getattr(section, name) for name in type(section).model_fields if name in section.model_fields_set}
+
+
+def _version_ranges(requirements: tuple[str, ...]) -> tuple[str, ...]:
+    for requirement in requirements:
+        if "://" in requirement or not Requirement(requirement).specifier:
+            raise ValueError(f"expected a version range such as trl>=0.14,<0.16, not {requirement!r}")
+    return requirements
+
+
+class Expectation(Section):
+    """A finding that is known to occur. It is strict: a case that it covers must show it."""
+
+    check: Annotated[str, BeforeValidator(one_of("check", (*vocabulary.CHECKS, "crash", "timeout")))]
+    reason: Annotated[Text, Field(min_length=1)]
+    match: Text = ""
+    when: Choices = Choices()
+    versions: Annotated[Requirements, AfterValidator(_version_ranges)] = ()
+
+
+class ScenarioFile(Settings):
+    name: Text = ""
+    description: Text = ""
+    matrix: Choices = Choices()
+    exclude: Annotated[tuple[Choices, ...], BeforeValidator(as_list)] = ()
+    include: Annotated[tuple[Settings, ...], BeforeValidator(as_list)] = ()
+    expect: Annotated[tuple[Expectation, ...], BeforeValidator(as_list)] = ()

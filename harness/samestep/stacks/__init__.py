@@ -1,0 +1,1 @@
+"""The Python environments under test."""

@@ -1,0 +1,140 @@
+"""Building a recipe with uv, once."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import uv
+
+from samestep.cache import cache_folder
+from samestep.errors import CannotRun
+from samestep.stacks.bytecode import share_bytecode
+from samestep.stacks.index import Sources, pip_sources
+from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
+from samestep.stacks.releases import list_releases, newest_match
+from samestep.stacks.requirements import local_path
+from samestep.stacks.stack import Stack, survey
+
+Notify = Callable[[str], None]
+
+#: Written last. A folder without it is what an interrupted build left, and is built again.
+MANIFEST = "samestep-stack.json"
+
+#: A torch that is newer than the stack's date needs newer releases of these.
+_TORCH_NEEDS = ("torch", "typing-extensions", "sympy", "setuptools", "triton")
+
+
+class BuildFailed(CannotRun):
+    """uv could not resolve or install a recipe."""
+
+
+def ensure_built(recipe: Recipe, description: str, notify: Notify) -> Stack:
+    folder = cache_folder("stacks") / recipe.key()
+    if not _is_whole(folder):
+        lock = filelock.FileLock(folder.with_suffix(".lock"))
+        try:
+            lock.acquire(timeout=0.5)
+        except filelock.Timeout:
+            notify(f"waiting for another process to build {description}")
+            lock.acquire()
+        try:
+            if not _is_whole(folder):
+                _build(recipe, folder, description, notify)
+        finally:
+            lock.release()
+    return survey(folder / "bin" / "python", description)
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and (folder / "bin" / "python").exists()
+
+
+def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> None:
+    started, sources = time.monotonic(), pip_sources()
+    day = _date(recipe, sources)
+    notify(f"building {description}; this happens once")
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        _uv(["venv", "--no-project", "--python", sys.executable, str(folder)], sources, description, notify)
+        _install(recipe, day, folder, sources, description, notify)
+        share_bytecode(folder)
+        manifest = {"schema": 1, "description": description, "packages": recipe.packages, "as_of": day and str(day)}
+        (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    notify(f"built {description} in {time.monotonic() - started:.0f} s")
+
+
+def _date(recipe: Recipe, sources: Sources) -> datetime.date | None:
+    """None where nothing dates the recipe, or the index keeps no dates to resolve by."""
+    if sources.no_index:
+        return None
+    days = [newest_match(pin, sources).day for pin in recipe.pins]
+    if not recipe.as_of:
+        return max(filter(None, days), default=None)
+    if any(days) or any(release.day for release in list_releases("transformers", sources)):
+        return recipe.as_of
+    if recipe.pins:
+        return None
+    raise CannotRun("the package index records no upload dates, so a stack cannot be resolved by date; pin versions")
+
+
+def _install(
+    recipe: Recipe, day: datetime.date | None, folder: Path, sources: Sources, description: str, notify: Notify
+) -> None:
+    arguments = ["pip", "install", "--python", str(folder), "--link-mode=hardlink", *sources.uv_arguments()]
+    for requirement in recipe.packages:
+        checkout = local_path(requirement)
+        arguments += ["--editable", str(checkout)] if checkout and checkout.is_dir() else [requirement]
+    undated = {pin.name for pin in recipe.pins}
+    if "torch" not in recipe.names or "torch" in undated:
+        undated.update(_TORCH_NEEDS)
+    if "torch" not in recipe.names:
+        # `===` refuses a local build such as +cpu, which `==` would prefer.
+        arguments.append(f"torch{'===' if recipe.cuda else '=='}{DEFAULT_TORCH}")
+    if day:
+        arguments.append(f"--exclude-newer={day}T23:59:59Z")
+        arguments += [f"--exclude-newer-package={name}=false" for name in sorted(undated)]
+    if not recipe.cuda and sources == Sources(certificates=sources.certificates) and sys.platform == "linux":
+        try:
+            return _uv([*arguments, "--torch-backend=cpu"], sources, description, notify)
+        except BuildFailed:
+            notify("no CPU build of torch was found; trying the larger default build")
+    return _uv(arguments, sources, description, notify)
+
+
+def _uv(arguments: list[str], sources: Sources, description: str, notify: Notify) -> None:
+    # DeepSpeed would otherwise compile its kernels at installation wherever it finds a compiler setting.
+    environment = {**os.environ, **sources.uv_environment(), "DS_BUILD_OPS": "0", "NO_COLOR": "1"}
+    output: list[str] = []
+    with subprocess.Popen(
+        [uv.find_uv_bin(), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd=cache_folder("stacks"),  # away from the settings of whatever project the user is in
+        env=environment,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                if line.strip().startswith(("Resolved", "Downloading", "Building", "Installed")):
+                    notify(f"  {line.strip()}")
+                elif not line.startswith("warning:"):
+                    output.append(line)
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode:
+        raise BuildFailed(f"cannot build {description}:\n{''.join(output[-25:]).rstrip()}")

@@ -1,0 +1,94 @@
+"""Choosing the stack that a case or a command runs on."""
+
+from __future__ import annotations
+
+import datetime
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from samestep.errors import CannotRun
+from samestep.scenario.vocabulary import TRAINERS
+from samestep.stacks.build import Notify, ensure_built
+from samestep.stacks.recipe import CORE, DEFAULT, FALLBACKS, Recipe
+from samestep.stacks.requirements import overlay, package_name
+from samestep.stacks.stack import Stack, survey
+
+
+@dataclass(frozen=True)
+class StackChoice:
+    """What the user asked for. Empty: the current environment if it has TRL, or else the pinned default."""
+
+    packages: tuple[str, ...] = ()
+    as_of: datetime.date | None = None
+    #: An environment to take as it is. It overrides the rest.
+    python: Path | None = None
+
+    def over(self, packages: Sequence[str], as_of: datetime.date | None) -> StackChoice:
+        """This choice laid over a scenario's own."""
+        return replace(self, packages=overlay(packages, self.packages), as_of=self.as_of or as_of)
+
+
+class StackProvider:
+    """Finds or builds each stack once, and remembers those that failed."""
+
+    def __init__(self, notify: Notify = lambda _: None) -> None:
+        self._notify = notify
+        self._known: dict[object, Stack | CannotRun] = {}
+        self._lock = threading.Lock()
+
+    def get(self, choice: StackChoice, needs: Sequence[str] = (), *, cuda: bool = False) -> Stack:
+        """`needs` are optional libraries. A built stack gets them; an existing one may lack them."""
+        if choice.python:
+            return self._existing(choice.python, f"the environment of {choice.python}")
+        if not choice.packages and not choice.as_of and importlib.util.find_spec("trl"):
+            return self._existing(Path(sys.executable), "the current environment")
+        return self._built(choice, needs, cuda, DEFAULT, "the pinned default stack")
+
+    def for_trainer(
+        self, trainer: str, choice: StackChoice, needs: Sequence[str] = (), *, cuda: bool = False
+    ) -> tuple[Stack, str | None]:
+        """The chosen stack or, if its TRL lacks the trainer, a pinned one that has it, with a note that says so."""
+        stack = self.get(choice, needs, cuda=cuda)
+        if trainer not in FALLBACKS or "trl" not in stack.packages or stack.has_trl_file(TRAINERS[trainer]):
+            return stack, None
+        pinned = FALLBACKS[trainer]
+        kept = () if choice.python else tuple(item for item in choice.packages if package_name(item) != "trl")
+        if any(item != package_name(item) for item in kept):
+            kept += tuple(item for item in pinned.packages if package_name(item) == "trl")
+        fallback = self._built(StackChoice(kept), needs, cuda, pinned, f"the pinned {trainer} stack")
+        return fallback, (
+            f"trl {stack.packages['trl']} has no {trainer} trainer; "
+            f"ran on {fallback.description} (trl {fallback.packages['trl']})"
+        )
+
+    def _built(self, choice: StackChoice, needs: Sequence[str], cuda: bool, pinned: Recipe, name: str) -> Stack:
+        recipe = Recipe(choice.packages, choice.as_of, cuda)
+        if not choice.as_of and all(item == package_name(item) != "torch" for item in choice.packages):
+            recipe = replace(pinned, cuda=cuda).adding(*choice.packages)
+        elif set(choice.packages) == set(pinned.packages) and not choice.as_of:
+            recipe = replace(pinned, cuda=cuda)
+        else:
+            name = f"the stack of {recipe.describe()}"
+            recipe = recipe.adding(*CORE, *needs)
+        return self._once(recipe, lambda: ensure_built(recipe, name, self._notify))
+
+    def _existing(self, python: Path, description: str) -> Stack:
+        return self._once(python, lambda: survey(python, description))
+
+    def _once(self, key: object, find: Callable[[], Stack]) -> Stack:
+        with self._lock:
+            if key not in self._known:
+                try:
+                    stack = self._known[key] = find()
+                    versions = ", ".join(f"{name} {version}" for name, version in stack.versions.items())
+                    self._notify(f"using {stack.description}: {versions}")
+                except CannotRun as error:
+                    self._known[key] = error
+            known = self._known[key]
+        if isinstance(known, CannotRun):
+            raise known
+        return known

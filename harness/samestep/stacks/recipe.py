@@ -1,0 +1,91 @@
+"""What to install in a stack."""
+
+from __future__ import annotations
+
+import datetime
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+
+from packaging.requirements import Requirement
+
+from samestep.errors import CannotRun
+from samestep.stacks.requirements import BUILD_FILES, local_path, overlay, package_name, requirement_url
+
+DEFAULT_TORCH = "2.13.0"
+#: In every stack. DeepSpeed and bitsandbytes come on demand: old releases of both break imports merely by being there.
+CORE = ("transformers", "trl", "accelerate", "peft", "datasets")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    #: A bare name takes the newest release of the stack's date, and that holds for `torch` too.
+    packages: tuple[str, ...] = ()
+    #: The last day whose releases count. None: the day of the newest release that `packages` pins.
+    as_of: datetime.date | None = None
+    #: Real GPUs need a CUDA build of torch; virtual ones prefer the much smaller CPU build.
+    cuda: bool = False
+
+    @property
+    def names(self) -> set[str]:
+        return {package_name(requirement) for requirement in self.packages}
+
+    @property
+    def pins(self) -> list[Requirement]:
+        """The requirements that limit the version. They date the stack, and its date does not bind them."""
+        from_index = (Requirement(requirement) for requirement in self.packages if not requirement_url(requirement))
+        return [requirement for requirement in from_index if requirement.specifier]
+
+    def adding(self, *packages: str) -> Recipe:
+        """With further packages, unless it names them already."""
+        return replace(self, packages=overlay(packages, self.packages))
+
+    def describe(self) -> str:
+        chosen = [requirement for requirement in self.packages if requirement != package_name(requirement)]
+        return " ".join([*chosen, *([f"as of {self.as_of}"] if self.as_of else [])]) or "the newest releases"
+
+    def key(self) -> str:
+        """Equal for recipes that give the same environment."""
+        packages = sorted((requirement, _revision(requirement)) for requirement in self.packages)
+        parts = [packages, str(self.as_of), self.cuda, DEFAULT_TORCH, sys.version, sys.base_prefix]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def _pinned(day: str, pins: str) -> Recipe:
+    return Recipe(tuple(pins.split()), datetime.date.fromisoformat(day))
+
+
+DEFAULT = _pinned(
+    "2026-12-12",
+    "trl==1.20.0 transformers==5.27.1 accelerate==1.16.0 peft==0.22.0 "
+    "datasets==5.2.0 deepspeed==0.20.3 bitsandbytes==0.50.2",
+)
+#: For trainers that later releases of TRL dropped.
+FALLBACKS = {
+    "ppo": _pinned(
+        "2026-08-27",
+        "trl==1.12.0 transformers==5.16.1 accelerate==1.14.0 peft==0.20.0 "
+        "datasets==5.0.1 deepspeed==0.19.6 bitsandbytes==0.50.2",
+    ),
+}
+
+
+def _revision(requirement: str) -> str:
+    """What tells the states of a moving source apart. A checkout is installed editable, so only its metadata counts."""
+    if path := local_path(requirement):
+        files = [path] if path.is_file() else [path / name for name in BUILD_FILES]
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+    url = requirement_url(requirement) or ""
+    parts = re.fullmatch(r"git\+(\w+://[^/]*/[^@#]*)(?:@([^#]+))?(?:#.*)?", url)
+    if not parts or re.fullmatch(r"[0-9a-f]{7,40}", parts[2] or ""):
+        return ""
+    try:
+        command = ["git", "ls-remote", "--exit-code", "--", parts[1], parts[2] or "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.split()[0]
+    except subprocess.CalledProcessError as error:
+        raise CannotRun(f"cannot find {url}: {error.stderr.strip() or 'no such branch or tag'}") from None
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CannotRun(f"cannot ask git about {url}: {error}") from None

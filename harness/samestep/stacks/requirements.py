@@ -1,0 +1,70 @@
+"""Requirements as users give them: a pin, a range, a git URL or a local checkout."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_NAMED_URL = re.compile(r"([A-Za-z0-9][\w.-]*)(\[[^\]]*\])?\s*@\s*(\w[\w+]*://.+)")
+_URL = re.compile(r"\w[\w+]*://\S+")
+
+
+def normalize_requirement(text: str, folder: Path) -> str:
+    """One spelling for each requirement. A path, relative to `folder`, becomes a file URL."""
+    text = text.strip()
+    if _NAMED_URL.fullmatch(text) or _URL.fullmatch(text):
+        is_bare_repository = text.endswith(".git") and "git+" not in text and _URL.fullmatch(text)
+        return f"git+{text}" if is_bare_repository else text
+    if text.startswith((".", "~")) or "/" in text or text.endswith(".whl"):
+        path = (folder / Path(text).expanduser()).resolve()
+        if not (path.is_file() or any((path / name).is_file() for name in BUILD_FILES)):
+            raise ValueError(f"{path} is neither a package file nor a folder with {' or '.join(BUILD_FILES[:2])}")
+        return path.as_uri()
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"{text!r} is not a requirement; write it like trl==1.12.0, or give a URL or a path") from None
+    requirement.name = canonicalize_name(requirement.name)
+    return str(requirement)
+
+
+def requirement_url(requirement: str) -> str | None:
+    named = _NAMED_URL.fullmatch(requirement)
+    return named[3] if named else requirement if _URL.fullmatch(requirement) else None
+
+
+def local_path(requirement: str) -> Path | None:
+    url = requirement_url(requirement)
+    return Path(unquote(urlsplit(url).path)) if url and url.startswith("file:") else None
+
+
+def package_name(requirement: str) -> str:
+    """For a bare URL or path, the name that its build files declare, or else its last part."""
+    if named := _NAMED_URL.fullmatch(requirement):
+        return canonicalize_name(named[1])
+    if not _URL.fullmatch(requirement):
+        return canonicalize_name(Requirement(requirement).name)
+    path = local_path(requirement)
+    for file in (path / name for name in BUILD_FILES) if path else ():
+        text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
+        if declared := re.search(r"""^\s*name\s*=\s*["']?([\w.-]+)["']?,?\s*$""", text, re.MULTILINE):
+            return canonicalize_name(declared[1])
+    last = unquote(urlsplit(requirement).path).partition("@")[0].rstrip("/").rpartition("/")[2]
+    return canonicalize_name(re.split(r"-\d|\.git$", last)[0])
+
+
+def requirement_label(requirement: str) -> str:
+    if requirement_url(requirement):
+        return package_name(requirement)
+    return requirement.replace("==", "").replace("<", "_below").replace(">=", "_from")
+
+
+def overlay(base: Iterable[str], overrides: Iterable[str]) -> tuple[str, ...]:
+    """Both sets of requirements, with `overrides` winning for a package that both name."""
+    return tuple({package_name(requirement): requirement for requirement in (*base, *overrides)}.values())

@@ -1,0 +1,42 @@
+"""transformers, across its releases."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from typing import Any
+
+import transformers
+
+from samestep.records.job import Job
+from samestep.records.trace import Reference
+from samestep.worker.compat import accepts
+from samestep.worker.refusals import Misconfigured
+
+TRAINER_RENAMES = {"processing_class": "tokenizer"}
+
+
+def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any]) -> Any:
+    """`pinned` fields are left out where this release lacks them. Those that the user has `chosen` must exist."""
+    fields = [field.name for field in dataclasses.fields(config_class) if field.init]
+    for name in chosen:
+        if name not in fields:
+            nearest = difflib.get_close_matches(name, fields, n=1)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            raise Misconfigured(f"trainer_args: this stack's {config_class.__name__} has no field {name!r}{hint}")
+    return config_class(**{**{name: value for name, value in pinned.items() if name in fields}, **chosen})
+
+
+def dtype_argument(dtype: Any) -> dict[str, Any]:
+    renamed = isinstance(getattr(transformers.PretrainedConfig, "torch_dtype", None), property)
+    return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def token_loss_reference(trainer: Any, job: Job) -> Reference:
+    """A mean over tokens equals the full batch's only if the Trainer counts them over micro-batches and ranks."""
+    counts_tokens = accepts(transformers.Trainer.training_step, "num_items_in_batch")
+    if not counts_tokens or not getattr(trainer, "model_accepts_loss_kwargs", True):
+        return "micro_batches"
+    if job.ranks == 1 or getattr(trainer.args, "average_tokens_across_devices", False):
+        return "full_batch"
+    return "same_ranks"

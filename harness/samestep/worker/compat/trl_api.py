@@ -1,0 +1,31 @@
+"""TRL, across its releases."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import Any
+
+from samestep.worker.refusals import Unsupported
+
+PPO_RENAMES = {"args": "config", "model": "policy", "ref_model": "ref_policy", "processing_class": "tokenizer"}
+
+
+def find_class(name: str, area: str) -> Any | None:
+    """A class from TRL's top level or, where it has moved there, from `trl.experimental.<area>`."""
+    trl = importlib.import_module("trl")
+    if importlib.util.find_spec("trl.experimental") and importlib.util.find_spec(f"trl.experimental.{area}"):
+        moved = getattr(importlib.import_module(f"trl.experimental.{area}"), name, None)
+        if moved:
+            return moved
+    return getattr(trl, name, None)
+
+
+def trainer_classes(prefix: str) -> tuple[Any, Any]:
+    """The trainer and its config class."""
+    trainer, config = (
+        find_class(prefix + suffix, prefix.lower().removesuffix("v2")) for suffix in ("Trainer", "Config")
+    )
+    if trainer is None or config is None:
+        raise Unsupported(f"this release of TRL has no {prefix}{'Config' if trainer else 'Trainer'}")
+    return trainer, config

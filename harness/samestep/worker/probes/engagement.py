@@ -1,0 +1,52 @@
+"""Evidence that the mode which was asked for is the one that ran."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samestep.records.trace import Engagement
+from samestep.worker.probes.wrappers import Wrapper, local_part, world_size
+
+
+class EngagementProbe:
+    """Watches the first step."""
+
+    def __init__(self, wrapper: Wrapper, policy: Any) -> None:
+        self._wrapper = wrapper
+        self._policy = policy
+        self._dtypes: set[str] = set()
+        layers = [m for m in policy.modules() if isinstance(m, torch.nn.Linear) or type(m).__name__ == "Conv1D"]
+        self._hooks = [layer.register_forward_hook(self._note_output) for layer in layers]
+
+    def result(self, trainable_elements: int, stepped_elements: int) -> Engagement:
+        for hook in self._hooks:
+            hook.remove()
+        return Engagement(
+            world_size=world_size(),
+            backend=str(dist.get_backend()) if dist.is_initialized() else None,
+            wrapper=self._wrapper.name,
+            resident_elements=sum(local_part(weight).numel() for weight in self._wrapper.model.parameters()),
+            elements=self._wrapper.elements(),
+            trainable_elements=trainable_elements,
+            stepped_elements=stepped_elements,
+            quantized_layers=dict(Counter(filter(None, map(_quantization, self._policy.modules())))),
+            adapter_layers=sum("lora_A" in module._modules for module in self._policy.modules()),
+            compute_dtypes=sorted(self._dtypes),
+        )
+
+    def _note_output(self, layer: Any, inputs: Any, output: Any) -> None:
+        self._dtypes.add(str(output.dtype).removeprefix("torch."))
+
+
+def _quantization(layer: Any) -> str | None:
+    """By what the layer holds: a bitsandbytes layer that was never moved to a device is not quantized yet."""
+    if not type(layer).__module__.startswith("bitsandbytes"):
+        return None
+    state = getattr(layer.weight, "quant_state", None) or getattr(layer, "quant_state", None)
+    if state is not None:
+        return str(state.quant_type)
+    return "int8" if layer.weight.dtype == torch.int8 else None

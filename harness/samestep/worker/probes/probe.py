@@ -1,0 +1,150 @@
+"""Recording a rank's trace. Trainers are hooked up to it by `trainer_hooks`; a training loop calls it directly."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from samestep.records import codec
+from samestep.records.job import Job, RunFolder
+from samestep.records.trace import Step, TensorKind, Trace, tensor_key
+from samestep.worker import data
+from samestep.worker.probes.audit import Audit
+from samestep.worker.probes.engagement import EngagementProbe
+from samestep.worker.probes.wrappers import find_wrapper, local_part, plain_name
+from samestep.worker.refusals import Misconfigured
+
+
+@dataclass
+class _StepSoFar:
+    audit: Audit = field(default_factory=Audit)
+    losses: list[float] = field(default_factory=list)
+    rows: list[str] = field(default_factory=list)
+    gradient_squares: float = 0.0
+    #: Element counts by the identity of each stepped tensor. ZeRO calls the optimizer once per group.
+    stepped: dict[int, int] = field(default_factory=dict)
+    optimizers: dict[int, Any] = field(default_factory=dict)
+
+
+class Probe:
+    def __init__(self, job: Job, folder: RunFolder, trace: Trace, models: dict[str, Any]) -> None:
+        self._job = job
+        self._folder = folder
+        self._trace = trace
+        self._models = models
+        self._tensors: dict[str, Any] = {}
+        self._now = _StepSoFar()
+
+    @property
+    def started(self) -> bool:
+        return self._trace.started
+
+    @property
+    def step(self) -> int:
+        """The step in progress, from 1."""
+        return len(self._trace.steps) + 1
+
+    def begin(self, model: Any, **roles: Any) -> None:
+        """Call once `model` is wrapped and placed. `roles` name the models that `load_model` did not make."""
+        self._models.update((role, module) for role, module in roles.items() if isinstance(module, torch.nn.Module))
+        self._models.setdefault("policy", model)
+        self._wrapper = find_wrapper(model)
+        self._engagement = EngagementProbe(self._wrapper, self._models["policy"])
+        self._trainable = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
+        for role, module in self._models.items():
+            embeddings = next((layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding)), None)
+            if embeddings is not None:
+                embeddings.register_forward_pre_hook(functools.partial(self._note_batch, role))
+        register_optimizer_step_pre_hook(self._note_gradients)
+        self._trace.started = True
+        self._keep("weights", 0, self._wrapper.trainable_weights())
+
+    def add_loss(self, loss: Any) -> None:
+        """One micro-batch's part of the step's loss. A rank's parts are summed, and ranks are averaged."""
+        self._now.audit.note("policy", "loss", "loss", loss)
+        self._now.losses.append(float(loss.detach()))
+
+    def add_local_gradient(self, loss: Any, loss_scale: float = 1.0) -> None:
+        """Call before `backward`, with the same loss. Differentiating it apart shows what this rank contributes."""
+        if not self._is_own_reference() or self._now.stepped:
+            return
+        parameters = list(self._trainable.values())
+        gradients = torch.autograd.grad(loss * loss_scale, parameters, retain_graph=True, allow_unused=True)
+        for name, gradient in zip(self._trainable, gradients, strict=True):
+            if gradient is not None:
+                key = tensor_key("local_gradient", self.step, name)
+                self._tensors[key] = self._tensors.get(key, 0) + gradient.float().cpu().contiguous() / loss_scale
+
+    def clips_to(self, norm: float) -> None:
+        """Say that gradients are clipped, so that local ones can be held against what is applied."""
+        self._trace.clip_norm = min(norm, self._trace.clip_norm or norm)
+
+    def end_step(self) -> None:
+        """Call on every rank after each optimizer step."""
+        if not self.started:
+            raise Misconfigured("run.probe.end_step was called before run.probe.begin")
+        now, self._now = self._now, _StepSoFar()
+        for role, module in self._models.items():
+            now.audit.note_model(role, module)
+        self._audit_the_rest(now.audit)
+        for optimizer in now.optimizers.values():
+            now.audit.note_state(optimizer)
+        weights = self._wrapper.trainable_weights()
+        self._keep("weights", self.step, weights)
+        if self._trace.engagement is None:
+            trainable = sum(weight.numel() for weight in weights.values())
+            self._trace.engagement = self._engagement.result(trainable, sum(now.stepped.values()))
+        loss = sum(now.losses) if now.losses else None
+        self._trace.steps.append(Step(loss, now.gradient_squares, now.rows, now.audit.placements()))
+        codec.write(self._folder.trace(self._trace.rank), self._trace)
+
+    def finish(self) -> None:
+        safetensors.torch.save_file(self._tensors, self._folder.tensors(self._trace.rank))
+
+    def _is_own_reference(self) -> bool:
+        return self._trace.reference == "same_ranks" and self._wrapper.name in ("none", "ddp")
+
+    def _audit_the_rest(self, audit: Audit) -> None:
+        """What the trained model holds around the models with a role, such as a value head."""
+        seen = {id(tensor) for model in self._models.values() for tensor in (*model.parameters(), *model.buffers())}
+        trained = self._wrapper.model
+        for kind, tensors in (("parameter", trained.named_parameters()), ("buffer", trained.named_buffers())):
+            for name, tensor in tensors:
+                if id(tensor) not in seen:
+                    audit.note("policy", kind, name, tensor)
+
+    def _note_batch(self, role: str, layer: Any, inputs: tuple[Any, ...]) -> None:
+        if not inputs:
+            return
+        tokens = inputs[0]
+        self._now.audit.note(role, "batch", "input_ids", tokens)
+        # Seen at the embeddings and without padding, rows look the same under every collator and release.
+        if role == "policy" and torch.is_grad_enabled():
+            for row in tokens.reshape(-1, tokens.shape[-1]).tolist():
+                self._now.rows.append(f"{zlib.crc32(str([t for t in row if t != data.PAD]).encode()):08x}")
+
+    def _note_gradients(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        now = self._now
+        now.optimizers[id(optimizer)] = optimizer
+        names = {id(parameter): name for name, parameter in self._trainable.items()}
+        # Fused optimizers undo the loss scale themselves.
+        scale = 1.0 if getattr(optimizer, "grad_scale", None) is None else float(optimizer.grad_scale)
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if parameter.grad is None or id(parameter) in now.stepped:
+                continue
+            name = names.get(id(parameter), f"flat partition {len(now.stepped)}")
+            now.audit.note("optimizer", "gradient", name, parameter.grad)
+            gradient = local_part(parameter.grad).detach().cpu().double() / scale
+            now.stepped[id(parameter)] = gradient.numel()
+            now.gradient_squares += float(gradient.square().sum()) / self._wrapper.copies(parameter)
+            if self._is_own_reference():
+                self._keep("applied_gradient", self.step, {name: gradient.float().contiguous()})
+
+    def _keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
+        self._tensors.update((tensor_key(kind, step, name), tensor) for name, tensor in tensors.items())

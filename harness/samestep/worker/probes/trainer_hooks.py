@@ -1,0 +1,61 @@
+"""Hooking the probe up to a transformers Trainer or a subclass of it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+
+from samestep.worker.probes.probe import Probe
+
+#: The attributes in which trainers keep each model, best first.
+_ROLE_ATTRIBUTES = {
+    "policy": ("policy_model", "policy", "model"),
+    "reference": ("ref_model", "ref_policy"),
+    "reward": ("reward_model",),
+    "value": ("value_model",),
+}
+
+
+class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, trainer: Any, probe: Probe) -> None:
+        self._trainer = trainer
+        self._probe = probe
+        self._in_training_step = False
+        accelerator = trainer.accelerator
+        self._training_step, trainer.training_step = trainer.training_step, self._observe_training_step
+        self._backward, accelerator.backward = accelerator.backward, self._observe_backward
+        self._clip, accelerator.clip_grad_norm_ = accelerator.clip_grad_norm_, self._observe_clip
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        roles = {
+            role: next((model for name in names if (model := getattr(trainer, name, None)) is not None), None)
+            for role, names in _ROLE_ATTRIBUTES.items()
+        }
+        self._probe.begin(getattr(trainer, "model_wrapped", trainer.model), **roles)
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._probe.end_step()
+
+    def _observe_training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._in_training_step = True
+        loss = self._training_step(*args, **kwargs)
+        self._in_training_step = False
+        self._probe.add_loss(loss)  # what the Trainer logs, before it rounds
+        return loss
+
+    def _observe_backward(self, loss: Any, **kwargs: Any) -> Any:
+        accelerator, arguments = self._trainer.accelerator, self._trainer.args
+        share = loss / accelerator.gradient_accumulation_steps
+        if not self._in_training_step:  # a trainer with a loop of its own
+            self._probe.add_loss(share)
+        checkpointing = getattr(arguments, "gradient_checkpointing_kwargs", None) or {}
+        # Reentrant checkpoints refuse to be differentiated apart from `backward`.
+        if not (arguments.gradient_checkpointing and checkpointing.get("use_reentrant", True)):
+            self._probe.add_local_gradient(share, accelerator.scaler.get_scale() if accelerator.scaler else 1.0)
+        return self._backward(loss, **kwargs)
+
+    def _observe_clip(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        self._probe.clips_to(max_norm)
+        return self._clip(parameters, max_norm, *args, **kwargs)

@@ -1,0 +1,121 @@
+"""Reading parameters through whatever wraps a model. The wrapper is found by looking, never taken from the job."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+_WRAPPER_NAMES = re.compile(r"^(module\.)+|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
+
+
+def world_size() -> int:
+    return int(dist.get_world_size()) if dist.is_initialized() else 1
+
+
+def local_part(tensor: Any) -> Any:
+    """What this rank holds of a tensor between steps."""
+    if getattr(tensor, "ds_tensor", None) is not None:
+        return tensor.ds_tensor
+    return tensor.detach().to_local() if _is_dtensor(tensor) else tensor
+
+
+def _is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+class Wrapper:
+    """No wrapper, or one under which parameters are whole or are DTensors."""
+
+    def __init__(self, model: Any, name: str) -> None:
+        self.model = model
+        self.name = name
+
+    def trainable_weights(self) -> dict[str, Any]:
+        """Whole copies on the CPU. Every rank must call this, as it may gather."""
+        with torch.no_grad(), self._gathered():
+            return {
+                plain_name(name): self._whole(parameter).detach().to("cpu", torch.float32, copy=True).contiguous()
+                for name, parameter in self.model.named_parameters()
+                if parameter.requires_grad
+            }
+
+    def elements(self) -> int:
+        with self._gathered():
+            return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in self.model.parameters())
+
+    def copies(self, parameter: Any) -> int:
+        """How many ranks step the same elements of one of the optimizer's parameters."""
+        if not _is_dtensor(parameter):
+            return world_size()
+        copies = world_size()
+        for axis, placement in enumerate(parameter.placements):
+            copies //= 1 if placement.is_replicate() else parameter.device_mesh.size(axis)
+        return copies
+
+    def _gathered(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def _whole(self, parameter: Any) -> Any:
+        if not _is_dtensor(parameter):
+            return parameter
+        mesh = parameter.device_mesh
+        shard = local_part(parameter).to(mesh.device_type)  # NCCL cannot gather offloaded shards
+        layout = {"shape": parameter.shape, "stride": parameter.stride()}
+        return type(parameter.data).from_local(shard, mesh, parameter.placements, **layout).full_tensor()
+
+
+class Fsdp1(Wrapper):
+    def __init__(self, model: Any, root: Any) -> None:
+        super().__init__(model, "fsdp1")
+        self._shards = 1 if root.sharding_strategy == ShardingStrategy.NO_SHARD else int(root.world_size)
+
+    def copies(self, parameter: Any) -> int:
+        is_managed = getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
+        return world_size() // self._shards if is_managed else world_size()
+
+    @contextlib.contextmanager
+    def _gathered(self) -> Iterator[None]:
+        with FullyShardedDataParallel.summon_full_params(self.model, writeback=False):
+            yield
+
+
+class Zero(Wrapper):
+    def __init__(self, engine: Any) -> None:
+        self._stage = int(engine.zero_optimization_stage())
+        super().__init__(engine, f"zero{self._stage}")
+
+    def copies(self, parameter: Any) -> int:
+        return 1 if self._stage else world_size()
+
+    def _whole(self, parameter: Any) -> Any:
+        if self._stage < 3 and parameter.dtype == torch.float32:
+            return parameter
+        # A 16-bit copy rounds most of an update away, so read the optimizer's own.
+        master = sys.modules["deepspeed"].utils.safe_get_full_fp32_param(parameter)
+        return parameter if master is None else master
+
+
+def find_wrapper(model: Any) -> Wrapper:
+    if hasattr(type(model), "zero_optimization_stage"):
+        return Zero(model)
+    for module in model.modules():
+        if isinstance(module, FullyShardedDataParallel):
+            return Fsdp1(model, module)
+        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+            return Wrapper(model, "fsdp2")
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            return Wrapper(model, "ddp")
+        if isinstance(module, torch.nn.DataParallel):
+            return Wrapper(model, "data_parallel")
+    return Wrapper(model, "none")

@@ -1,0 +1,135 @@
+"""What a trainer's driver is given, whether built in or a user's `path.py:function`."""
+
+from __future__ import annotations
+
+import typing
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from samestep.records.job import UNREACHED_NORM, Job, RunFolder
+from samestep.records.trace import Reference, Trace
+from samestep.worker import data, loading, tiny
+from samestep.worker.compat import transformers_api
+from samestep.worker.probes.probe import Probe
+from samestep.worker.refusals import Misconfigured
+
+LEARNING_RATE = 0.1
+MOMENTUM = 0.5
+#: Each role's model class, and what is added to the seed of its weights.
+_ROLES = {
+    "policy": ("AutoModelForCausalLM", 0),
+    "reference": ("AutoModelForCausalLM", 0),
+    "reward": ("AutoModelForSequenceClassification", 1),
+    "value": ("AutoModelForSequenceClassification", 2),
+}
+
+
+class Run:
+    def __init__(self, job: Job, folder: RunFolder, trace: Trace, models: dict[str, Any]) -> None:
+        self.job = job
+        self.rank = trace.rank
+        self.tokenizer = data.make_tokenizer()
+        self.probe = Probe(job, folder, trace, models)
+        self.output_dir = folder.scratch / "output"
+        self._own_folder = folder.scratch / f"rank-{trace.rank}"
+        self._trace = trace
+        self._models = models
+        transformers.set_seed(job.seed)
+
+    def equals(self, reference: Reference) -> None:
+        """Declare the run that this one is mathematically equal to. The default is `full_batch`."""
+        if reference not in typing.get_args(Reference):
+            raise Misconfigured(f"unknown reference {reference!r} (valid: {', '.join(typing.get_args(Reference))})")
+        self._trace.reference = reference
+
+    def build(self, trainer: str) -> Any:
+        """A built-in trainer, ready to be changed or to train."""
+        from samestep.worker.trainers import built_in  # the drivers import this module
+
+        return built_in(trainer)(self)
+
+    def dataset(self, kind: str) -> Any:
+        """Exactly one epoch of rows: a ragged last batch would rightly differ between world sizes."""
+        return data.make_dataset(kind, self.job.batch_size * self.job.steps, self.job.seed)
+
+    def model_folder(self, role: str = "policy") -> Path:
+        """A checkpoint with its tokenizer, for code that loads models by path."""
+        folder = self._checkpoint(role)
+        self.tokenizer.save_pretrained(folder)
+        return folder
+
+    def load_model(self, role: str = "policy") -> Any:
+        """Call it after `arguments`, which is what sets up the process group and the current device."""
+        folder = self._checkpoint(role)
+        quantized = self.job.quantization != "none" and role in ("policy", "reference")
+        model = loading.load_model(folder, getattr(transformers, _ROLES[role][0]), self.job, quantized=quantized)
+        self._models[role] = model
+        transformers.set_seed(self.job.seed)  # adapters are drawn next, and loading draws more in some modes
+        return model
+
+    def reference_model(self, *, also_with_adapter: bool = False) -> Any | None:
+        """None where the trainer is left to make its own, or to switch the adapter off."""
+        by_default = self.job.adapter == "none" or also_with_adapter
+        separate = by_default if self.job.ref_model == "auto" else self.job.ref_model == "separate"
+        return self.load_model("reference") if separate else None
+
+    def peft_config(self, task_type: str = "CAUSAL_LM") -> Any | None:
+        if self.job.adapter == "none":
+            return None
+        import peft
+
+        return peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", task_type=task_type)
+
+    def arguments(self, config_class: Any, **defaults: Any) -> Any:
+        """A `TrainingArguments` subclass filled in for this run, then with `defaults`, then with `trainer_args`."""
+        pinned = {
+            "output_dir": str(self.output_dir),
+            "per_device_train_batch_size": self.job.micro_batch_size,
+            "gradient_accumulation_steps": self.job.grad_accum,
+            "max_steps": self.job.steps,
+            "seed": self.job.seed,
+            # Adam and clipping both cancel a gradient that is wrong by a factor.
+            "optim": "sgd",
+            "max_grad_norm": UNREACHED_NORM,
+            "learning_rate": LEARNING_RATE,
+            "lr_scheduler_type": "constant",
+            # Defaults that drift between releases.
+            "bf16": self.job.precision == "bf16",
+            "fp16": self.job.precision == "fp16",
+            "gradient_checkpointing": False,
+            "average_tokens_across_devices": self.job.ranks > 1,
+            "pad_to_multiple_of": None,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": [],
+            "disable_tqdm": True,
+        }
+        return transformers_api.make_config(config_class, {**pinned, **defaults}, self.job.trainer_args)
+
+    def with_momentum(self, trainer_class: Any) -> Any:
+        """The class, with momentum in its default SGD. Without it there would be no optimizer state to audit."""
+        if "optim" in self.job.trainer_args:
+            return trainer_class
+
+        def create_optimizer(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            optimizer = trainer_class.create_optimizer(trainer, *args, **kwargs)
+            for group in (optimizer.defaults, *optimizer.param_groups):
+                group["momentum"] = MOMENTUM
+            return optimizer
+
+        return type(trainer_class.__name__, (trainer_class,), {"create_optimizer": create_optimizer})
+
+    def _checkpoint(self, role: str) -> Path:
+        """Each rank writes its own copy, which spares a barrier that the program under test does not have."""
+        if role not in _ROLES:
+            raise Misconfigured(f"unknown role {role!r} (valid: {', '.join(_ROLES)})")
+        class_name, offset = _ROLES[role]
+        folder = self._own_folder / f"model-{offset}"
+        if not folder.exists():
+            config = tiny.tiny_config(self.job.model)
+            if offset:
+                config.num_labels = 1
+            tiny.write_model(folder, config, getattr(transformers, class_name), self.job.seed + offset)
+        return folder

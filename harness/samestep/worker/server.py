@@ -1,0 +1,115 @@
+"""The fork server: imports the stack once, then forks fresh ranks for each request on standard input.
+
+A request is one JSON line with the run's `folder` and one set of `environments` per rank.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from samestep import virtual
+from samestep.records import codec
+from samestep.records.job import Job, RunFolder
+from samestep.worker import devices, loopback, rank
+
+#: None of these touches a GPU as it loads. A process that has done so cannot fork CUDA users.
+_ALWAYS = ("torch", "numpy", "datasets", "tokenizers", "safetensors.torch")
+_ON_VIRTUAL_DEVICES = (
+    "samestep.worker.run",
+    "samestep.worker.trainers",
+    "samestep.worker.compat.accelerate_api",
+    "deepspeed",
+    "bitsandbytes",
+    "peft.tuners.lora.bnb",
+    "transformers.integrations.bitsandbytes",
+    "transformers.integrations.peft",
+    "transformers.models.llama.modeling_llama",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.run",
+    "trl.trainer.sft_trainer",
+    "trl.trainer.dpo_trainer",
+    "trl.trainer.ppo_trainer",
+    "trl.experimental.ppo.ppo_trainer",
+)
+_REAP_SECONDS = 0.01
+
+
+def serve(device_kind: str) -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # libraries print as they load
+    devices.prepare(device_kind, 1)
+    for name in _ALWAYS + (_ON_VIRTUAL_DEVICES if device_kind == "virtual" else ()):
+        # Only a head start: a rank that needs a module which fails here meets the error itself, and reports it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    gc.freeze()  # or each rank's first collection would copy every page
+    with replies:
+        replies.write("ready\n")
+
+    running: dict[int, Path] = {}
+    unread = b""
+    while True:
+        if select.select([0], [], [], _REAP_SECONDS if running else None)[0]:
+            received = os.read(0, 1 << 16)
+            if not received:
+                return
+            *requests, unread = (unread + received).split(b"\n")
+            for request in requests:
+                running.update(_fork_ranks(json.loads(request)))
+        _reap(running)
+
+
+def _fork_ranks(request: dict[str, Any]) -> dict[int, Path]:
+    folder = RunFolder(Path(request["folder"]))
+    started = {}
+    sys.stdout.flush()
+    with loopback.listen() as listener:
+        port = str(listener.getsockname()[1])
+        for index, environment in enumerate(request["environments"]):
+            pid = os.fork()
+            if pid == 0:
+                if index == 0:
+                    loopback.reserve(listener)
+                else:
+                    listener.close()
+                _become_rank(folder, {**environment, "MASTER_PORT": port} if "RANK" in environment else environment)
+            started[pid] = folder.exit_status(index)
+    return started
+
+
+def _become_rank(folder: RunFolder, environment: dict[str, str]) -> NoReturn:
+    try:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.environ.update(environment)
+        tempfile.tempdir = None
+        job = codec.read(Job, folder.job)
+        if job.devices == "virtual":
+            virtual.set_device_count(job.gpus)
+        rank.run(folder, job, configured=False, forked=True)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _reap(running: dict[int, Path]) -> None:
+    for pid in list(running):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            with contextlib.suppress(OSError):  # the run may have been given up and removed
+                running[pid].write_text(str(os.waitstatus_to_exitcode(status)))
+            del running[pid]
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
+    os._exit(0)

@@ -1,0 +1,38 @@
+"""The files outside the stack that a run read. A stored run is stale once one of them changes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import samestep
+from samestep.records.job import RunFolder
+
+_NOT_INPUTS = ("/proc/", "/sys/", "/dev/")
+
+
+def watch_opened_files() -> set[str]:
+    opened: set[str] = set()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str) and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            opened.add(arguments[0])
+
+    sys.addaudithook(note)
+    return opened
+
+
+def outside_the_stack(opened: set[str], folder: RunFolder) -> dict[str, bool]:
+    # Read from the namespace: lazy modules answer any attribute by importing.
+    modules = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    covered = (sys.prefix, sys.base_prefix, *samestep.__path__, str(folder.path))
+    skipped = (*_NOT_INPUTS, *(f"{place}/" for place in covered))
+    # A new file in one of these folders could shadow a module.
+    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)[1:]
+    return {
+        path: Path(path).exists()
+        for path in {*opened, *modules, *search_path}
+        if isinstance(path, str) and path.startswith("/") and not path.startswith(skipped) and not path.endswith(".pyc")
+    }

@@ -1,0 +1,89 @@
+"""Tiny models whose weights follow from their names and the seed, and so are the same in every stack."""
+
+from __future__ import annotations
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy
+import safetensors.torch
+import torch
+import transformers
+
+from samestep.worker import data
+from samestep.worker.refusals import Misconfigured
+
+#: Whether each built-in architecture ties its head to its embeddings.
+_TIED = {"llama": False, "qwen2": False, "gpt2": True, "gemma": True}
+_SIZES = {
+    "vocab_size": len(data.VOCABULARY),
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "n_inner": 128,
+    "ffn_dim": 128,
+    "word_embed_proj_dim": 64,
+    "rotary_dim": 8,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+_MAX_PARAMETERS = 5_000_000
+#: Larger than the usual 0.02, so that every layer shapes the loss.
+_WEIGHT_SPREAD = 0.05
+
+
+def tiny_config(model: str) -> Any:
+    if model in _TIED:
+        config = transformers.AutoConfig.for_model(model, tie_word_embeddings=_TIED[model])
+    else:
+        try:
+            config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
+    values = config.to_dict()
+    for name, size in _SIZES.items():
+        if (field := config.attribute_map.get(name, name)) in values:
+            values[field] = size
+    for name, value in values.items():
+        if ("dropout" in name or name.endswith("drop")) and isinstance(value, float):
+            values[name] = 0.0
+        elif name == "layer_types" and value:
+            values[name] = [value[0], value[-1]]
+    for name in ("quantization_config", "dtype", "torch_dtype", "architectures", "auto_map"):
+        values.pop(name, None)
+    values.update(pad_token_id=data.PAD, bos_token_id=data.BOS, eos_token_id=data.EOS)
+    return type(config).from_dict(values)
+
+
+def skeleton(config: Any, model_class: Any) -> Any:
+    """The model without its weights."""
+    with torch.device("meta"):
+        try:
+            return model_class.from_config(config)
+        except ValueError as error:
+            raise Misconfigured(f"model: {str(error).splitlines()[0]}") from None
+
+
+def write_model(folder: Path, config: Any, model_class: Any, seed: int) -> None:
+    shapes = {name: tuple(weight.shape) for name, weight in skeleton(config, model_class).named_parameters()}
+    if (size := sum(numpy.prod(shape) for shape in shapes.values())) > _MAX_PARAMETERS:
+        raise Misconfigured(
+            f"model: {config.model_type} still has {size:,} parameters when shrunk; make a smaller config"
+        )
+    folder.mkdir(parents=True)
+    config.save_pretrained(folder)
+    weights = {name: _weight(name, shape, seed) for name, shape in shapes.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _weight(name: str, shape: tuple[int, ...], seed: int) -> Any:
+    # RandomState's stream is frozen across numpy releases.
+    noise = numpy.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape) * _WEIGHT_SPREAD
+    is_norm_scale = len(shape) == 1 and not name.endswith("bias")
+    # Exact in both 16-bit types, so that modes which cast the model start from the same weights.
+    return torch.from_numpy(numpy.asarray(noise + is_norm_scale)).bfloat16().half().float()

@@ -1,0 +1,41 @@
+"""One driver per trainer. A driver takes a `Run` and returns a Trainer, or trains by itself and returns None."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from samestep.worker.compat import accelerate_api
+from samestep.worker.probes.trainer_hooks import TrainerHooks
+from samestep.worker.refusals import Misconfigured
+from samestep.worker.run import Run
+from samestep.worker.trainers import causal_lm, custom, dpo, ppo, sft
+
+Driver = Callable[[Run], Any]
+
+_DRIVERS: dict[str, Driver] = {
+    "causal_lm": causal_lm.build,
+    "dpo": dpo.build,
+    "ppo": ppo.build,
+    "sft": sft.build,
+}
+
+
+def built_in(name: str) -> Driver:
+    if name not in _DRIVERS:
+        raise Misconfigured(f"unknown trainer {name!r} (valid: {', '.join(_DRIVERS)})")
+    return _DRIVERS[name]
+
+
+def train(run: Run) -> None:
+    name = run.job.trainer
+    trainer = (custom.load_driver(name) if ":" in name else built_in(name))(run)
+    if trainer is not None:
+        if not hasattr(trainer, "add_callback"):
+            raise Misconfigured(f"{name} returned a {type(trainer).__name__}; return a transformers Trainer, or None")
+        accelerate_api.start_loss_scale_low(trainer.accelerator)
+        trainer.add_callback(TrainerHooks(trainer, run.probe))
+        trainer.train()
+    elif not run.probe.started:
+        raise Misconfigured(f"{name} neither returned a Trainer nor called run.probe.begin")
+    run.probe.finish()

@@ -1,0 +1,25 @@
+"""TRL's direct preference optimization."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from samestep.worker.compat import construct, transformers_api, trl_api
+from samestep.worker.run import Run
+
+
+def build(run: Run) -> Any:
+    trainer_class, config_class = trl_api.trainer_classes("DPO")
+    arguments = run.arguments(config_class, remove_unused_columns=False)
+    parts = {
+        "args": arguments,
+        "model": run.load_model(),
+        "ref_model": run.reference_model(),
+        "train_dataset": run.dataset("preference"),
+        "processing_class": run.tokenizer,
+        "peft_config": run.peft_config(),
+    }
+    # The standard loss is a mean over pairs. Others mix in means over tokens, or compare pairs within a micro-batch.
+    is_mean_over_pairs = arguments.loss_type in ("sigmoid", ["sigmoid"]) and not getattr(arguments, "rpo_alpha", None)
+    run.equals("full_batch" if is_mean_over_pairs else "micro_batches")
+    return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)
