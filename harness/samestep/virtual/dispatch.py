@@ -67,7 +67,7 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         for kind in types:
             if kind.__torch_dispatch__ is not _NO_DISPATCH:
                 # A subclass such as DTensor unwraps itself and comes back. Fake tensors have nothing inside.
-                return func(*args, **kwargs) if torch._C._get_dispatch_mode(_FAKE_MODE) else NotImplemented
+                return _run_fake(operator, args, kwargs) if torch._C._get_dispatch_mode(_FAKE_MODE) else NotImplemented
         if operator.is_inert:
             return operator.call(*args, **kwargs)
         device = _shared_device(operator, args, kwargs) if operator.is_plain else None
@@ -80,6 +80,8 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _run_with_care(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if torch._C._get_dispatch_mode(_FAKE_MODE):
+            return _run_fake(operator, args, kwargs)
         operands, unplaced = _operands(operator, args, kwargs)
         if operator.namespace == "c10d":
             return operator.call(*args, **kwargs)  # `nccl` has its own rules
@@ -164,6 +166,13 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             return labels.label_of(unplaced[0][1]).presumed
         same_call = self._latest.site == label.site
         return self._latest.device if same_call or torch._C._current_graph_task_id() != -1 else CPU
+
+
+def _run_fake(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """DTensor works out shapes with fake tensors, which have no values to place."""
+    if operator.takes_device and (asked := argument(operator, args, kwargs, "device")) is not None:
+        args, kwargs = with_argument(operator, args, kwargs, "device", META if asked.type == "meta" else CPU)
+    return operator.call(*args, **kwargs)
 
 
 def _shared_device(operator: Operator, args: Args, kwargs: Kwargs) -> Device | None:

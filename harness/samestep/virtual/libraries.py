@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -59,6 +61,19 @@ def _adjust_extension_builder(builder: ModuleType) -> None:
     vars(builder)["load"] = load_without_kernels
 
 
+class _NoKernels:
+    def __getattr__(self, name: str) -> Any:
+        return cuda_api.refuse("This release of bitsandbytes, which has no CPU kernels,", "Use 0.47 or later.")
+
+
+@contextlib.contextmanager
+def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
+    with devices.hidden():  # it chooses between its CPU and CUDA libraries at import
+        yield
+    if not (Path(package.__path__[0]) / "backends/cpu").is_dir():
+        package.functional.lib = _NoKernels()
+
+
 def install() -> None:
     os.environ.update(_ENVIRONMENT)
     torch.compile = functools.wraps(torch.compile)(_compile_eagerly)
@@ -66,6 +81,5 @@ def install() -> None:
     # Libraries use Triton whenever they can import it, and fall back to plain torch when they cannot.
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
-    # bitsandbytes chooses between its CPU and CUDA libraries at import.
-    patching.around_import("bitsandbytes", lambda module: devices.hidden())
+    patching.around_import("bitsandbytes", _importing_bitsandbytes)
     patching.after_import("torch.utils.cpp_extension", _adjust_extension_builder)
