@@ -53,6 +53,8 @@ class Call:
         return None if operation is None else str(dist.ReduceOp.RedOpType(operation.op()).name)
 
 
+#: Each may refuse a call, which then counts as never made.
+guards: list[Callable[[Call], None]] = []
 #: Each is told of every call.
 observers: list[Callable[[Call], None]] = []
 #: Runs a call.
@@ -71,7 +73,7 @@ def _kernel(operator: Any, names: list[str], keys: Any, *args: Any, **kwargs: An
         lambda: operator.redispatch(keys & _BELOW, *args, **kwargs),
     )
     with torch._C.DisableTorchFunction():
-        for observer in observers:
+        for observer in (*guards, *observers):
             observer(call)
         return backend(call)
 

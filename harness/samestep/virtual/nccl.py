@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from samestep.virtual import devices, interception, labels, transport, violations
-from samestep.virtual.devices import CPU
+from samestep.virtual.devices import CPU, Device
 from samestep.virtual.interception import Call
 from samestep.virtual.labels import Tensor
 from samestep.virtual.operators import tensors_in
@@ -44,7 +44,7 @@ def _create_on_gloo(create: Any) -> Any:
         if arguments.get("device_id") is not None:
             devices.resolve(arguments["device_id"])
         dropped = {name: None for name in ("backend_options", "pg_options", "device_id") if name in arguments}
-        group, store = create(**{**arguments, **dropped, "backend": c10d.Backend("gloo")})
+        group, store = create(**(dict(arguments) | dropped | {"backend": c10d.Backend("gloo")}))
         if isinstance(group, dist.ProcessGroup):
             _backends[group.group_name] = served
             c10d._world.pg_map[group] = (asked, store)
@@ -54,47 +54,47 @@ def _create_on_gloo(create: Any) -> Any:
     return create_group
 
 
-def _run(call: Call) -> Any:
+def _placed(call: Call) -> list[tuple[Tensor, Device, bool]]:
+    """Each tensor with its device, and whether it has a say in the choice of backend, as those in nested lists do not.
+
+    A tensor that C++ made for its own use has no device yet, and is taken to be where it has to be.
+    """
+    return [
+        (tensor, label.device, not (isinstance(value, list) and isinstance(value[0], list)))
+        for value in call.arguments.values()
+        for tensor in tensors_in(value)
+        if (label := labels.known_label(tensor)) and label.device and "barrier" not in call.name
+    ]
+
+
+def _goes_to_nccl(call: Call) -> bool:
     served = _backends.get(call.group.group_name)
     if served is None or call.name == "monitored_barrier":
-        return call.proceed()
-    # A tensor that C++ made for its own use has no device yet, and is taken to be where it has to be.
-    placed = {
-        name: [
-            (tensor, label.device)
-            for tensor in tensors_in(value)
-            if (label := labels.known_label(tensor)) and label.device
-        ]
-        for name, value in call.arguments.items()
-    }
-    if call.name != "barrier":
-        everything = [pair for pairs in placed.values() for pair in pairs]
-        on_cpu = [tensor for tensor, device in everything if device is CPU]
-        if on_cpu and len(on_cpu) == len(everything) and "cpu" in served:
-            return call.proceed()
-        _check_devices(call, placed, on_cpu)
+        return False
+    return "cpu" not in served or any(device is not CPU for _, device, _ in _placed(call))
+
+
+def _guard(call: Call) -> None:
+    if _goes_to_nccl(call):
+        _check_devices(call)
         _check_layout(call)
-    return transport.run(call)
 
 
-def _check_devices(call: Call, placed: dict[str, list[tuple[Tensor, Any]]], on_cpu: list[Tensor]) -> None:
-    name = call.public_name
-    everything = [pair for pairs in placed.values() for pair in pairs]
+def _run(call: Call) -> Any:
+    return transport.run(call) if _goes_to_nccl(call) else call.proceed()
+
+
+def _check_devices(call: Call) -> None:
+    name, placed = call.public_name, _placed(call)
+    on_cpu = [tensor for tensor, device, _ in placed if device is CPU]
     if on_cpu:
-        # The backend is chosen by all tensors, except that those in a list of lists have no say.
-        nested = [
-            key
-            for key, value in call.arguments.items()
-            if isinstance(value, list) and value and isinstance(value[0], list)
-        ]
-        deciding = [device for key, pairs in placed.items() if key not in nested for _, device in pairs]
         error: Exception = ValueError("Tensors must be CUDA and dense")
-        if all(device is CPU for device in deciding):
+        if all(device is CPU for _, device, has_say in placed if has_say):
             error = RuntimeError("No backend type associated with device type cpu")
         violations.report(error, name, f"{name} over NCCL got a tensor on cpu", on_cpu)
-    elif len({device for _, device in everything}) > 1:
+    elif len({device for _, device, has_say in placed if has_say}) > 1:
         error = ValueError("Expecting all tensors on the same device")
-        violations.report(error, name, tensors=[tensor for tensor, _ in everything])
+        violations.report(error, name, tensors=[tensor for tensor, _, _ in placed])
 
 
 def _check_layout(call: Call) -> None:
@@ -143,5 +143,6 @@ def install() -> None:
         c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
     _describe_groups_as_asked()
     transport.install()
+    interception.guards.append(_guard)
     interception.backend = _run
     interception.start()

@@ -132,8 +132,8 @@ def _masked_fill(operator: Operator, operands: Sequence[Operand]) -> Device:
             raise Broken("masked_fill_: Expected inputs to be on same device", target, value)
     for mask in masks:
         if mask.device is not target.device:
-            message = f"expected self and mask to be on the same device, but got mask on {mask.device} and self on {target.device}"
-            raise Broken(message, target, mask)
+            found = f"mask on {mask.device} and self on {target.device}"
+            raise Broken(f"expected self and mask to be on the same device, but got {found}", target, mask)
     return target.device
 
 
@@ -164,8 +164,8 @@ def _convolution(operator: Operator, operands: Sequence[Operand]) -> Device:
     first = operands[0]
     for operand in operands[1:]:
         if first.name == "input" and (operand.device is CPU) != (first.device is CPU):
-            message = f"Input type ({first.tensor.type()}) and {operand.name} type ({operand.tensor.type()}) should be the same"
-            raise Broken(message, first, operand)
+            types = f"Input type ({first.tensor.type()}) and {operand.name} type ({operand.tensor.type()})"
+            raise Broken(f"{types} should be the same", first, operand)
     return _one_device(operator, operands)
 
 

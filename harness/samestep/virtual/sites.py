@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -23,6 +25,7 @@ class _Plumbing(dict[str, bool]):
     def __missing__(self, filename: str) -> bool:
         torch_folder = f"{sys.modules['torch'].__path__[0]}/"
         standard = filename.startswith(_STANDARD_LIBRARY) and "-packages/" not in filename
+        standard = standard or filename.endswith("/typing_extensions.py")  # torch's deprecated functions go through it
         self[filename] = standard or filename.startswith((torch_folder, _SAMESTEP, "<frozen "))
         return self[filename]
 
@@ -47,6 +50,28 @@ def caller(start: FrameType | None = None) -> Site:
             innermost = frame
         frame = frame.f_back
     return innermost.f_code, innermost.f_lasti
+
+
+def call_chain(length: int = 3) -> list[Site]:
+    """The innermost line of each library on the stack, innermost first. A library is rarely at fault alone."""
+    innermost: FrameType = sys._getframe(1)
+    if caller(innermost)[0].co_filename.startswith(_VIRTUAL):
+        # On real GPUs, backward runs in threads of C++'s own, on behalf of the main thread.
+        innermost = sys._current_frames().get(threading.main_thread().ident or 0, innermost)
+    chain: dict[str, Site] = {}
+    frame: FrameType | None = innermost
+    while frame is not None and len(chain) < length:
+        filename = frame.f_code.co_filename
+        if not _plumbing[filename]:
+            chain.setdefault(_library(filename), (frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return list(chain.values()) or [caller(innermost)]
+
+
+@functools.cache
+def _library(filename: str) -> str:
+    """An installed package's name. Each of the user's own files counts as one."""
+    return location(filename, 0).partition("/")[0] or filename
 
 
 def called_by_autograd() -> bool:

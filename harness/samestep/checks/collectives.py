@@ -1,0 +1,182 @@
+"""Ranks must enter the same collectives in the same order, and stay until the others have.
+
+Each rank calls `samestep.virtual.journal.start(folder)` before `init_process_group`. The controller makes a
+`checks.journals.JournalWatch(folder)`, polls it while the ranks run, and polls once more after they end.
+
+A disagreement makes the backend hang, abort or return garbage, and a rank that leaves makes its peers fail with a
+lost connection. So a disagreement outranks any crash. A departure outranks its peers' crashes, but not the
+leaver's own error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from samestep.records.collective import Collective, Member
+from samestep.records.finding import Finding
+
+#: What must be entered in the same order: a group's name and its ranks, or a sender, a receiver and a tag.
+Channel = tuple[str, tuple[int, ...]]
+#: The calls that belong together, by rank.
+Round = dict[int, Collective]
+
+DEPARTURE = "rank left"
+
+
+@dataclass
+class Journal:
+    member: Member
+    channels: dict[Channel, list[Collective]] = field(default_factory=dict)
+    latest: Collective | None = None
+    #: Which message goes to which `recv` is then up to the backend.
+    receives_from_anyone: bool = False
+
+    def add(self, call: Collective) -> None:
+        self.latest = call
+        if call.kind not in ("send", "recv"):
+            self.channels.setdefault((call.group, call.ranks), []).append(call)
+        elif call.peer is None:
+            self.receives_from_anyone = True
+        elif call.peer != self.member.rank:
+            ends = (self.member.rank, call.peer) if call.kind == "send" else (call.peer, self.member.rank)
+            self.channels.setdefault((f"{call.group} tag {call.tag}", ends), []).append(call)
+
+
+def check(journals: Mapping[int, Journal], exited: Mapping[int, str | None]) -> list[Finding]:
+    """The first fault in one world, if any: whatever follows is its echo.
+
+    `journals` and `exited` are by rank. `exited` holds how or where each ended, if that is known.
+    """
+    rounds = [(ranks, entered) for channel in _channels(journals) for ranks, entered in _rounds(journals, channel)]
+    waits = [(entered, [rank for rank in ranks if rank not in entered]) for ranks, entered in rounds]
+    waits = [(entered, missing) for entered, missing in waits if missing]
+    finding = (
+        next(filter(None, (_disagreement(entered) for _, entered in rounds)), None)
+        or _departure(journals, waits, exited)
+        or _deadlock(journals, waits)
+    )
+    return [finding] if finding else []
+
+
+def forget_settled(journals: Mapping[int, Journal]) -> None:
+    """Drop the rounds that every rank has entered, so that checking a long run again stays cheap."""
+    for channel in _channels(journals):
+        queues = [journals[rank].channels.get(channel, []) if rank in journals else [] for rank in channel[1]]
+        settled = min(map(len, queues))
+        for queue in queues:
+            del queue[:settled]
+
+
+def _channels(journals: Mapping[int, Journal]) -> list[Channel]:
+    return list(dict.fromkeys(channel for journal in journals.values() for channel in journal.channels))
+
+
+def _rounds(journals: Mapping[int, Journal], channel: Channel) -> Iterator[tuple[tuple[int, ...], Round]]:
+    ranks = channel[1]
+    queues = {rank: journals[rank].channels.get(channel, []) for rank in sorted(ranks) if rank in journals}
+    for position in range(max(map(len, queues.values()), default=0)):
+        entered = {rank: queue[position] for rank, queue in queues.items() if position < len(queue)}
+        is_message = any(call.peer is not None for call in entered.values())
+        if not (is_message and ranks[1] in journals and journals[ranks[1]].receives_from_anyone):
+            yield ranks, entered
+
+
+def _disagreement(entered: Round) -> Finding | None:
+    calls = list(entered.items())
+    for position, (rank, call) in enumerate(calls):
+        for other_rank, other in calls[position + 1 :] if call.sends or position == 0 else ():
+            aspect = _difference(rank, call, other_rank, other)
+            if aspect is not None:
+                what = "a collective" if aspect == "kind" else call.kind
+                message = (
+                    f"{aspect} mismatch in {what}: rank {rank} entered {_describe(call)} "
+                    f"but rank {other_rank} entered {_describe(other)}"
+                )
+                return _finding(f"{aspect} mismatch", message, call, _rows(entered))
+    return None
+
+
+def _difference(rank: int, call: Collective, other_rank: int, other: Collective) -> str | None:
+    if call.kind != other.kind and call.peer is None:
+        return "kind"
+    if call.dtypes != other.dtypes:
+        return "dtype"
+    if len(call.shapes) != len(other.shapes) or not all(map(_same_layout, call.shapes, other.shapes)):
+        return "shape"
+    if call.sends and len(call.sends) == len(other.sends) == len(call.receives) == len(other.receives):
+        here, there = call.ranks.index(rank), call.ranks.index(other_rank)
+        if (call.sends[there], call.receives[there]) != (other.receives[here], other.sends[here]):
+            return "shape"
+    if call.root != other.root:
+        return "root"
+    return "reduction" if call.reduction != other.reduction else None
+
+
+def _same_layout(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Backends move flat memory, so a flat buffer or an axis of length one is fine. (2, 3) against (3, 2) is not."""
+    axes, other_axes = ([length for length in each if length != 1] for each in (shape, other))
+    return math.prod(shape) == math.prod(other) and (axes == other_axes or len(axes) < 2 or len(other_axes) < 2)
+
+
+def _departure(
+    journals: Mapping[int, Journal], waits: Sequence[tuple[Round, list[int]]], exited: Mapping[int, str | None]
+) -> Finding | None:
+    for entered, missing in waits:
+        gone = [rank for rank in missing if rank in exited]
+        if gone:
+            rank, call = next(iter(entered.items()))
+            message = f"rank {gone[0]} exited while rank {rank} waits for it in {_describe(call)}"
+            rows = [(f"rank {leaver}", _last_words(journals.get(leaver), exited[leaver])) for leaver in gone]
+            return _finding(DEPARTURE, message, call, [*_rows(entered), *rows])
+    return None
+
+
+def _last_words(journal: Journal | None, ending: str | None) -> str:
+    latest = journal.latest if journal else None
+    before = f"after {_describe(latest)} at {_where(latest)}" if latest else "before any collective"
+    return f"{ending or 'exited'}, {before}"
+
+
+def _deadlock(journals: Mapping[int, Journal], waits: Sequence[tuple[Round, list[int]]]) -> Finding | None:
+    """Ranks that wait for each other in different groups."""
+    stuck = {
+        rank: (call, missing)
+        for entered, missing in waits
+        for rank, call in entered.items()
+        if call.blocking and call is journals[rank].latest
+    }
+    while free := [rank for rank, (_, missing) in stuck.items() if not any(other in stuck for other in missing)]:
+        for rank in free:
+            del stuck[rank]
+    if not stuck:
+        return None
+    calls = {rank: call for rank, (call, _) in sorted(stuck.items())}
+    places = ", ".join(f"rank {rank} in {call.kind} of group {call.group}" for rank, call in calls.items())
+    message = f"order mismatch: ranks wait for each other in different groups, {places}"
+    return _finding("order mismatch", message, next(iter(calls.values())), _rows(calls))
+
+
+def _describe(call: Collective) -> str:
+    shapes = " ".join(dict.fromkeys(str(list(shape)) for shape in call.shapes))
+    facts = [
+        " ".join(filter(None, [*call.dtypes, shapes])),
+        f"sending {list(call.sends)} and receiving {list(call.receives)} elements" if call.sends else None,
+        call.reduction if call.reduction != "SUM" else None,
+        None if call.root is None else f"root {call.root}",
+        None if call.peer is None else f"peer {call.peer}",
+    ]
+    return f"{call.kind}({', '.join(filter(None, facts))})"
+
+
+def _where(call: Collective) -> str:
+    return ", called from ".join(call.locations) or "an unknown line"
+
+
+def _rows(entered: Round) -> list[tuple[str, str]]:
+    return [(f"rank {rank}", f"{_describe(call)} at {_where(call)}") for rank, call in entered.items()]
+
+
+def _finding(kind: str, message: str, call: Collective, rows: Sequence[tuple[str, str]]) -> Finding:
+    return Finding("collectives", message, next(iter(call.locations), None), call.source, kind, details=tuple(rows))

@@ -1,0 +1,43 @@
+"""The journal of a rank's collectives: a `Member` on the first line of its file, then one `Collective` a line."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+JOURNAL_SUFFIX = ".collectives"
+
+
+@dataclass(frozen=True)
+class Member:
+    #: The same in every process that joined one `init_process_group`, and in no other.
+    world: str
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Collective:
+    """Written before the call is entered, so it survives the hang or abort that a disagreement causes."""
+
+    #: As `torch.distributed` spells it.
+    kind: str
+    group: str
+    #: The group's ranks. Every rank in this record is a rank of the world.
+    ranks: tuple[int, ...]
+    #: Those shapes that must be the same on every rank.
+    shapes: tuple[tuple[int, ...], ...] = ()
+    dtypes: tuple[str, ...] = ()
+    root: int | None = None
+    reduction: str | None = None
+    #: For `all_to_all`, the number of elements going to and coming from each of `ranks`.
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
+    #: For `send` and `recv`. A `recv` from any rank has no peer.
+    peer: int | None = None
+    tag: int = 0
+    #: The caller is known to wait for it before doing anything else.
+    blocking: bool = False
+    #: `file:line`, innermost first, for each library on the way down to it.
+    locations: tuple[str, ...] = ()
+    #: The code at the first of them.
+    source: str | None = None
