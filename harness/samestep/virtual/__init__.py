@@ -15,7 +15,6 @@ from samestep.virtual.violations import finding_for, recorded_findings
 
 __all__ = ["finding_for", "install", "is_installed", "recorded_findings", "set_device_count"]
 
-# `libraries` comes first because it sets the environment that torch's own modules read at import.
 _PARTS = (
     "libraries",
     "devices",
@@ -43,8 +42,9 @@ def install(count: int, *, keep_going: bool = False) -> None:
     A second call only changes the two settings. The process can be forked afterwards.
     """
     global _installed
-    from samestep.virtual import violations
+    from samestep.virtual import libraries, violations
 
+    libraries.prepare()
     set_device_count(count)
     violations.keep_going = keep_going
     if not _installed:

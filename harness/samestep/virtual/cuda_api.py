@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from samestep.virtual import devices, patching
 from samestep.virtual.memory import CAPACITY
+from samestep.virtual.refusals import refuse
 
 _CUDA_VERSION = "12.8"
 _NCCL_VERSION = (2, 27, 5)
@@ -36,13 +36,6 @@ class DeviceProperties:
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     gcnArchName: str = "Virtual GPU"
-
-
-def refuse(what: str, instead: str) -> Callable[..., NoReturn]:
-    def refused(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"{what} cannot run on samestep's virtual GPUs. {instead}")
-
-    return refused
 
 
 def _properties(device: Any = None) -> DeviceProperties:

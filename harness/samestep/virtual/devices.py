@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from samestep.records.program import MAX_GPUS
 from samestep.virtual import patching, violations
 
 #: A `torch.device`. Those that this module hands out are interned, so the hot path compares them with `is`.
 Device = Any
 
-MAX_DEVICES = 64
 _device = torch.device
 CPU: Device = _device("cpu")
 META: Device = _device("meta")
-CUDA: list[Device] = [_device("cuda", index) for index in range(MAX_DEVICES)]
+CUDA: list[Device] = [_device("cuda", index) for index in range(MAX_GPUS)]
 
 # C++ must never see a CUDA device, but it hands the index of a CPU device through to the dispatch mode untouched.
 # So cpu:0 carries "the CPU, on purpose" and cpu:N+1 carries cuda:N. A bare `cpu` is C++ copying an input's device.
@@ -41,11 +41,13 @@ class _Process:
 
 thread = _Thread()
 _process = _Process()
+#: Threads older than the devices, each with what it must do before it first uses one.
+unwatched_threads: dict[int | None, Callable[[], None]] = {}
 
 
 def reset(attached: int) -> None:
-    if type(attached) is not int or not 0 <= attached <= MAX_DEVICES:
-        raise ValueError(f"the number of virtual GPUs must be between 0 and {MAX_DEVICES}, not {attached!r}")
+    if type(attached) is not int or not 0 <= attached <= MAX_GPUS:
+        raise ValueError(f"the number of virtual GPUs must be between 0 and {MAX_GPUS}, not {attached!r}")
     _process.attached, _process.fixed_count, _process.bad_fork = attached, None, False
     thread.index = 0
 
@@ -107,6 +109,8 @@ def _after_fork() -> None:
 
 def cuda(index: int | None = None) -> Device:
     """Device `index` (by default the current one), about to be used."""
+    if unwatched_threads:
+        unwatched_threads.pop(threading.get_ident(), lambda: None)()
     if _process.fixed_count is None or _process.bad_fork:
         initialize()
     if index is None:
@@ -114,7 +118,7 @@ def cuda(index: int | None = None) -> Device:
     if not 0 <= index < count():
         error = getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
         violations.report(error, "device ordinal", f"cuda:{index} was asked for, but the device count is {count()}")
-    return CUDA[index % MAX_DEVICES]
+    return CUDA[index % MAX_GPUS]
 
 
 def parse(*args: Any, **kwargs: Any) -> Device:

@@ -274,13 +274,20 @@ def _report(operator: Operator, broken: Broken) -> None:
     violations.report(error, operator.family, tensors=broken.tensors)
 
 
-def install() -> None:
+def _watch_this_thread() -> None:
     torch._C._push_on_torch_dispatch_stack(VirtualDevices())
+
+
+def install() -> None:
+    _watch_this_thread()
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    devices.unwatched_threads.update(dict.fromkeys((thread.ident for thread in others), _watch_this_thread))
     start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     # Modes belong to a thread, and libraries load weights, pin batches and run replicas in threads of their own.
     def start_with_devices(thread: threading.Thread) -> None:
-        torch._C._push_on_torch_dispatch_stack(VirtualDevices())
+        devices.unwatched_threads.pop(threading.get_ident(), None)  # the id of an older thread that has ended
+        _watch_this_thread()
         try:
             start(thread)
         finally:

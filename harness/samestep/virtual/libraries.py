@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -13,9 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-
-from samestep.virtual import cuda_api, devices, patching
+from samestep.virtual import patching
+from samestep.virtual.refusals import refuse
 
 _ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
@@ -33,7 +31,7 @@ def _say_that_compile_is_eager() -> None:
 def _compile_eagerly(model: Any = None, **options: Any) -> Any:
     if model is None:
         return _compile_eagerly
-    if isinstance(model, torch.nn.Module):
+    if isinstance(model, sys.modules["torch"].nn.Module):
         _say_that_compile_is_eager()
         return importlib.import_module("torch._dynamo").disable(model)  # the same wrapper that compiling returns
 
@@ -47,7 +45,7 @@ def _compile_eagerly(model: Any = None, **options: Any) -> Any:
 
 
 def _adjust_extension_builder(builder: ModuleType) -> None:
-    os.environ["SAMESTEP_CUDA_VERSION"] = torch.version.cuda
+    os.environ["SAMESTEP_CUDA_VERSION"] = sys.modules["torch"].version.cuda
     vars(builder)["CUDA_HOME"] = str(Path(__file__).parent / "toolkit")
     load = builder.load
 
@@ -55,7 +53,7 @@ def _adjust_extension_builder(builder: ModuleType) -> None:
     def load_without_kernels(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
         if any(str(source).endswith(".cu") for source in ([sources] if isinstance(sources, str) else sources)):
             instead = 'Use the equivalent in plain torch; for DeepSpeed\'s Adam, set "torch_adam": true in its params.'
-            cuda_api.refuse(f"The CUDA extension {name}", instead)()
+            refuse(f"The CUDA extension {name}", instead)()
         return load(name, sources, *args, **kwargs)
 
     vars(builder)["load"] = load_without_kernels
@@ -63,23 +61,34 @@ def _adjust_extension_builder(builder: ModuleType) -> None:
 
 class _NoKernels:
     def __getattr__(self, name: str) -> Any:
-        return cuda_api.refuse("This release of bitsandbytes, which has no CPU kernels,", "Use 0.47 or later.")
+        return refuse("This release of bitsandbytes, which has no CPU kernels,", "Use a newer one.")
 
 
 @contextlib.contextmanager
 def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
-    with devices.hidden():  # it chooses between its CPU and CUDA libraries at import
+    importlib.import_module("torch")
+    with importlib.import_module("samestep.virtual.devices").hidden():  # it picks its CPU or CUDA library at import
         yield
     if not (Path(package.__path__[0]) / "backends/cpu").is_dir():
         package.functional.lib = _NoKernels()
 
 
-def install() -> None:
+@functools.cache
+def prepare() -> None:
+    """The part that does not need torch, and must come before any library, even one that is imported first."""
     os.environ.update(_ENVIRONMENT)
-    torch.compile = functools.wraps(torch.compile)(_compile_eagerly)
-    torch.jit._state.disable()  # scripted code would ask C++ for devices, and be told the CPU
     # Libraries use Triton whenever they can import it, and fall back to plain torch when they cannot.
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
-    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
     patching.around_import("bitsandbytes", _importing_bitsandbytes)
+
+
+def install() -> None:
+    import logging
+
+    import torch
+
+    prepare()
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
+    torch.compile = functools.wraps(torch.compile)(_compile_eagerly)
+    torch.jit._state.disable()  # scripted code would ask C++ for devices, and be told the CPU
     patching.after_import("torch.utils.cpp_extension", _adjust_extension_builder)

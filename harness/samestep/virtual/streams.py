@@ -96,7 +96,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_defaults = [Stream(index, stream_id=0) for index in range(devices.MAX_DEVICES)]
+_defaults = [Stream(index, stream_id=0) for index in range(len(devices.CUDA))]
 
 
 def _default_stream(device: Any = None) -> Stream:

@@ -12,8 +12,8 @@ from samestep.virtual.sites import caller, site_location, site_source
 
 #: Record a broken rule and carry on, instead of raising.
 keep_going = False
-#: Called with each distinct finding that `keep_going` lets pass.
-listeners: list[Callable[[Finding], None]] = []
+#: Each is told of every error that is raised, and of each distinct one that `keep_going` lets pass.
+listeners: list[Callable[[Finding, Exception], None]] = []
 
 _recorded: dict[tuple[str, str | None], Finding] = {}
 _recently_raised: collections.deque[tuple[str, Finding]] = collections.deque(maxlen=16)
@@ -26,13 +26,13 @@ def report(error: Exception, operation: str, summary: str | None = None, tensors
     if keep_going and key in _recorded:
         return
     finding = _finding(operation, summary, tensors, key[1], site_source(site))
+    for listener in listeners:
+        listener(finding, error)
     if not keep_going:
         error.__dict__["samestep_finding"] = finding
         _recently_raised.append((str(error), finding))
         raise error
     _recorded[key] = finding
-    for listener in listeners:
-        listener(finding)
 
 
 def recorded_findings() -> list[Finding]:

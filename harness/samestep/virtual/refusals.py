@@ -1,0 +1,13 @@
+"""What cannot be emulated is refused by name, with what to change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+def refuse(what: str, instead: str) -> Callable[..., NoReturn]:
+    def refused(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{what} cannot run on samestep's virtual GPUs. {instead}")
+
+    return refused
