@@ -9,6 +9,7 @@ from samestep.checks import engagement, parity, placement
 from samestep.checks.run import Evidence
 from samestep.records.finding import Finding
 
+#: `collectives` is not here: it is applied while the ranks run, because what it finds would make them hang.
 _CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
     "placement": placement.check,
     "engagement": engagement.check,

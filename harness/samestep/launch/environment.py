@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import samestep
-from samestep.cache import cache_folder
+from samestep.cache import cache_folder, cache_root
 from samestep.stacks.stack import Stack
 
 #: Variables that steer a launch. A user's shell or cluster job may hold stray ones.
@@ -26,6 +26,8 @@ def stack_environment(stack: Stack) -> dict[str, str]:
     """The user's environment, with the stack's programs first and samestep importable."""
     inherited = {name: value for name, value in os.environ.items() if not _STEERING.fullmatch(name)}
     inherited.pop("PYTHONHOME", None)
+    if stack.python.is_relative_to(cache_root()):
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start compiles the whole stack again
     # Made absolute, because ranks run in another folder.
     own_path = [str(Path(entry).absolute()) for entry in inherited.get("PYTHONPATH", "").split(os.pathsep) if entry]
     return {

@@ -7,6 +7,8 @@ from typing import Protocol
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.stack import Stack
 
+#: How long a launcher may take to start its first rank.
+START_SECONDS = 600
 #: A Unix socket's path holds about 100 bytes, and data loader workers put theirs under the temporary folder.
 _LONGEST_TEMPORARY_FOLDER = 70
 

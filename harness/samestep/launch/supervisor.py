@@ -6,8 +6,10 @@ import threading
 import time
 from pathlib import Path
 
+from samestep.checks.collectives import DEPARTURE
+from samestep.checks.journals import JournalWatch
 from samestep.errors import CannotRun
-from samestep.launch.launcher import Launch
+from samestep.launch.launcher import START_SECONDS, Launch
 from samestep.launch.ranks import Rank
 from samestep.records import codec
 from samestep.records.finding import Finding
@@ -15,6 +17,7 @@ from samestep.records.job import RunFolder
 from samestep.records.trace import Trace
 
 _POLL_SECONDS = 0.02
+_JOURNAL_SECONDS = 0.5
 #: After one rank has failed, the time that the others get to report. One of them may have failed first.
 _GRACE_SECONDS = 1.0
 MAX_LOG_BYTES = 4 << 20
@@ -31,6 +34,8 @@ class Supervisor:
         self._launch = launch
         self._stopping = stopping
         self._final: dict[int, Trace] = {}
+        self._journals = JournalWatch(folder.journals)
+        self._next_journal_poll = 0.0
 
     def watch(self, timeout: float) -> Finding | None:
         """What ended the run early, if anything did. No rank is alive afterwards."""
@@ -43,12 +48,15 @@ class Supervisor:
             self._trim_logs()
 
     def _watch(self, timeout: float) -> Finding | None:
-        deadline = time.monotonic() + timeout
+        # Importing the stack does not count against the case.
+        deadline, has_begun = time.monotonic() + START_SECONDS, False
         while not self._in_trouble():
             if len(self._final) == len(self._ranks):
-                return None
+                return self._collective_fault()
+            if not has_begun and any(rank.started for rank in self._ranks):
+                deadline, has_begun = time.monotonic() + timeout, True
             if time.monotonic() > deadline:
-                return self._timed_out(timeout)
+                return self._timed_out(timeout if has_begun else START_SECONDS)
             self._pause()
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline and any(rank.alive and not rank.done for rank in self._ranks):
@@ -64,11 +72,19 @@ class Supervisor:
     def _in_trouble(self) -> bool:
         is_over = self._launch.why_over() is not None
         self._read_final_traces()
+        if time.monotonic() > self._next_journal_poll:
+            self._next_journal_poll = time.monotonic() + _JOURNAL_SECONDS
+            if self._collective_fault():
+                return True
         return (
             (is_over and len(self._final) < len(self._ranks))
             or any(not trace.finished for trace in self._final.values())
             or any(rank.vanished for rank in self._ranks)
         )
+
+    def _collective_fault(self) -> Finding | None:
+        left = {index: "left without an error" for index, trace in self._final.items() if _left_quietly(trace)}
+        return next(iter(self._journals.poll(lambda _: left)), None)
 
     def _read_final_traces(self) -> None:
         for rank in self._ranks:
@@ -79,10 +95,16 @@ class Supervisor:
         self._read_final_traces()
         if any(trace.unsupported or trace.misconfigured for trace in self._final.values()):
             return None
+        # A disagreement makes the backend abort or return garbage, so it explains whatever errors followed.
+        fault = self._collective_fault()
+        if fault and fault.kind != DEPARTURE:
+            return fault
         failures = [trace.failure for trace in self._final.values() if trace.failure]
-        first = min(failures, key=lambda failure: (failure.lost_peer, failure.time), default=None)
-        if first and not first.lost_peer:
+        first = min(failures, key=lambda failure: (failure.is_secondary, failure.time), default=None)
+        if first and not first.is_secondary:
             return first.finding
+        if fault:
+            return fault
         why_over = self._launch.why_over()
         if why_over and not any(rank.started for rank in self._ranks):
             raise CannotRun(f"{why_over} before any rank started:\n{tail(self._folder.launcher_log)}")
@@ -118,6 +140,10 @@ class Supervisor:
                     file.seek(0)
                     file.write(b"[earlier output dropped]\n" + end)
                     file.truncate()
+
+
+def _left_quietly(trace: Trace) -> bool:
+    return trace.finished or bool(trace.failure and trace.failure.finding.kind.startswith("SystemExit"))
 
 
 def tail(log: Path, lines: int = 15) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from samestep.cache import cache_folder
 from samestep.errors import CannotRun
 from samestep.launch.environment import worker_environment
-from samestep.launch.launcher import Launch, run_environment
+from samestep.launch.launcher import START_SECONDS, Launch, run_environment
 from samestep.launch.process import KeptProcess
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.build import Notify
@@ -20,7 +20,6 @@ from samestep.stacks.stack import Stack
 
 #: Each holds about half a gigabyte.
 _IDLE_SERVERS = 3
-_START_SECONDS = 600
 
 
 class _Server:
@@ -47,7 +46,7 @@ class _Server:
         assert pipes.stdin and pipes.stdout
         with self._lock:
             if not self._ready:
-                watchdog = threading.Timer(_START_SECONDS, pipes.terminate)
+                watchdog = threading.Timer(START_SECONDS, pipes.terminate)
                 watchdog.daemon = True
                 watchdog.start()
                 self._ready = pipes.stdout.readline() == b"ready\n"

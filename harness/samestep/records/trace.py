@@ -70,8 +70,8 @@ class Failure:
     finding: Finding
     #: Seconds since the epoch. The earliest failure is the cause; later ones are mostly its echo.
     time: float
-    #: The rank only noticed that a peer was gone.
-    lost_peer: bool = False
+    #: No error of its own: the rank noticed that a peer was gone, or left as if all were well.
+    is_secondary: bool = False
 
 
 @dataclass

@@ -31,14 +31,15 @@ def describe_failure(error: BaseException, trace: Trace, models: Mapping[str, An
     when = time.time()
     frames = list(traceback.walk_tb(error.__traceback__))
     finding = virtual.finding_for(error) or _from_message(error, frames)
-    culprit = _running_model(frames, models) if finding.check == "placement" else None
+    role = _running_model(frames, models) if finding.check == "placement" else None
     finding = dataclasses.replace(
         finding,
-        message=f"{finding.message} in {culprit}" if culprit else finding.message,
+        message=f"{finding.message}, in the {role} model" if role else finding.message,
         rank=trace.rank,
         step=len(trace.steps) + 1 if trace.started else None,
     )
-    return Failure(finding, when, lost_peer=bool(_LOST_PEER.search(str(error))))
+    left_quietly = isinstance(error, SystemExit) and not error.code
+    return Failure(finding, when, is_secondary=left_quietly or bool(_LOST_PEER.search(str(error))))
 
 
 def _from_message(error: BaseException, frames: list[tuple[FrameType, int]]) -> Finding:
@@ -52,7 +53,8 @@ def _from_message(error: BaseException, frames: list[tuple[FrameType, int]]) -> 
         message=f"{name}: {shortened}" if text else name,
         location=location(*place),
         source=source_line(*place),
-        kind=name,
+        # The opening words tell errors of one type apart. Numbers and paths change from run to run.
+        kind=" ".join([name, *[word for word in text.split() if not re.search(r"[\d/]", word)][:5]]),
     )
 
 
@@ -61,10 +63,6 @@ def _is_plumbing(filename: str) -> bool:
 
 
 def _running_model(frames: list[tuple[FrameType, int]], models: Mapping[str, Any]) -> str | None:
-    """The model, and the layer in it, whose code was innermost."""
-    layers = {id(layer): (role, name) for role, model in models.items() for name, layer in model.named_modules()}
-    for frame, _ in reversed(frames):
-        if found := layers.get(id(frame.f_locals.get("self"))):
-            role, name = found
-            return f"{name} of the {role} model" if name else f"the {role} model"
-    return None
+    """The role of the model whose code was innermost."""
+    roles = {id(layer): role for role, model in models.items() for layer in model.modules()}
+    return next(filter(None, (roles.get(id(frame.f_locals.get("self"))) for frame, _ in reversed(frames))), None)

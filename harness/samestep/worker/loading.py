@@ -10,23 +10,23 @@ import torch
 import transformers
 
 from samestep.records.job import Job
-from samestep.worker import device_map, tiny
+from samestep.worker import device_map
+from samestep.worker.checkpoints import Checkpoints
 from samestep.worker.compat import transformers_api
 from samestep.worker.refusals import Unsupported
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def load_model(folder: Path, model_class: Any, job: Job, *, quantized: bool) -> Any:
+def load_model(checkpoints: Checkpoints, role: str, job: Job, *, quantized: bool) -> Any:
     """Full-precision models stay on the CPU for the trainer to place. Quantized ones load onto the current GPU."""
     dtype = DTYPES[job.precision] if quantized else torch.float32
     options = transformers_api.dtype_argument(dtype)
     if quantized:
         options["quantization_config"] = _quantization_config(job, dtype)
     if job.parallelism == "device_map":
-        skeleton = tiny.skeleton(transformers.AutoConfig.from_pretrained(folder), model_class)
-        options["device_map"] = device_map.spread(skeleton, list(range(job.gpus)))
-    return model_class.from_pretrained(str(folder), **options)
+        options["device_map"] = device_map.spread(checkpoints.skeleton(role), list(range(job.gpus)))
+    return checkpoints.model_class(role).from_pretrained(str(checkpoints.folder(role)), **options)
 
 
 def _quantization_config(job: Job, dtype: Any) -> Any:

@@ -10,20 +10,14 @@ import transformers
 
 from samestep.records.job import UNREACHED_NORM, Job, RunFolder
 from samestep.records.trace import Reference, Trace
-from samestep.worker import data, loading, tiny
+from samestep.worker import data, loading
+from samestep.worker.checkpoints import Checkpoints
 from samestep.worker.compat import transformers_api
 from samestep.worker.probes.probe import Probe
 from samestep.worker.refusals import Misconfigured
 
 LEARNING_RATE = 0.1
 MOMENTUM = 0.5
-#: Each role's model class, and what is added to the seed of its weights.
-_ROLES = {
-    "policy": ("AutoModelForCausalLM", 0),
-    "reference": ("AutoModelForCausalLM", 0),
-    "reward": ("AutoModelForSequenceClassification", 1),
-    "value": ("AutoModelForSequenceClassification", 2),
-}
 
 
 class Run:
@@ -33,7 +27,7 @@ class Run:
         self.tokenizer = data.make_tokenizer()
         self.probe = Probe(job, folder, trace, models)
         self.output_dir = folder.scratch / "output"
-        self._own_folder = folder.scratch / f"rank-{trace.rank}"
+        self._checkpoints = Checkpoints(job, folder.scratch / f"rank-{trace.rank}")
         self._trace = trace
         self._models = models
         transformers.set_seed(job.seed)
@@ -56,15 +50,14 @@ class Run:
 
     def model_folder(self, role: str = "policy") -> Path:
         """A checkpoint with its tokenizer, for code that loads models by path."""
-        folder = self._checkpoint(role)
+        folder = self._checkpoints.folder(role)
         self.tokenizer.save_pretrained(folder)
         return folder
 
     def load_model(self, role: str = "policy") -> Any:
         """Call it after `arguments`, which is what sets up the process group and the current device."""
-        folder = self._checkpoint(role)
         quantized = self.job.quantization != "none" and role in ("policy", "reference")
-        model = loading.load_model(folder, getattr(transformers, _ROLES[role][0]), self.job, quantized=quantized)
+        model = loading.load_model(self._checkpoints, role, self.job, quantized=quantized)
         self._models[role] = model
         transformers.set_seed(self.job.seed)  # adapters are drawn next, and loading draws more in some modes
         return model
@@ -120,16 +113,3 @@ class Run:
             return optimizer
 
         return type(trainer_class.__name__, (trainer_class,), {"create_optimizer": create_optimizer})
-
-    def _checkpoint(self, role: str) -> Path:
-        """Each rank writes its own copy, which spares a barrier that the program under test does not have."""
-        if role not in _ROLES:
-            raise Misconfigured(f"unknown role {role!r} (valid: {', '.join(_ROLES)})")
-        class_name, offset = _ROLES[role]
-        folder = self._own_folder / f"model-{offset}"
-        if not folder.exists():
-            config = tiny.tiny_config(self.job.model)
-            if offset:
-                config.num_labels = 1
-            tiny.write_model(folder, config, getattr(transformers, class_name), self.job.seed + offset)
-        return folder

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import json
 import os
 import select
@@ -21,38 +20,17 @@ from samestep import virtual
 from samestep.records import codec
 from samestep.records.job import Job, RunFolder
 from samestep.worker import devices, loopback, rank
+from samestep.worker.preload import preload_for, preload_stack
 
-#: None of these touches a GPU as it loads. A process that has done so cannot fork CUDA users.
-_ALWAYS = ("torch", "numpy", "datasets", "tokenizers", "safetensors.torch")
-_ON_VIRTUAL_DEVICES = (
-    "samestep.worker.run",
-    "samestep.worker.trainers",
-    "samestep.worker.compat.accelerate_api",
-    "deepspeed",
-    "bitsandbytes",
-    "peft.tuners.lora.bnb",
-    "transformers.integrations.bitsandbytes",
-    "transformers.integrations.peft",
-    "transformers.models.llama.modeling_llama",
-    "torch.distributed.checkpoint.state_dict",
-    "torch.distributed.run",
-    "trl.trainer.sft_trainer",
-    "trl.trainer.dpo_trainer",
-    "trl.trainer.ppo_trainer",
-    "trl.experimental.ppo.ppo_trainer",
-)
 _REAP_SECONDS = 0.01
 
 
 def serve(device_kind: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print as they load
+    gc.disable()  # until the stack is imported
     devices.prepare(device_kind, 1)
-    for name in _ALWAYS + (_ON_VIRTUAL_DEVICES if device_kind == "virtual" else ()):
-        # Only a head start: a rank that needs a module which fails here meets the error itself, and reports it.
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
-    gc.freeze()  # or each rank's first collection would copy every page
+    preload_stack(device_kind)
     with replies:
         replies.write("ready\n")
 
@@ -71,6 +49,8 @@ def serve(device_kind: str) -> None:
 
 def _fork_ranks(request: dict[str, Any]) -> dict[int, Path]:
     folder = RunFolder(Path(request["folder"]))
+    job = codec.read(Job, folder.job)
+    preload_for(job)
     started = {}
     sys.stdout.flush()
     with loopback.listen() as listener:
@@ -82,17 +62,18 @@ def _fork_ranks(request: dict[str, Any]) -> dict[int, Path]:
                     loopback.reserve(listener)
                 else:
                     listener.close()
-                _become_rank(folder, {**environment, "MASTER_PORT": port} if "RANK" in environment else environment)
+                _become_rank(
+                    folder, job, {**environment, "MASTER_PORT": port} if "RANK" in environment else environment
+                )
             started[pid] = folder.exit_status(index)
     return started
 
 
-def _become_rank(folder: RunFolder, environment: dict[str, str]) -> NoReturn:
+def _become_rank(folder: RunFolder, job: Job, environment: dict[str, str]) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.environ.update(environment)
         tempfile.tempdir = None
-        job = codec.read(Job, folder.job)
         if job.devices == "virtual":
             virtual.set_device_count(job.gpus)
         rank.run(folder, job, configured=False, forked=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from pathlib import Path
 from typing import Any
@@ -64,13 +65,13 @@ def skeleton(config: Any, model_class: Any) -> Any:
     """The model without its weights."""
     with torch.device("meta"):
         try:
-            return model_class.from_config(config)
+            return model_class.from_config(copy.deepcopy(config))
         except ValueError as error:
             raise Misconfigured(f"model: {str(error).splitlines()[0]}") from None
 
 
-def write_model(folder: Path, config: Any, model_class: Any, seed: int) -> None:
-    shapes = {name: tuple(weight.shape) for name, weight in skeleton(config, model_class).named_parameters()}
+def write_model(folder: Path, config: Any, model: Any, seed: int) -> None:
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
     if (size := sum(numpy.prod(shape) for shape in shapes.values())) > _MAX_PARAMETERS:
         raise Misconfigured(
             f"model: {config.model_type} still has {size:,} parameters when shrunk; make a smaller config"

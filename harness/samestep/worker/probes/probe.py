@@ -75,7 +75,12 @@ class Probe:
         if not self._is_own_reference() or self._now.stepped:
             return
         parameters = list(self._trainable.values())
-        gradients = torch.autograd.grad(loss * loss_scale, parameters, retain_graph=True, allow_unused=True)
+        try:
+            gradients = torch.autograd.grad(loss * loss_scale, parameters, retain_graph=True, allow_unused=True)
+        except RuntimeError as error:
+            if "use_reentrant" in str(error):
+                return  # reentrant checkpoints can be differentiated by `backward` alone
+            raise
         for name, gradient in zip(self._trainable, gradients, strict=True):
             if gradient is not None:
                 key = tensor_key("local_gradient", self.step, name)

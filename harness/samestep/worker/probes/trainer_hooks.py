@@ -46,14 +46,11 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         return loss
 
     def _observe_backward(self, loss: Any, **kwargs: Any) -> Any:
-        accelerator, arguments = self._trainer.accelerator, self._trainer.args
+        accelerator = self._trainer.accelerator
         share = loss / accelerator.gradient_accumulation_steps
         if not self._in_training_step:  # a trainer with a loop of its own
             self._probe.add_loss(share)
-        checkpointing = getattr(arguments, "gradient_checkpointing_kwargs", None) or {}
-        # Reentrant checkpoints refuse to be differentiated apart from `backward`.
-        if not (arguments.gradient_checkpointing and checkpointing.get("use_reentrant", True)):
-            self._probe.add_local_gradient(share, accelerator.scaler.get_scale() if accelerator.scaler else 1.0)
+        self._probe.add_local_gradient(share, accelerator.scaler.get_scale() if accelerator.scaler else 1.0)
         return self._backward(loss, **kwargs)
 
     def _observe_clip(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,42 @@
+"""How far healthy runs are from their references, beside the bounds: `python benchmarks/noise.py [SCENARIO...]`."""
+
+import sys
+from collections import defaultdict
+
+from samestep.checks.bounds import bounds_for
+from samestep.checks.gaps import step_gaps
+from samestep.engine.engine import Engine
+from samestep.engine.jobs import job_for, reference_job
+from samestep.engine.options import Options
+from samestep.scenario.load import load_cases
+
+
+def main(scenarios: list[str]) -> None:
+    worst: dict[tuple[str, str], tuple[float, float, str]] = {}
+    counts: dict[str, int] = defaultdict(int)
+    with Engine(Options()) as engine:
+        for case in load_cases(scenarios or ["full", "variants"]):
+            settings = case.settings
+            if settings.why_impossible() or case.expectations:
+                continue
+            venue = engine.venue(settings, engine.options.stack)
+            run = engine.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
+            if not run.completed:
+                continue
+            reference = engine.execute(venue.stack, reference_job(run.job, run.traces[0].reference), settings.timeout)
+            if reference.job == run.job or not reference.completed:
+                continue
+            group = "int8" if (settings.quantization, settings.precision) == ("int8", "fp32") else settings.precision
+            counts[group] += 1
+            bounds = bounds_for(run.job)
+            for step in range(1, settings.steps + 1):
+                for gap in step_gaps(run, reference, step, bounds):
+                    limit = getattr(bounds, gap.quantity.replace(" ", "_"))
+                    key, entry = (group, gap.quantity), (gap.gap / gap.bound * limit, limit, case.id)
+                    worst[key] = max(worst.get(key, entry), entry)
+    for (group, quantity), (gap, limit, case_id) in sorted(worst.items()):
+        print(f"{group:5} {counts[group]:3} cases  {quantity:14} {gap:.1e} of {limit:.0e}  {case_id}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,54 @@
+"""Importing, before the fork, what ranks would otherwise each import after it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+from collections.abc import Iterable
+
+from samestep.records.job import Job
+
+#: None of these touches a GPU as it loads. A process that has done so cannot fork CUDA users.
+_SAFE_ON_REAL_GPUS = ("torch", "numpy", "datasets", "tokenizers", "safetensors.torch", "samestep.virtual.journal")
+_COMMON = (
+    "samestep.worker.trainers",
+    "samestep.worker.compat.accelerate_api",
+    "transformers.trainer",
+    "transformers.integrations.peft",
+    "peft",
+    "deepspeed",
+    "torch.distributed.checkpoint.state_dict",
+)
+
+_tried: set[str] = set()
+
+
+def preload_stack(devices: str) -> None:
+    _load(_SAFE_ON_REAL_GPUS + (_COMMON if devices == "virtual" else ()))
+
+
+def preload_for(job: Job) -> None:
+    if job.devices != "virtual":
+        return
+    trainers = [job.trainer] if job.trainer.isidentifier() else ["sft", "dpo", "ppo"]
+    names = [f"trl.trainer.{name}_trainer" for name in trainers] + [f"trl.experimental.{name}" for name in trainers]
+    if job.model.isidentifier():
+        names.append(f"transformers.models.{job.model}.modeling_{job.model}")
+    if job.quantization != "none":
+        names += ["bitsandbytes", "peft.tuners.lora.bnb", "transformers.integrations.bitsandbytes"]
+    if job.parallelism.startswith("zero"):
+        names.append("deepspeed.compile.backend")  # every engine imports it, and it imports all of Inductor
+    _load(names)
+
+
+def _load(names: Iterable[str]) -> None:
+    new = [name for name in names if name not in _tried]
+    _tried.update(new)
+    gc.disable()  # importing makes no garbage, but sets off many collections
+    for name in new:
+        # Only a head start: a rank that needs a module which fails here meets the error itself, and reports it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    gc.freeze()  # or each rank's first collection would copy every page
+    gc.enable()

@@ -1,0 +1,30 @@
+name: variants
+description: What the full matrix holds fixed - precision, accumulation, four ranks, fp4, the plain Trainer and other models.
+matrix:
+  trainer: [sft, dpo]
+  parallelism: [ddp, fsdp1, fsdp2, zero2, zero3]
+  precision: [bf16, fp16]
+include:
+  - {trainer: sft, parallelism: single, grad_accum: 4}
+  - {trainer: sft, parallelism: ddp, gpus: 4, grad_accum: 2}
+  - {trainer: sft, parallelism: fsdp1, grad_accum: 2, quantization: fp4}
+  - {trainer: sft, parallelism: fsdp2, gpus: 4, grad_accum: 2, model: qwen2}
+  - {trainer: sft, parallelism: fsdp2, quantization: nf4, precision: bf16}
+  - {trainer: sft, parallelism: zero2-offload, grad_accum: 4, precision: bf16}
+  - {trainer: sft, parallelism: zero3, grad_accum: 2, model: gemma}
+  - {trainer: dpo, parallelism: ddp, grad_accum: 4, quantization: fp4, precision: fp16}
+  - {trainer: dpo, parallelism: ddp, ref_model: implicit, model: gpt2}
+  - {trainer: dpo, parallelism: fsdp1, gpus: 4, grad_accum: 2}
+  - {trainer: dpo, parallelism: fsdp1, quantization: nf4, precision: bf16}
+  - {trainer: dpo, parallelism: zero1, grad_accum: 2, adapter: lora, precision: bf16}
+  - {trainer: dpo, parallelism: zero3, gpus: 4, grad_accum: 2}
+  - {trainer: causal_lm, parallelism: ddp, grad_accum: 2, quantization: int8, precision: fp16}
+  - {trainer: causal_lm, parallelism: fsdp2-offload, adapter: lora}
+  - {trainer: causal_lm, parallelism: zero3-offload, grad_accum: 2}
+  - {trainer: causal_lm, parallelism: device_map, gpus: 4, model: gpt2}
+  - {trainer: causal_lm, parallelism: device_map, quantization: nf4, precision: bf16}
+  - {trainer: ppo, parallelism: ddp, gpus: 4, grad_accum: 2}
+  - {trainer: ppo, parallelism: ddp, precision: fp16}
+  - {trainer: ppo, parallelism: ddp, adapter: lora, ref_model: implicit}
+  - {trainer: ppo, parallelism: zero2, grad_accum: 2, precision: bf16}
+  - {trainer: ppo, parallelism: zero3, grad_accum: 2, precision: fp16}

@@ -1,0 +1,60 @@
+"""The controller and the code that runs inside stacks stay apart."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import samestep
+from samestep.launch.environment import stack_environment
+from samestep.stacks.stack import LIBRARIES
+
+PACKAGE = Path(samestep.__file__).parent
+STACK = {*LIBRARIES, "torchgen", "tokenizers", "safetensors", "numpy"}
+ALLOWED = {
+    "records": {"samestep.records"},
+    "virtual": {"samestep.records", "samestep.virtual", "torch", "torchgen", "numpy"},
+    "worker": {"samestep.records", "samestep.virtual", "samestep.worker", *STACK},
+}
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        else:
+            names = [f"{node.module}.{alias.name}" for alias in node.names] if isinstance(node, ast.ImportFrom) else []
+        for parts in (name.split(".") for name in names):
+            if parts[0] not in sys.stdlib_module_names and parts != ["samestep"]:
+                yield ".".join(parts[:2]) if parts[0] == "samestep" else parts[0]
+
+
+@pytest.mark.parametrize("part", ALLOWED)
+def test_stack_code_imports_only_what_a_stack_has(part):
+    files = list((PACKAGE / part).rglob("*.py"))
+    assert files
+    assert {name for file in files for name in imports_of(file)} <= ALLOWED[part]
+
+
+def test_the_controller_imports_no_library_under_test():
+    files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] not in ALLOWED]
+    assert not {name for file in files for name in imports_of(file)} & {
+        *LIBRARIES,
+        "samestep.worker",
+        "samestep.virtual",
+    }
+
+
+def test_no_dependency_of_the_controller_leaks_into_a_stack(default_stack):
+    probe = "import samestep.records, importlib.util as u; print([u.find_spec(n) for n in ('uv', 'xdist')])"
+    found = subprocess.check_output(
+        [default_stack.python, "-c", probe], env=stack_environment(default_stack), text=True
+    )
+    assert found.strip() == "[None, None]"
+
+
+def test_the_plugin_loads_without_the_engine():
+    probe = "import sys, samestep.pytest_plugin; print({'pydantic', 'numpy', 'ruamel'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
