@@ -111,7 +111,7 @@ def _difference(rank: int, call: Collective, other_rank: int, other: Collective)
             return "shape"
     if call.root != other.root:
         return "root"
-    return "reduction" if call.reduction != other.reduction else None
+    return "reduction" if call.reduction and other.reduction not in (None, call.reduction) else None
 
 
 def _same_layout(shape: Sequence[int], other: Sequence[int]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep import worker
+import samestep
 from samestep.checks.collectives import DEPARTURE
 from samestep.checks.journals import JournalWatch
 from samestep.errors import UsageError
@@ -59,7 +59,7 @@ def run_program(program: Program) -> Outcome:
 
 def _environment(program: Program, folder: str) -> dict[str, str]:
     environment = stack_environment(program.stack)
-    startup = Path(worker.__file__).parent / "startup"
+    startup = Path(samestep.__file__).parent / "worker/startup"
     environment["PYTHONPATH"] = os.pathsep.join([str(startup), environment["PYTHONPATH"]])
     environment[INSTRUCTIONS_VARIABLE] = codec.dumps(
         Instructions(folder, program.devices, program.gpus, program.keep_going)

@@ -16,7 +16,6 @@ from samestep.virtual.violations import finding_for, recorded_findings
 __all__ = ["finding_for", "install", "is_installed", "recorded_findings", "set_device_count"]
 
 _PARTS = (
-    "libraries",
     "devices",
     "cuda_api",
     "streams",
@@ -25,11 +24,13 @@ _PARTS = (
     "storages",
     "tensors",
     "factories",
+    "host_only",
     "gradients",
     "autocast",
     "sorting",
     "replicas",
     "nccl",
+    "libraries",
     "dispatch",
 )
 _installed = False

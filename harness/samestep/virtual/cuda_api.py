@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -101,6 +102,14 @@ def _install_cuda() -> None:
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
 
 
+def _install_kernel_choices() -> None:
+    torch.backends.cudnn.is_acceptable = lambda tensor: False
+    # A program that allows only CUDA's attention kernels would leave the CPU with none.
+    allowed = [torch._C._get_math_sdp_enabled()]
+    torch._C._set_sdp_use_math = functools.partial(allowed.__setitem__, 0)
+    torch._C._get_math_sdp_enabled = lambda: allowed[0]
+
+
 def _install_accelerator() -> None:
     torch._C._get_accelerator = _accelerator
     bindings = {
@@ -119,4 +128,5 @@ def _install_accelerator() -> None:
 
 def install() -> None:
     _install_cuda()
+    _install_kernel_choices()
     _install_accelerator()

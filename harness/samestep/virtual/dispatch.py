@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.virtual import devices, generators, gradients, kernels, labels, rules, violations
 from samestep.virtual.devices import CPU, META, Device
-from samestep.virtual.labels import Label, Tensor, storage_of
+from samestep.virtual.labels import ORDINARY, Label, Tensor, storage_of
 from samestep.virtual.operators import Operator, argument, tensors_in, with_argument
 from samestep.virtual.rules import Broken, Operand
 from samestep.virtual.sites import called_by_autograd, caller
@@ -185,11 +185,13 @@ def _shared_device(operator: Operator, args: Args, kwargs: Kwargs) -> Device | N
                 break
             value = args[position]
             for tensor in value if type(value) is list else (value,):
-                if isinstance(tensor, _Tensor):
+                if type(tensor) in ORDINARY:
                     device = storage_of(tensor).virtual_label.device
                     if device is None or (shared is not None and device is not shared):
                         return None
                     shared = device
+                elif isinstance(tensor, _Tensor):
+                    return None
     except (AttributeError, RuntimeError):
         return None
     if operator.tensor_keywords and any(kwargs.get(name) is not None for name in operator.tensor_keywords):
@@ -219,7 +221,7 @@ def _operands(operator: Operator, args: Args, kwargs: Kwargs) -> tuple[list[Oper
 def _label_new(result: Any, label: Label) -> None:
     if isinstance(result, _Tensor):
         try:
-            storage = storage_of(result)
+            storage = storage_of(result) if type(result) is _Tensor else labels.holder(result)
         except RuntimeError:
             storage = labels.holder(result)
         if storage is not None and not hasattr(storage, "virtual_label"):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext, _device_constructors
 
-from samestep.virtual import devices, labels, violations
+from samestep.virtual import devices, labels, tensors, violations
 from samestep.virtual.devices import CPU, META, Device
 from samestep.virtual.labels import Tensor, TensorBase, device_of
 
@@ -25,6 +25,7 @@ _FROM_SELF = "new_empty new_empty_strided new_zeros new_ones new_full"
 _SPARSE = (
     "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor sparse_compressed_tensor"
 )
+_set_default_cpu_type = torch.set_default_tensor_type
 _LEGACY_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
 
 
@@ -179,12 +180,21 @@ class _LegacyType(type):
         return isinstance(value, cls.on_cpu) and bool(value.is_cuda)
 
 
+def _set_default_tensor_type(kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    _set_default_cpu_type(name.replace(".cuda.", ".", 1))
+    if ".cuda." in name or _default_device() is not None:
+        torch.set_default_device("cuda" if ".cuda." in name else None)
+
+
 def _patch(owner: Any, names: str, wrap: Callable[[Factory], Factory]) -> None:
     for name in names.split():
         factory = getattr(owner, name)
+        if owner is torch.Tensor:
+            tensors.replace_method(name, wrap(factory))
+            continue
         wrapper = functools.update_wrapper(wrap(factory), factory)
-        wrapper.__qualname__ = name if owner is not torch.Tensor else f"Tensor.{name}"  # so that it can be pickled
-        wrapper.__module__ = owner.__module__ if owner is torch.Tensor else owner.__name__
+        wrapper.__qualname__, wrapper.__module__ = name, owner.__name__  # so that it can be pickled
         setattr(owner, name, wrapper)
 
 
@@ -199,7 +209,8 @@ def install() -> None:
     _patch(torch.Tensor, "new_tensor", _new_tensor)
     _patch(torch, "as_tensor asarray", _sharing_data)
     _patch(torch, _SPARSE, _sparse)
-    torch.Tensor.new = _new
+    tensors.replace_method("new", _new)
+    torch.set_default_tensor_type = _set_default_tensor_type
     for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES.split()):
         on_cpu = getattr(torch, name)
         members = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "layout": on_cpu.layout, "__module__": "torch.cuda"}

@@ -21,7 +21,8 @@ _grad = TensorBase.grad
 def move(tensor: Tensor, device: Device, dtype: Any = None, **options: Any) -> Tensor:
     """A copy of `tensor` on `device`, whose gradient returns to where `tensor` is."""
     source = labels.device_of(tensor)
-    moved = TensorBase.to(tensor, devices.carrier(device), dtype, copy=True, **options)
+    with torch._C.DisableTorchFunction():  # it would hand the carrier back to the patched method
+        moved = TensorBase.to(tensor, devices.carrier(device), dtype, copy=True, **options)
     if moved.requires_grad and moved.grad_fn is not None and device is not META:
         moved.grad_fn.register_hook(lambda gradients, _: (_deliver(gradients[0], source), *gradients[1:]))
     return moved
@@ -112,13 +113,12 @@ def _check_initial_gradients() -> None:
 
 
 def _check_custom_functions() -> None:
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    apply = vars(torch.autograd.Function)["apply"]
 
-    @functools.wraps(apply)
     def apply_and_check(cls: type, *args: Any, **kwargs: Any) -> Any:
         inputs = [value for value in args if isinstance(value, torch.Tensor)]
         due = [labels.label_of(tensor).device if tensor.requires_grad else None for tensor in inputs]
-        result = apply(cls, *args, **kwargs)
+        result = apply.__get__(None, cls)(*args, **kwargs)
         if any(due) and not kwargs:
             outputs = result if isinstance(result, tuple) else (result,)
             nodes = (output.grad_fn for output in outputs if isinstance(output, torch.Tensor))
@@ -127,6 +127,7 @@ def _check_custom_functions() -> None:
                 node.register_hook(functools.partial(_validate_returned, cls.__name__, due))
         return result
 
+    apply_and_check.__name__ = "apply"
     torch.autograd.Function.apply = classmethod(apply_and_check)
 
 
@@ -138,6 +139,6 @@ def _validate_returned(name: str, due: list[Device | None], gradients: tuple[Any
 
 
 def install() -> None:
-    torch.Tensor.grad = property(_grad.__get__, _set_grad, _grad.__delete__)
+    torch.Tensor.grad = labels.TensorProperty("grad", _grad.__get__, _set_grad, _grad.__delete__)
     _check_initial_gradients()
     _check_custom_functions()

@@ -7,6 +7,7 @@ its backend, so no other operator pays for them.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -49,9 +50,18 @@ class Call:
 
     @property
     def reduction(self) -> str | None:
+        """None if the call has none, or if an older torch does not reveal it."""
         operation = self.arguments.get("reduce_op")
-        return None if operation is None else str(dist.ReduceOp.RedOpType(operation.op()).name)
+        if operation is None:
+            return None
+        return str(dist.ReduceOp.RedOpType(operation.op()).name) if operation._has_method("op") else _asked.reduction
 
+
+class _Asked(threading.local):
+    reduction: str | None = None
+
+
+_asked = _Asked()
 
 #: Each may refuse a call, which then counts as never made.
 guards: list[Callable[[Call], None]] = []
@@ -78,9 +88,27 @@ def _kernel(operator: Any, names: list[str], keys: Any, *args: Any, **kwargs: An
         return backend(call)
 
 
+def _noting_reduction(method: Any) -> Any:
+    """Older releases hand an operator its reduction as an opaque object, so it is read on the way in."""
+
+    def note(*args: Any, **kwargs: Any) -> Any:
+        given = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
+        operation = next((value for value in given if isinstance(value, dist.ReduceOp)), dist.ReduceOp.SUM)
+        _asked.reduction = getattr(operation, "op", operation).name
+        try:
+            return method(*args, **kwargs)
+        finally:
+            _asked.reduction = None
+
+    return note
+
+
 def start() -> None:
     if _libraries:
         return
+    for name in dir(dist.ProcessGroup):
+        if "reduce" in name and not name.startswith("__"):
+            setattr(dist.ProcessGroup, name, _noting_reduction(getattr(dist.ProcessGroup, name)))
     _libraries.append(torch.library.Library("c10d", "IMPL"))
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith("c10d::"):

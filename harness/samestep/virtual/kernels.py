@@ -1,4 +1,4 @@
-"""Calls that CUDA's kernels accept and the CPU's do not. Code that sees a CUDA device is entitled to make them."""
+"""Where CUDA's kernels and the CPU's accept different dtypes. Code that sees a CUDA device gets CUDA's answer."""
 
 from __future__ import annotations
 
@@ -30,7 +30,24 @@ def _softmax_to_float(operator: Operator, cpu_kernel: Kernel, values: Tensor, di
     return cpu_kernel(values.float() if half_to_float else values, dim, False)
 
 
+def _floating_product(operator: Operator, cpu_kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    dtype = args[0].dtype
+    if not (dtype.is_floating_point or dtype.is_complex) and all(matrix.numel() for matrix in args):
+        raise RuntimeError(f"{operator.name} on CUDA is not implemented for {dtype}")
+    return cpu_kernel(*args, **kwargs)
+
+
+def _unmixed_layer_norm(operator: Operator, cpu_kernel: Kernel, values: Tensor, shape: Any, *args: Any) -> Any:
+    for parameter in args[:2]:
+        if parameter is not None and parameter.dtype is not values.dtype:
+            expected, found = (TensorBase.type(each)[6:-6] for each in (values, parameter))
+            raise RuntimeError(f"expected scalar type {expected} but found {found}")
+    return cpu_kernel(values, shape, *args)
+
+
 _GAPS: dict[tuple[str, str], Kernel] = {
+    ("native_layer_norm", ""): _unmixed_layer_norm,
+    **{(name, ""): _floating_product for name in ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot")},
     ("histc", ""): _integer_histogram,
     ("_softmax", ""): _softmax_to_float,
     ("_log_softmax", ""): _softmax_to_float,

@@ -15,6 +15,8 @@ Storage = Any
 
 TensorBase = torch._C.TensorBase
 storage_of = TensorBase.untyped_storage
+#: Other classes may have a `__torch_function__` that objects to being asked for a storage.
+ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _real_device = TensorBase.device.__get__
 _real_storage_device = torch._C.StorageBase.device.__get__
 _functorch = torch._C._functorch
@@ -41,6 +43,16 @@ class Label:
             if self.site is None
             else f"{self.verb} at {site_location(self.site)}"
         )
+
+
+class TensorProperty(property):
+    """Stands in for an attribute that C++ defines. Dynamo's import asks each of those for its name and class."""
+
+    __objclass__ = TensorBase
+
+    def __init__(self, name: str, *accessors: Any) -> None:
+        super().__init__(*accessors)
+        self.__name__ = name
 
 
 _UNSEEN = Label(CPU, None)
@@ -78,10 +90,12 @@ def storage_label(storage: Storage) -> Label:
 
 
 def known_label(tensor: Tensor) -> Label | None:
-    try:
-        return storage_of(tensor).virtual_label  # type: ignore[no-any-return]
-    except (AttributeError, RuntimeError):
-        return getattr(holder(tensor), "virtual_label", None)
+    if type(tensor) in ORDINARY:
+        try:
+            return storage_of(tensor).virtual_label  # type: ignore[no-any-return]
+        except (AttributeError, RuntimeError):
+            pass
+    return getattr(holder(tensor), "virtual_label", None)
 
 
 def label_of(tensor: Tensor) -> Label:

@@ -56,6 +56,7 @@ def install() -> None:
         **dict.fromkeys(["empty_cache", "reset_accumulated_memory_stats", "set_per_process_memory_fraction"], _nothing),
     }
     patching.replace(torch.cuda, functions)
+    patching.replace(torch.cuda.memory, dict.fromkeys(["_record_memory_history", "_set_allocator_settings"], _nothing))
     bindings = {
         "isAllocatorInitialized": lambda: True,
         "getDeviceStats": _stats,

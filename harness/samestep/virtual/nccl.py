@@ -20,10 +20,16 @@ from samestep.virtual.operators import tensors_in
 #: For each group by name, the backend that the program asked for on each type of device.
 _backends: dict[str, dict[str, str]] = {}
 
-# NCCL stages these lists through a flat buffer, so their tensors may have any strides.
-_STAGED = {
-    "allgather": "output_tensors",
-    "reduce_scatter": "input_tensors",
+# The arguments whose strides NCCL checks. It stages lists through a flat buffer, and takes the rest on trust.
+_CONTIGUOUS = {
+    "allreduce": ("tensors",),
+    "broadcast": ("tensors",),
+    "reduce": ("tensors",),
+    "allgather": ("input_tensors",),
+    "allgather_base": ("output_tensor", "input_tensor"),
+    "reduce_scatter": ("output_tensors",),
+    "alltoall_base": ("output", "input"),
+    "alltoall": ("output_tensors", "input_tensors"),
 }
 
 
@@ -100,11 +106,11 @@ def _check_devices(call: Call) -> None:
 def _check_layout(call: Call) -> None:
     name = call.public_name
     for key, value in call.arguments.items():
-        for tensor in tensors_in(value) if _STAGED.get(call.name) != key else ():
+        for tensor in tensors_in(value):
             if tensor.layout is not torch.strided:
                 error = ValueError("Tensors must be CUDA and dense")
                 violations.report(error, name, f"{name} over NCCL got a sparse tensor", [tensor])
-            elif not transport.is_contiguous(tensor) and call.name not in ("send", "recv"):
+            elif key in _CONTIGUOUS.get(call.name, ()) and not transport.is_contiguous(tensor):
                 error = ValueError("Tensors must be contiguous")
                 violations.report(error, name, f"{name} over NCCL got a tensor that is not contiguous", [tensor])
 
@@ -125,6 +131,22 @@ def _describe_groups_as_asked() -> None:
     group_class._get_backend_name = group_class.name
 
 
+def _coalesce_as_nccl() -> None:
+    """gloo cannot batch calls. They run one by one, and the batch waits for those that may still be in flight."""
+    group_class = dist.ProcessGroup
+    start, end = group_class._start_coalescing, group_class._end_coalescing
+
+    def is_stand_in(group: Any, device: Any) -> bool:
+        return group.group_name in _backends and device.type == "cuda"
+
+    group_class._start_coalescing = lambda group, device: (
+        transport.start_batch() if is_stand_in(group, device) else start(group, device)
+    )
+    group_class._end_coalescing = lambda group, device: (
+        transport.end_batch() if is_stand_in(group, device) else end(group, device)
+    )
+
+
 class _Options:
     """`ProcessGroupNCCL.Options`, for builds without NCCL. The stand-in has no use for what is set here."""
 
@@ -142,6 +164,7 @@ def install() -> None:
         dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {"Options": _Options})
         c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
     _describe_groups_as_asked()
+    _coalesce_as_nccl()
     transport.install()
     interception.guards.append(_guard)
     interception.backend = _run

@@ -12,9 +12,12 @@ import torch
 from samestep.virtual import devices, patching
 
 _stream_ids = itertools.count(1)
+# Dynamo's import insists on these base classes in the releases that have them.
+_EventBase: Any = next((base for base in torch.cuda.Event.__mro__ if base.__name__ == "_EventBase"), object)
+_StreamBase: Any = next((base for base in torch.cuda.Stream.__mro__ if base.__name__ == "_StreamBase"), object)
 
 
-class Event:
+class Event(_EventBase):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = None
         self._recorded_at: float | None = None
@@ -38,7 +41,7 @@ class Event:
         pass
 
 
-class Stream:
+class Stream(_StreamBase):  # type: ignore[misc]
     def __init__(self, device: Any = None, priority: int = 0, **identity: int) -> None:
         on_cpu = device is not None and devices.parse(device).type == "cpu"
         self.device_index = identity.get("device_index", -1 if on_cpu else devices.index_of(device))

@@ -10,17 +10,37 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from samestep.virtual import devices, gradients, labels, violations
 from samestep.virtual.devices import CPU, META, Device
-from samestep.virtual.labels import Tensor, TensorBase, device_of, storage_of
+from samestep.virtual.labels import ORDINARY, Tensor, TensorBase, device_of, storage_of
 
 _parse_to = torch._C._nn._parse_to
+_import_dlpack = torch.from_dlpack
+_MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+def replace_method(name: str, implementation: Callable[..., Any]) -> None:
+    """Subclasses and modes get their turn first, as with torch's own methods, and see the caller's arguments."""
+
+    def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if has_torch_function_unary(tensor):
+            return handle_torch_function(method, (tensor,), tensor, *args, **kwargs)
+        return implementation(tensor, *args, **kwargs)
+
+    original = getattr(torch.Tensor, name)
+    method.__name__, method.__qualname__, method.__module__ = name, f"Tensor.{name}", "torch"
+    method.__doc__ = original.__doc__
+    setattr(torch.Tensor, name, method)
+    allowed_while_lazy = torch.nn.parameter.UninitializedTensorMixin._allowed_methods
+    if original in allowed_while_lazy:
+        allowed_while_lazy.append(method)
 
 
 def _device(tensor: Tensor) -> Device:
     try:
-        device = storage_of(tensor).virtual_label.device
+        device = storage_of(tensor).virtual_label.device if type(tensor) in ORDINARY else None
     except (AttributeError, RuntimeError):
         device = None
     return device or device_of(tensor)
@@ -128,6 +148,22 @@ def _record_stream(tensor: Tensor, stream: Any) -> None:
         violations.report(error, "record_stream", "record_stream got a tensor on cpu", [tensor])
 
 
+def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
+    """A mask may come from any device. Newer releases fill by it directly when C++ sees only one."""
+    parts = index if type(index) is tuple else (index,)
+    if any(isinstance(part, torch.Tensor) and part.dtype in _MASK_DTYPES for part in parts):
+        device = _device(tensor)
+        parts = tuple(part.to(device) if isinstance(part, torch.Tensor) else part for part in parts)
+        index = parts if type(index) is tuple else parts[0]
+    TensorBase.__setitem__(tensor, index, value)
+
+
+def _from_dlpack(source: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if isinstance(source, torch.Tensor) and _is_cuda(source) and not args and not any(kwargs.values()):
+        return source.detach()
+    return _import_dlpack(source, *args, **kwargs)
+
+
 def _wrapper_subclass(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Subclasses such as DTensor copy the device of what they wrap into C++, which must not see CUDA."""
 
@@ -145,23 +181,14 @@ def _wrapper_subclass(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def install() -> None:
-    replacements = {
-        "device": property(_device),
-        "is_cuda": property(_is_cuda),
-        "is_cpu": property(lambda tensor: _device(tensor) is CPU),
-        "get_device": _get_device,
-        "to": _to,
-        "cuda": _cuda,
-        "cpu": _cpu,
-        "type_as": _type_as,
-        "type": _type,
-        "numpy": _numpy,
-        "pin_memory": _pin_memory,
-        "is_pinned": _is_pinned,
-        "record_stream": _record_stream,
-        "_make_wrapper_subclass": staticmethod(_wrapper_subclass(TensorBase._make_wrapper_subclass)),
-    }
-    for name, replacement in replacements.items():
-        setattr(torch.Tensor, name, replacement)
+    for method in (_to, _cuda, _cpu, _type_as, _type, _numpy, _pin_memory, _is_pinned, _record_stream):
+        replace_method(method.__name__.removeprefix("_"), method)
+    torch.Tensor.device = labels.TensorProperty("device", _device)
+    torch.Tensor.is_cuda = labels.TensorProperty("is_cuda", _is_cuda)
+    torch.Tensor.is_cpu = labels.TensorProperty("is_cpu", lambda tensor: _device(tensor) is CPU)
+    torch.Tensor.get_device = _get_device
+    torch.Tensor.__setitem__ = _set_item
+    torch.Tensor._make_wrapper_subclass = staticmethod(_wrapper_subclass(TensorBase._make_wrapper_subclass))
+    torch.from_dlpack = torch.utils.dlpack.from_dlpack = _from_dlpack
     torch.get_device = _get_device
     torch._C._nn._parse_to = _parse_move

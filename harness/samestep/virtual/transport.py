@@ -183,6 +183,10 @@ def _scatter(gloo: _Gloo, outputs: list[Tensor], inputs: list[list[Tensor]]) -> 
     return _exchange(gloo, _only_root(gloo, outputs[0]), _on_root(gloo, inputs))
 
 
+def _gather_into_tensor(gloo: _Gloo, output: Tensor, tensor: Tensor) -> Work:
+    return _gather(gloo, [list(output.view(gloo.size, -1))] if gloo.rank == gloo.root else [], [tensor])
+
+
 def _pairwise(collective: Callable[[_Gloo, Tensor, Tensor], Work]) -> Callable[..., Work]:
     return lambda gloo, outputs, inputs: [collective(gloo, *pair) for pair in zip(outputs, inputs, strict=True)][-1]
 
@@ -200,17 +204,43 @@ _COLLECTIVES: dict[str, Callable[..., Work]] = {
     "reduce_scatter_base": _reduce_scatter_base,
     "reduce_scatter_tensor_coalesced": _pairwise(_reduce_scatter_base),
     "gather": _gather,
+    "gather_into_tensor": _gather_into_tensor,
     "scatter": _scatter,
     "alltoall": _exchange,
 }
 
 
+class _Batch(dist.Work):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[Work] = []
+
+    def wait(self, timeout: Any = None) -> bool:
+        while self.messages:
+            self.messages.pop().wait()
+        return True
+
+
+_batches: list[_Batch] = []
+
+
+def start_batch() -> None:
+    _batches.append(_Batch())
+
+
+def end_batch() -> Work:
+    return _batches.pop()
+
+
 def run(call: Call) -> Any:
     collective = _COLLECTIVES.get(call.name)
-    if collective is None:
+    if collective is None or ("reduce_op" in call.arguments and call.reduction is None):
         result = call.proceed()
-        if call.name in ("barrier", "alltoall_base"):
-            dist.Work.unbox(result).wait()
+        work = dist.Work.unbox(result[1] if call.returns_outputs else result)
+        if not call.name.startswith(("send", "recv")):
+            work.wait()
+        elif _batches:
+            _batches[-1].messages.append(work)
         return result
     values = list(call.arguments.values())[: list(call.arguments).index("process_group")]
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
