@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from samestep.errors import CannotRun
+
+_in_use: dict[Path, int] = {}
 
 
 def cache_root() -> Path:
@@ -23,3 +28,22 @@ def cache_folder(name: str) -> Path:
             f"cannot make {folder}: {error.strerror}. Set SAMESTEP_CACHE to a folder that you can write to"
         ) from None
     return folder
+
+
+def keep_in_use(folder: Path) -> None:
+    """Protect a folder of the cache from pruning until this process ends."""
+    if folder not in _in_use:
+        with contextlib.suppress(OSError):  # in a read-only cache, nobody prunes either
+            _in_use[folder] = os.open(folder.with_suffix(".use"), os.O_CREAT | os.O_RDONLY, 0o666)
+            fcntl.flock(_in_use[folder], fcntl.LOCK_SH)
+
+
+@contextlib.contextmanager
+def try_exclusive_use(folder: Path) -> Iterator[bool]:
+    with folder.with_suffix(".use").open("a") as marker:
+        try:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True

@@ -90,7 +90,10 @@ class CaseItem(pytest.Item):
 
     def setup(self) -> None:
         """Runs the case. A case that cannot run fails here, which pytest counts as an error."""
-        self.result = _engine(self.config).run(self.case)
+        try:
+            self.result = _engine(self.config).run(self.case)
+        except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.user_properties += [("devices", self.result.devices), *self.result.versions.items()]
         self.user_properties += [("note", note) for note in self.result.notes]
         if self.result.status == "error":

@@ -24,6 +24,17 @@ class Curves:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """A case on its own stack, against the same on a base stack."""
+
+    #: The base's version and the head's.
+    changed_packages: dict[str, tuple[str | None, str | None]]
+    #: By quantity: absolute for the loss, and otherwise relative. Empty if either side has no numbers.
+    largest_gaps: dict[str, float]
+    base_curves: Curves
+
+
+@dataclass(frozen=True)
 class CaseResult:
     case: Case
     status: Status
@@ -33,10 +44,13 @@ class CaseResult:
     #: `virtual` or `cuda`; None if it never got that far.
     devices: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    #: Everything in the stack, where `versions` has the main libraries.
+    packages: dict[str, str] = field(default_factory=dict)
     #: What a reader should know, such as a change of stack.
     notes: list[str] = field(default_factory=list)
     curves: Curves | None = None
     reference_curves: Curves | None = None
+    comparison: Comparison | None = None
     #: The folder with each rank's log.
     logs: Path | None = None
     #: The run was made by an earlier session; its checks were not.

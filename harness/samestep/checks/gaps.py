@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy
@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from samestep.checks.bounds import Bounds
 from samestep.checks.run import FinishedRun, Tensors
 
-#: A float32 weight is rounded by up to this share of its size whenever it is stored.
-_ROUNDING = 2.0**-24
 #: A parameter whose true gradient is near zero moves by noise alone. Its bound follows this share of a typical update.
 _QUIET_SHARE = 0.1
 
@@ -43,8 +41,10 @@ def step_gaps(run: FinishedRun, reference: FinishedRun, step: int, bounds: Bound
     yield Gap("loss", step, loss, expected, abs(loss - expected), bounds.loss * max(1.0, abs(expected)))
     size, expected = run.curves.gradient_norm[step - 1], reference.curves.gradient_norm[step - 1]
     yield Gap("gradient norm", step, size, expected, abs(size - expected), bounds.gradient_norm * expected)
-    weights = reference.tensors("weights", step)
-    yield from tensor_gaps("update", step, updates(run, step), updates(reference, step), bounds.update, weights)
+    # An update is read off the stored weights, so it carries each side's rounding of them.
+    rounding = run.traces[0].weight_rounding + reference.traces[0].weight_rounding
+    floors = {name: rounding * norm(weight) for name, weight in reference.tensors("weights", step).items()}
+    yield from tensor_gaps("update", step, updates(run, step), updates(reference, step), bounds.update, floors)
 
 
 def updates(run: FinishedRun, step: int) -> Tensors:
@@ -53,15 +53,19 @@ def updates(run: FinishedRun, step: int) -> Tensors:
 
 
 def tensor_gaps(
-    quantity: str, step: int, values: Tensors, expected: Tensors, relative: float, stored_in: Tensors | None = None
+    quantity: str,
+    step: int,
+    values: Tensors,
+    expected: Tensors,
+    relative: float,
+    floors: Mapping[str, float] | None = None,
 ) -> Iterator[Gap]:
-    """One gap per parameter; one that a side lacks counts as zero. `stored_in`: weights whose rounding they hold."""
+    """One gap per parameter; one that a side lacks counts as zero. `floors` are added to the bounds."""
     elements = sum(tensor.size for tensor in expected.values())
     typical = math.sqrt(sum(norm(tensor) ** 2 for tensor in expected.values()) / max(elements, 1))
     for name in {**expected, **values}:
         value = values[name] if name in values else numpy.zeros_like(expected[name])
         target = expected[name] if name in expected else numpy.zeros_like(value)
         bound = relative * max(norm(target), _QUIET_SHARE * typical * math.sqrt(target.size))
-        if stored_in and name in stored_in:
-            bound += 2 * _ROUNDING * norm(stored_in[name])
+        bound += floors.get(name, 0.0) if floors else 0.0
         yield Gap(quantity, step, norm(value), norm(target), norm(value - target), bound, name)

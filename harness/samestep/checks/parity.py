@@ -18,15 +18,13 @@ from samestep.records.finding import Finding
 def check(evidence: Evidence) -> list[Finding]:
     run, reference = evidence.run, evidence.reference
     assert reference is not None
-    if broken := list(_not_training(run)):
+    if broken := list(not_training(run)):
         return broken
     findings = list(_inconsistent(run))
     if reference is run:
         return findings
     name = describe_run(reference)
-    faults = (
-        [reference.ending] if reference.ending else list(_not_training(reference)) or list(_inconsistent(reference))
-    )
+    faults = [reference.ending] if reference.ending else list(not_training(reference)) or list(_inconsistent(reference))
     if faults:
         blamed = [
             dataclasses.replace(fault, message=f"in the reference run ({name}): {fault.message}") for fault in faults
@@ -53,7 +51,7 @@ def differences(run: FinishedRun, reference: FinishedRun, bounds: Bounds, name: 
     return []
 
 
-def _not_training(run: FinishedRun) -> Iterator[Finding]:
+def not_training(run: FinishedRun) -> Iterator[Finding]:
     """Faults that need no comparison, and would make any comparison meaningless."""
     for trace in run.traces:
         if len(trace.steps) != run.job.steps:

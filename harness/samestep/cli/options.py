@@ -15,7 +15,7 @@ from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+def together(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for option in reversed(options):
             function = option(function)
@@ -46,12 +46,12 @@ def write_report(path: Path, text: str) -> None:
         raise CannotRun(f"cannot write {path}: {error.strerror}") from None
 
 
-selection_options = _together(
+selection_options = together(
     click.option("-k", "expression", metavar="EXPR", help="Only cases whose id matches, as in pytest."),
     click.option("--case", "ids", metavar="ID", multiple=True, help="Only the case with exactly this id. Repeatable."),
 )
 
-shared_options = _together(
+shared_options = together(
     click.option(
         "--with", "requirements", metavar="REQ", multiple=True, help="A pin, git URL or checkout. Repeatable."
     ),
@@ -61,7 +61,7 @@ shared_options = _together(
     report_option("json", "the results as JSON"),
 )
 
-launch_options = _together(
+launch_options = together(
     click.option("--launcher", type=click.Choice(LAUNCHERS, case_sensitive=False), default="warm", show_default=True),
     click.option("--no-cache", is_flag=True, help="Ignore stored results. Stacks are still reused."),
 )

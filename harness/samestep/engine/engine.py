@@ -9,6 +9,7 @@ import time
 import uuid
 from types import TracebackType
 
+from samestep.checks.comparison import compare, why_incomparable
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
 from samestep.engine.jobs import job_for, optional_libraries, reference_job, required_libraries
@@ -24,13 +25,13 @@ from samestep.launch.warm import WarmLauncher
 from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.records.job import Job, RunFolder
-from samestep.results import CaseResult
+from samestep.results import CaseResult, Comparison
 from samestep.scenario.case import Case
 from samestep.scenario.expectations import judge
 from samestep.scenario.settings import Settings
 from samestep.stacks.build import Notify
 from samestep.stacks.provider import StackChoice, StackProvider
-from samestep.stacks.stack import Stack
+from samestep.stacks.stack import Stack, package_changes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Venue:
     stack: Stack
     devices: str
     notes: list[str]
+
+    def described_in(self, result: CaseResult) -> CaseResult:
+        return dataclasses.replace(
+            result, devices=self.devices, versions=self.stack.versions, packages=self.stack.packages, notes=self.notes
+        )
 
 
 class Engine:
@@ -69,17 +75,16 @@ class Engine:
         except CannotRun:
             return  # the cases have reported it
 
-    def run(self, case: Case, stack: StackChoice | None = None) -> CaseResult:
-        """`stack` takes the place of the session's choice."""
+    def run(self, case: Case, stack: StackChoice | None = None, base: StackChoice | None = None) -> CaseResult:
+        """`stack` takes the place of the session's choice. The case's numbers are also compared with `base`'s."""
         started = time.monotonic()
         result = CaseResult(case, "skipped", reason=case.settings.why_impossible())
         if result.reason is None:
             try:
-                venue = self.venue(case.settings, stack or self.options.stack)
-                result = dataclasses.replace(
-                    result, devices=venue.devices, versions=venue.stack.versions, notes=venue.notes
-                )
-                result = self._check(case, venue, result)
+                choice = stack or self.options.stack
+                venue = self.venue(case.settings, choice)
+                result = venue.described_in(result)
+                result = self._check(case, venue, self._base_venue(case, choice, base), result)
             except CannotRun as error:
                 result = dataclasses.replace(result, status="error", reason=str(error))
             except OSError as error:
@@ -120,7 +125,7 @@ class Engine:
             raise CannotRun(run.misconfigured)
         return run
 
-    def _check(self, case: Case, venue: Venue, result: CaseResult) -> CaseResult:
+    def _check(self, case: Case, venue: Venue, base: Venue | None, result: CaseResult) -> CaseResult:
         settings = case.settings
         run = self.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
         if run.unsupported:
@@ -129,16 +134,36 @@ class Engine:
         if run.completed and "parity" in settings.checks:
             job = reference_job(run.job, run.traces[0].reference)
             reference = run if job == run.job else self.execute(venue.stack, job, settings.timeout)
-        findings = run_checks(settings.checks, Evidence(settings.mode, run, reference))
-        status, reason = judge(findings, case.expectations, venue.stack.packages)
-        blamed = reference if reference and reference.ending else run
-        return dataclasses.replace(
+        result = dataclasses.replace(
             result,
-            status=status,
-            reason=reason,
-            findings=findings,
+            findings=run_checks(settings.checks, Evidence(settings.mode, run, reference)),
             curves=run.curves,
             reference_curves=reference.curves if reference else None,
-            logs=blamed.folder.path,
+            logs=(reference if reference and reference.ending else run).folder.path,
             cached=run.cached,
+        )
+        if base:
+            result = self._compare(result, run, base)
+        status, reason = judge(result.findings, case.expectations, venue.stack.packages)
+        return dataclasses.replace(result, status=status, reason=reason)
+
+    def _base_venue(self, case: Case, choice: StackChoice, base: StackChoice | None) -> Venue | None:
+        if base:
+            return self.venue(case.settings, base)
+        return self.venue(case.settings.model_copy(update={"stack": case.baseline}), choice) if case.baseline else None
+
+    def _compare(self, result: CaseResult, run: FinishedRun, venue: Venue) -> CaseResult:
+        settings = result.case.settings
+        base = self.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
+        obstacle = why_incomparable(base)
+        findings, gaps = ([], {}) if obstacle else compare(run, base)
+        changes = package_changes(venue.stack.packages, result.packages)
+        notes = [f"on the base stack, {note}" for note in venue.notes]
+        notes += [f"{result.case.id} has no numbers on the base stack to compare with: {obstacle}"] if obstacle else []
+        notes += [] if changes else ["the base stack has the same packages as the one under test"]
+        return dataclasses.replace(
+            result,
+            findings=[*findings, *result.findings],
+            notes=[*result.notes, *notes],
+            comparison=Comparison(changes, gaps, base.curves),
         )

@@ -10,7 +10,7 @@ from shutil import which
 
 from samestep.errors import UsageError
 from samestep.stacks.provider import StackChoice
-from samestep.stacks.requirements import normalize_requirement
+from samestep.stacks.requirements import normalize_requirement, overlay
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,16 @@ class Options:
         return arguments
 
 
-def stack_choice(requirements: Sequence[str], as_of: str | None, python: str | None) -> StackChoice:
+def stack_choice(
+    requirements: Sequence[str], as_of: str | None, python: str | None, option: str = "--with"
+) -> StackChoice:
     """From the options as a user typed them."""
     if python and (requirements or as_of):
         raise UsageError("--python tests an environment as it is, so it cannot be combined with --with or --as-of")
     try:
-        packages = tuple(normalize_requirement(requirement, Path.cwd()) for requirement in requirements)
+        packages = overlay((), (normalize_requirement(requirement, Path.cwd()) for requirement in requirements))
     except ValueError as error:
-        raise UsageError(f"--with: {error}") from None
+        raise UsageError(f"{option}: {error}") from None
     try:
         day = datetime.date.fromisoformat(as_of) if as_of else None
     except ValueError:

@@ -18,7 +18,7 @@ from pathlib import Path
 import filelock
 
 import samestep
-from samestep.cache import cache_folder
+from samestep.cache import cache_folder, keep_in_use
 from samestep.checks.run import FinishedRun
 from samestep.records import codec
 from samestep.records.finding import Finding
@@ -53,6 +53,7 @@ class RunStore:
 
     def get(self, stack: Stack, job: Job, launcher: str, execute: Execute) -> FinishedRun:
         root = cache_folder("runs")
+        keep_in_use(root)
         key = _key(stack, job, launcher)
         receipt_file = root / f"{key}.json"
         with filelock.FileLock(root / f"{key}.lock"):

@@ -143,7 +143,7 @@ class Supervisor:
 
 
 def _left_quietly(trace: Trace) -> bool:
-    return trace.finished or bool(trace.failure and trace.failure.finding.kind.startswith("SystemExit"))
+    return trace.finished or bool(trace.failure and trace.failure.left_quietly)
 
 
 def tail(log: Path, lines: int = 15) -> str:

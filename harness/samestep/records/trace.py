@@ -70,8 +70,14 @@ class Failure:
     finding: Finding
     #: Seconds since the epoch. The earliest failure is the cause; later ones are mostly its echo.
     time: float
-    #: No error of its own: the rank noticed that a peer was gone, or left as if all were well.
-    is_secondary: bool = False
+    #: The rank only noticed that a peer was gone.
+    lost_peer: bool = False
+    #: The rank exited as if all were well.
+    left_quietly: bool = False
+
+    @property
+    def is_secondary(self) -> bool:
+        return self.lost_peer or self.left_quietly
 
 
 @dataclass
@@ -82,6 +88,8 @@ class Trace:
     reference: Reference = "full_batch"
     #: The gradient norm that the trainer clips to.
     clip_norm: float | None = None
+    #: The share of its size by which a trained weight may be rounded when it is stored.
+    weight_rounding: float = 2.0**-24
     steps: list[Step] = field(default_factory=list)
     engagement: Engagement | None = None
     failure: Failure | None = None

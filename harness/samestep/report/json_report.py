@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.results import CaseResult
 
@@ -16,6 +17,10 @@ SCHEMA = 1
 
 def finding_entry(finding: Finding) -> dict[str, Any]:
     return {**dataclasses.asdict(finding), "signature": finding.signature}
+
+
+def read_finding(entry: dict[str, Any]) -> Finding:
+    return codec.loads(Finding, json.dumps({key: value for key, value in entry.items() if key != "signature"}))
 
 
 def case_entry(result: CaseResult) -> dict[str, Any]:
@@ -31,6 +36,7 @@ def case_entry(result: CaseResult) -> dict[str, Any]:
         "settings": result.case.settings.model_dump(mode="json"),
         "curves": result.curves and dataclasses.asdict(result.curves),
         "reference_curves": result.reference_curves and dataclasses.asdict(result.reference_curves),
+        "comparison": result.comparison and dataclasses.asdict(result.comparison),
         "logs": result.logs and str(result.logs),
         "cached": result.cached,
         "seconds": round(result.seconds, 3),

@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samestep.report.grid import make_grid, tally
-from samestep.report.text import describe_result
+from samestep.report.text import describe_changes, describe_gaps, describe_result
 from samestep.results import CaseResult, Status
 from samestep.scenario.case import Case
 
@@ -68,6 +68,8 @@ class Terminal:
             self._spinner.update(Text(", ".join(self._running)))
             self._finished += 1
             remarks = ["cached" if result.cached else f"{result.seconds:.1f} s"]
+            if result.comparison and result.comparison.largest_gaps:
+                remarks.append(f"largest gaps: {describe_gaps(result.comparison)}")
             if result.status in ("skipped", "xfailed") and result.reason:
                 remarks = [printable(result.reason)]
             self._console.print(
@@ -89,6 +91,8 @@ class Terminal:
             self._console.print(self._grid(results), soft_wrap=False)
         for note in dict.fromkeys(note for result in results for note in result.notes):
             self.notify(note)
+        for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
+            self.notify(f"from base to head: {changes or 'no package changes'}")
         devices = " and ".join(sorted({result.devices for result in results if result.devices}))
         where = f" on {devices} devices" if devices else ""
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from samestep.engine.options import Options
 from samestep.records.finding import Finding
-from samestep.results import CaseResult
+from samestep.results import CaseResult, Comparison
 from samestep.scenario.case import Case
 from samestep.scenario.selection import searched_text
+from samestep.stacks.stack import PackageChanges
 
 
 def headline(finding: Finding) -> str:
@@ -30,18 +31,30 @@ def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
     return [f"  {label:<7} {text}" for label, text in rows]
 
 
+def describe_changes(changes: PackageChanges) -> str:
+    return ", ".join(f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in changes.items())
+
+
+def describe_gaps(comparison: Comparison) -> str:
+    return ", ".join(f"{quantity} {gap:.1e}" for quantity, gap in comparison.largest_gaps.items())
+
+
 def describe_result(result: CaseResult, rerun: str | None) -> str:
     first, *rest = [headline(finding) for finding in result.findings] or [result.reason or ""]
     lines = [f"{result.status.upper()} {result.case.id}  {first}"]
     for finding, further in zip(result.findings, [None, *rest], strict=False):
         lines += labelled([("and", further)] if further else []) + labelled(finding_rows(finding))
+    if result.comparison and result.comparison.largest_gaps:
+        lines += labelled([("gaps", describe_gaps(result.comparison))])
     notes = [*result.notes, *([result.reason] if result.reason and result.findings else [])]
     lines += labelled([("note", note) for note in notes])
     lines += labelled([(label, str(text)) for label, text in (("logs", result.logs), ("rerun", rerun)) if text])
     return "\n".join(lines)
 
 
-def rerun_command(case: Case, siblings: Sequence[Case], options: Options) -> str | None:
+def rerun_command(
+    case: Case, siblings: Sequence[Case], options: Options, command: Sequence[str] = ("run",)
+) -> str | None:
     """`siblings` include the cases that were not selected. -k takes any part of an id, so it may match several."""
     if case.file is None:
         return None
@@ -49,5 +62,5 @@ def rerun_command(case: Case, siblings: Sequence[Case], options: Options) -> str
     file = case.file.absolute()
     shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
     return shlex.join(
-        ["samestep", "run", str(shown), "-k" if is_unique else "--case", case.id, *options.as_arguments()]
+        ["samestep", *command, str(shown), "-k" if is_unique else "--case", case.id, *options.as_arguments()]
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.scenario.schema import Expectation
-from samestep.scenario.settings import Settings
+from samestep.scenario.settings import Settings, StackSetting
 from samestep.stacks.requirements import requirement_label
 
 _DEFAULT = Settings()
@@ -22,6 +22,8 @@ class Case:
     #: None for a case that was made in Python.
     file: Path | None = None
     expectations: tuple[Expectation, ...] = ()
+    #: Where `stack` is a matrix axis, its first value: cases on the others are compared with it.
+    baseline: StackSetting | None = None
 
 
 def trainer_label(trainer: str) -> str:

@@ -27,6 +27,7 @@ def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
         if any(getattr(point, name) != getattr(points[0], name) for point in points)
     }
     expectations = [(written(expectation.when), expectation) for expectation in scenario.expect]
+    stacks = written(scenario.matrix).get("stack", [])
     cases: dict[str, Case] = {}
     for settings in points:
         name = plain_name = case_id(settings, varying)
@@ -34,7 +35,8 @@ def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
         while name in cases and cases[name].settings.__dict__ != settings.__dict__:
             name = f"{plain_name}-{next(namesakes)}"
         expected = tuple(expectation for when, expectation in expectations if _matches(when, settings))
-        cases.setdefault(name, Case(name, settings, scenario.name or file.stem, file, expected))
+        baseline = stacks[0] if settings.stack in stacks[1:] else None
+        cases.setdefault(name, Case(name, settings, scenario.name or file.stem, file, expected, baseline))
     return list(cases.values())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import json
 import os
@@ -15,7 +16,7 @@ from pathlib import Path
 import filelock
 import uv
 
-from samestep.cache import cache_folder
+from samestep.cache import cache_folder, keep_in_use
 from samestep.errors import CannotRun
 from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
@@ -39,6 +40,7 @@ class BuildFailed(CannotRun):
 
 def ensure_built(recipe: Recipe, description: str, notify: Notify) -> Stack:
     folder = cache_folder("stacks") / recipe.key()
+    keep_in_use(folder)
     if not _is_whole(folder):
         lock = filelock.FileLock(folder.with_suffix(".lock"))
         try:
@@ -51,6 +53,8 @@ def ensure_built(recipe: Recipe, description: str, notify: Notify) -> Stack:
                 _build(recipe, folder, description, notify)
         finally:
             lock.release()
+    with contextlib.suppress(OSError):
+        os.utime(folder)  # pruning goes by the last use
     return survey(folder / "bin" / "python", description)
 
 

@@ -26,6 +26,8 @@ class StackChoice:
     as_of: datetime.date | None = None
     #: An environment to take as it is. It overrides the rest.
     python: Path | None = None
+    #: Whether a trainer that the stack lacks runs on another.
+    may_fall_back: bool = True
 
     def over(self, packages: Sequence[str], as_of: datetime.date | None) -> StackChoice:
         """This choice laid over a scenario's own."""
@@ -53,7 +55,8 @@ class StackProvider:
     ) -> tuple[Stack, str | None]:
         """The chosen stack or, if its TRL lacks the trainer, a pinned one that has it, with a note that says so."""
         stack = self.get(choice, needs, cuda=cuda)
-        if trainer not in FALLBACKS or "trl" not in stack.packages or stack.has_trl_file(TRAINERS[trainer]):
+        is_lacking = trainer in FALLBACKS and "trl" in stack.packages and not stack.has_trl_file(TRAINERS[trainer])
+        if not is_lacking or not choice.may_fall_back:
             return stack, None
         pinned = FALLBACKS[trainer]
         kept = () if choice.python else tuple(item for item in choice.packages if package_name(item) != "trl")

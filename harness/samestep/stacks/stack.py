@@ -13,6 +13,9 @@ from samestep.errors import CannotRun
 
 LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "datasets", "deepspeed", "bitsandbytes")
 
+#: The old and the new version of each package. None: not installed.
+PackageChanges = dict[str, tuple[str | None, str | None]]
+
 # Imports none of the libraries, which would take seconds.
 _SURVEY = """
 import importlib.metadata, importlib.util, json, sys
@@ -51,6 +54,12 @@ class Stack:
 
     def has_trl_file(self, candidates: tuple[str, ...]) -> bool:
         return "trl" in self.folders and any((self.folders["trl"] / name).is_file() for name in candidates)
+
+
+def package_changes(old: dict[str, str], new: dict[str, str]) -> PackageChanges:
+    """The libraries come first."""
+    names = dict.fromkeys([*LIBRARIES, *sorted({*old, *new})])
+    return {name: (old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name)}
 
 
 def survey(python: Path, description: str) -> Stack:

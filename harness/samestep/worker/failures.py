@@ -39,7 +39,7 @@ def describe_failure(error: BaseException, trace: Trace, models: Mapping[str, An
         step=len(trace.steps) + 1 if trace.started else None,
     )
     left_quietly = isinstance(error, SystemExit) and not error.code
-    return Failure(finding, when, is_secondary=left_quietly or bool(_LOST_PEER.search(str(error))))
+    return Failure(finding, when, bool(_LOST_PEER.search(str(error))), left_quietly)
 
 
 def _from_message(error: BaseException, frames: list[tuple[FrameType, int]]) -> Finding:

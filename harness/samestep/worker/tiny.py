@@ -77,6 +77,7 @@ def write_model(folder: Path, config: Any, model: Any, seed: int) -> None:
             f"model: {config.model_type} still has {size:,} parameters when shrunk; make a smaller config"
         )
     folder.mkdir(parents=True)
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     weights = {name: _weight(name, shape, seed) for name, shape in shapes.items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

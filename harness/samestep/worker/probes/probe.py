@@ -63,7 +63,10 @@ class Probe:
                 embeddings.register_forward_pre_hook(functools.partial(self._note_batch, role))
         register_optimizer_step_pre_hook(self._note_gradients)
         self._trace.started = True
-        self._keep("weights", 0, self._wrapper.trainable_weights())
+        weights = self._wrapper.trainable_weights()
+        self._keep("weights", 0, weights)
+        for weight in weights.values():
+            self._trace.weight_rounding = max(self._trace.weight_rounding, torch.finfo(weight.dtype).eps / 2)
 
     def add_loss(self, loss: Any) -> None:
         """One micro-batch's part of the step's loss. A rank's parts are summed, and ranks are averaged."""
@@ -149,7 +152,7 @@ class Probe:
             now.stepped[id(parameter)] = gradient.numel()
             now.gradient_squares += float(gradient.square().sum()) / self._wrapper.copies(parameter)
             if self._is_own_reference():
-                self._keep("applied_gradient", self.step, {name: gradient.float().contiguous()})
+                self._keep("applied_gradient", self.step, {name: gradient.contiguous()})
 
     def _keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
-        self._tensors.update((tensor_key(kind, step, name), tensor) for name, tensor in tensors.items())
+        self._tensors.update((tensor_key(kind, step, name), tensor.float()) for name, tensor in tensors.items())

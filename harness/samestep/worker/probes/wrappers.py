@@ -42,10 +42,10 @@ class Wrapper:
         self.name = name
 
     def trainable_weights(self) -> dict[str, Any]:
-        """Whole copies on the CPU. Every rank must call this, as it may gather."""
+        """Whole copies on the CPU, each in the type that it is kept in. Every rank must call this, as it may gather."""
         with torch.no_grad(), self._gathered():
             return {
-                plain_name(name): self._whole(parameter).detach().to("cpu", torch.float32, copy=True).contiguous()
+                plain_name(name): self._whole(parameter).detach().to("cpu", copy=True).contiguous()
                 for name, parameter in self.model.named_parameters()
                 if parameter.requires_grad
             }

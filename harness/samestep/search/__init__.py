@@ -1,0 +1,1 @@
+"""Searching across versions: which release, day or commit changed the outcome."""

@@ -1,0 +1,140 @@
+"""Finding where one finding comes or goes."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from samestep.errors import CannotRun, UsageError
+from samestep.report.text import headline
+from samestep.search.candidates import Candidate, Line, pinned
+from samestep.search.halving import find_boundary
+from samestep.search.probe import Observation, Probe, Verdict, judge
+from samestep.search.prober import Listener, Prober
+from samestep.stacks.stack import LIBRARIES, PackageChanges, package_changes
+
+
+@dataclass(frozen=True)
+class Boundary:
+    good: Probe
+    bad: Probe
+    #: The candidates between the two, none of which gave a verdict.
+    unknown: list[str]
+
+
+@dataclass(frozen=True)
+class Bisection:
+    line: Line
+    boundary: Boundary
+    #: In the order in which they were made.
+    probes: list[Probe]
+    #: From the older side of the boundary to the newer.
+    changes: PackageChanges
+    #: After a search over days, the changed packages to blame: one, unless they could not be installed apart.
+    blamed: list[str] = field(default_factory=list)
+
+
+class Bisector:
+    """The line runs from the good end to the bad one."""
+
+    def __init__(self, prober: Prober, listener: Listener, *, signature: str | None, numbers: bool) -> None:
+        self._prober = prober
+        self._listener = listener
+        self._signature = signature
+        self._line = prober.line
+        #: With `numbers`, every probe is compared with the good end.
+        self._base = self._line.candidates[0] if numbers else None
+        self._case: str | None = None
+        self._probes: list[Probe] = []
+
+    def run(self) -> Bisection:
+        candidates = self._line.candidates
+        if len(candidates) < 2:
+            raise UsageError(f"--good and --bad are the same {self._line.unit}")
+        boundary = self._search(candidates, *self._verify_ends(), self._probes)
+        older, newer = (boundary.bad, boundary.good) if self._line.is_backwards else (boundary.good, boundary.bad)
+        result = Bisection(self._line, boundary, self._probes, package_changes(older.packages, newer.packages))
+        if self._line.unit == "day":
+            result = dataclasses.replace(result, blamed=self._blame(older, newer, result.changes))
+        self._prober.finish()
+        return result
+
+    def _verify_ends(self) -> tuple[Probe, Probe]:
+        """Chooses what to follow: a finding of the bad end, in a case that is clean at the good end."""
+        first, last = self._line.candidates[0], self._line.candidates[-1]
+        at_good, at_bad = self._prober.observe(first), self._prober.observe(last, base=self._base)
+        clean = [case for case, findings in at_good.findings.items() if not findings]
+        differing = {case: at_bad.findings[case] for case in clean if at_bad.findings.get(case)}
+        if self._base:
+            differing = {case: [f for f in found if f.check == "parity"] for case, found in differing.items()}
+        followed = next(
+            (
+                (case, f)
+                for case, found in differing.items()
+                for f in found
+                if f.signature.startswith(self._signature or "")
+            ),
+            None,
+        )
+        if followed is None:
+            self._prober.finish()
+            raise self._why_no_search(
+                judge(first.name, at_good, self._signature), judge(last.name, at_bad, self._signature)
+            )
+        self._case, self._signature = followed[0], self._signature or followed[1].signature
+        ends = (
+            Probe(first.name, "good", packages=at_good.packages),
+            self._judge(last, dataclasses.replace(at_bad, findings={self._case: differing[self._case]})),
+        )
+        for probe in ends:
+            self._probes.append(probe)
+            self._listener(probe, len(self._line.candidates))
+        return ends
+
+    def _why_no_search(self, good: Probe, bad: Probe) -> Exception:
+        def story(probe: Probe) -> str:
+            return headline(probe.finding) if probe.finding else probe.reason or ""
+
+        for option, probe in (("--good", good), ("--bad", bad)):
+            if probe.verdict == "unknown":
+                return CannotRun(f"{option} {probe.version} gives no verdict, so choose another end: {story(probe)}")
+        if bad.verdict == "good" and good.verdict == "good":
+            hint = "" if self._base else "; to find where the numbers moved, add --numbers"
+            return UsageError(f"both ends are good: {good.version} and {bad.version} agree{hint}")
+        if bad.verdict == "good":
+            return UsageError(
+                f"--good {good.version} is bad and --bad {bad.version} is good; swap them to find the change: {story(good)}"
+            )
+        if good.verdict == "good":
+            return UsageError(f"--bad {bad.version} cannot be compared with the good end: {story(bad)}")
+        return UsageError(f"both ends are bad.\n  {good.version}: {story(good)}\n  {bad.version}: {story(bad)}")
+
+    def _search(self, candidates: list[Candidate], good: Probe, bad: Probe, log: list[Probe]) -> Boundary:
+        probes = {0: good, len(candidates) - 1: bad}
+
+        def test(index: int, in_question: int) -> Verdict:
+            candidate = candidates[index]
+            probe = probes[index] = self._judge(candidate, self._prober.observe(candidate, self._case, self._base))
+            log.append(probe)
+            self._listener(probe, in_question)
+            return probe.verdict
+
+        low, high = find_boundary(len(candidates), test)
+        return Boundary(probes[low], probes[high], [candidate.name for candidate in candidates[low + 1 : high]])
+
+    def _judge(self, candidate: Candidate, seen: Observation) -> Probe:
+        return judge(candidate.name, seen, self._signature)
+
+    def _blame(self, older: Probe, newer: Probe, changes: PackageChanges) -> list[str]:
+        """Upgrades the older day's stack one package at a time, the libraries after what they depend on."""
+        names = sorted((name for name, (_, new) in changes.items() if new), key=lambda name: name in LIBRARIES)
+        pins = [f"{name}=={changes[name][1]}" for name in names]
+        day = next(candidate.day for candidate in self._line.candidates if candidate.name == older.version)
+        labels = [older.version, *(f"{older.version} up to {pin}" for pin in pins[:-1]), newer.version]
+        steps = [pinned(label, pins[:count], day) for count, label in enumerate(labels)]
+        if self._line.is_backwards:
+            boundary = self._search(steps[::-1], newer, older, [])
+        else:
+            boundary = self._search(steps, older, newer, [])
+        low, high = sorted(labels.index(probe.version) for probe in (boundary.good, boundary.bad))
+        return names[low:high]

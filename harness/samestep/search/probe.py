@@ -1,0 +1,53 @@
+"""What searches are made of: candidates, what was seen on each, and the verdict on that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from samestep.records.finding import Finding
+
+Verdict = Literal["good", "bad", "unknown"]
+
+#: Errors that say that the code does not load, which is no verdict on how it trains.
+_DOES_NOT_LOAD = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the subject of a search did on one stack."""
+
+    #: By case id. A command has one entry.
+    findings: dict[str, list[Finding]] = field(default_factory=dict)
+    #: Why some or all of it did not run.
+    obstacle: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Probe:
+    #: A release, a day or a commit.
+    version: str
+    verdict: Verdict
+    #: The finding that makes it bad, or what makes it unknown.
+    finding: Finding | None = None
+    case: str | None = None
+    reason: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+
+
+def judge(version: str, seen: Observation, signature: str | None) -> Probe:
+    """Bad if a finding's signature starts with `signature`. With none to follow, any finding of code that loads is."""
+    found = [(case, finding) for case, findings in seen.findings.items() for finding in findings]
+    for case, finding in found:
+        if finding.signature.startswith(signature) if signature else not _does_not_load(finding):
+            return Probe(version, "bad", finding, case, packages=seen.packages)
+    if found:
+        case, finding = found[0]
+        return Probe(version, "unknown", finding, case, "it fails in another way", seen.packages)
+    return Probe(version, "unknown" if seen.obstacle else "good", reason=seen.obstacle, packages=seen.packages)
+
+
+def _does_not_load(finding: Finding) -> bool:
+    # transformers and TRL wrap the errors of their lazy imports.
+    return finding.check == "crash" and (finding.kind.startswith(_DOES_NOT_LOAD) or "Failed to import" in finding.kind)

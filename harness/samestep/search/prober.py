@@ -1,0 +1,71 @@
+"""Running a search's subject on candidates, and remembering the outcomes until the search has finished."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from samestep.cache import cache_folder
+from samestep.errors import UsageError
+from samestep.records import codec
+from samestep.search.candidates import Candidate, Line
+from samestep.search.probe import Observation, Probe
+from samestep.search.subjects import Subject
+from samestep.stacks.provider import StackChoice
+from samestep.stacks.requirements import overlay
+
+#: Told of each probe, and of how many candidates were in question before it.
+Listener = Callable[[Probe, int], None]
+
+
+@dataclass
+class _Progress:
+    observations: dict[str, Observation] = field(default_factory=dict)
+
+
+class Prober:
+    def __init__(
+        self, subject: Subject, line: Line, choice: StackChoice, notify: Callable[[str], None], *, resume: bool
+    ) -> None:
+        if choice.python:
+            raise UsageError("a search builds a stack for each probe, so it cannot take --python")
+        if choice.as_of and line.unit == "day":
+            raise UsageError("a search over dates moves the date itself, so it cannot take --as-of")
+        self._subject = subject
+        self._choice = choice
+        self._notify = notify
+        self.line = line
+        identity = (subject.identity(), choice, line.package, [candidate.name for candidate in line.candidates])
+        self._file = cache_folder("searches") / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
+        self._progress = _Progress()
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):  # none, or damaged
+            self._progress = codec.read(_Progress, self._file) if resume else self._progress
+        if self._progress.observations:
+            notify(f"resuming after {len(self._progress.observations)} probes; --no-cache starts afresh")
+
+    def observe(self, candidate: Candidate, only: str | None = None, base: Candidate | None = None) -> Observation:
+        key = repr((candidate.name, only, base and base.name))
+        if key in self._progress.observations:
+            return self._progress.observations[key]
+        self._notify(f"probing {candidate.name}")
+        seen = self._subject.observe(self._stack(candidate), only, base and self._stack(base))
+        if not seen.obstacle:  # a failed download deserves another try
+            self._progress.observations[key] = seen
+            codec.write(self._file, self._progress)
+        return seen
+
+    def finish(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+    def _stack(self, candidate: Candidate) -> StackChoice:
+        users_date = None if self.line.unit == "day" else self._choice.as_of or self._subject.own_date
+        return dataclasses.replace(
+            self._choice,
+            packages=overlay(self._choice.packages, candidate.requirements()),
+            as_of=users_date or candidate.day,
+            # The stack that stands in for a missing trainer has another TRL than the one being probed.
+            may_fall_back=self.line.package not in (None, "trl"),
+        )
