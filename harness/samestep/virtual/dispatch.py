@@ -20,15 +20,11 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _Tensor = torch.Tensor
-_Key = torch._C.DispatchKey
-_COMPOSITE_KEYS = (
-    _Key.CompositeImplicitAutograd,
-    _Key.CompositeExplicitAutograd,
-    _Key.CompositeExplicitAutogradNonFunctional,
-)
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _NO_KWARGS: Kwargs = {}
+# Declared as views, but of storages that the label on a sparse tensor's values does not cover.
+_SPARSE_PARTS = ("indices", "crow_indices", "col_indices", "ccol_indices", "row_indices")
 
 # Keyed by id because an overload's hash is computed in Python. Each value keeps its overload alive.
 _operators: dict[int, Operator] = {}
@@ -39,6 +35,8 @@ def _describe(overload: Any) -> Operator:
     kernels.fill_gap(operator)
     if operator.family in ("lift_fresh", "set"):
         operator.is_inert = operator.is_plain = False
+    elif operator.family in _SPARSE_PARTS or operator.family == "zero":
+        operator.is_inert, operator.allocates = False, operator.family != "zero"
     return operator
 
 
@@ -85,6 +83,8 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         operands, unplaced = _operands(operator, args, kwargs)
         if operator.namespace == "c10d":
             return operator.call(*args, **kwargs)  # `nccl` has its own rules
+        if operator.namespace == "_c10d_functional" and operator.composite_key is not None and operator.allocates:
+            return self._decompose(operator, args, kwargs, operands)  # so that its copy of the input has a device
         if operator.family == "set":
             return _set(operator, args, kwargs, operands)
         present = {operand.device for operand in operands}
@@ -93,9 +93,8 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             device = META if len(present) == 1 else None
         elif len(present) > 1:
             rule = rules.rule_for(operator)
-            composite = next((key for key in _COMPOSITE_KEYS if operator.has_kernel(key)), None)
-            if rule is None and composite is not None and operator.namespace == "aten":
-                return self._decompose(operator, composite, args, kwargs, operands)
+            if rule is None and operator.composite_key is not None and operator.namespace == "aten":
+                return self._decompose(operator, args, kwargs, operands)
             device = self._apply(rule or rules.scalars_pass, operator, operands)
         label = Label(device, caller())
         if operator.takes_device and (asked := argument(operator, args, kwargs, "device")) is not None:
@@ -122,6 +121,9 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             labels.attach(result, label)
         elif operator.allocates:
             _label_new(result, label)
+        for operand in operands:
+            if operand.parameter.written and operand.tensor.layout is not torch.strided:
+                _label_new(operand.tensor, label)  # a sparse tensor changes in place by taking new storages
         return result
 
     def _apply(self, rule: rules.Rule, operator: Operator, operands: Sequence[Operand]) -> Device:
@@ -136,12 +138,12 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         gradients.route_back(operands, device)
         return device
 
-    def _decompose(self, operator: Operator, key: Any, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> Any:
+    def _decompose(self, operator: Operator, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> Any:
         """Run a composite operator with its parts in view, since on CUDA it is they that check devices."""
         outer, self._decomposing = self._decomposing, True
         torch._C._push_on_torch_dispatch_stack(self)
         try:
-            result = operator.overload._op_dk(key, *args, **kwargs)
+            result = operator.overload._op_dk(operator.composite_key, *args, **kwargs)
             failure = None
         except Broken as broken:
             if outer:
@@ -156,7 +158,10 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
                 _report(operator, failure)
             result = operator.call(*args, **kwargs)
         device = rules.leading_device(operands)
-        _label_new(result, Label(device, caller()))
+        for made in tensors_in(result):
+            known = labels.known_label(made)
+            if known is None or known.device is None:
+                labels.place(made, device)
         gradients.route_back(operands, next(map(labels.device_of, tensors_in(result)), device))
         return result
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from samestep.virtual import labels
+from samestep.virtual import labels, sync_batch_norm
+from samestep.virtual.declarations import declaration
 from samestep.virtual.labels import Tensor, TensorBase
-from samestep.virtual.operators import Operator
+from samestep.virtual.operators import Operator, tensors_in
+from samestep.virtual.refusals import refuse
 
 Kernel = Callable[..., Any]
 
@@ -59,14 +61,32 @@ _GAPS: dict[tuple[str, str], Kernel] = {
 }
 
 
+def _is_for_cuda_only(operator: Operator) -> bool:
+    runs_on_cpu = operator.has_kernel(torch._C.DispatchKey.CPU) or operator.composite_key is not None
+    return not runs_on_cpu and declaration(operator.name, operator.variant).has_cuda_kernel
+
+
 def fill_gap(operator: Operator) -> None:
-    gap = _GAPS.get((operator.name, operator.variant)) if operator.namespace == "aten" else None
-    if gap is None:
+    if operator.namespace != "aten":
         return
-    cpu_kernel = operator.call
+    gap, cpu_kernel = _GAPS.get((operator.name, operator.variant)), operator.call
+    if gap is not None:
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        on_gpu = labels.device_of(args[0]).type == "cuda"
-        return gap(operator, cpu_kernel, *args, **kwargs) if on_gpu else cpu_kernel(*args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            on_gpu = labels.device_of(args[0]).type == "cuda"
+            return gap(operator, cpu_kernel, *args, **kwargs) if on_gpu else cpu_kernel(*args, **kwargs)
 
-    operator.call = call
+        operator.call = call
+    elif _is_for_cuda_only(operator):
+        refused = refuse(f"The operator {operator.name}, which has only a CUDA kernel,", "Choose another.")
+        stand_in = refused if operator.variant else sync_batch_norm.KERNELS.get(operator.name, refused)
+
+        def call_or_stand_in(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return cpu_kernel(*args, **kwargs)  # other layouts, and meta, may have kernels of their own
+            except NotImplementedError:
+                if not any(labels.device_of(tensor).type == "cuda" for tensor in tensors_in(args)):
+                    raise
+            return stand_in(*args, **kwargs)
+
+        operator.call = call_or_stand_in

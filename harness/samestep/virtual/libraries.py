@@ -71,6 +71,7 @@ def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
         yield
     if not (Path(package.__path__[0]) / "backends/cpu").is_dir():
         package.functional.lib = _NoKernels()
+    package.functional.get_paged = refuse("A paged optimizer", "Use its plain twin: adamw_8bit for paged_adamw_8bit.")
 
 
 @functools.cache

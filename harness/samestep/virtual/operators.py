@@ -10,7 +10,9 @@ import torch
 
 from samestep.virtual.labels import Tensor
 
-_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
+_Key = torch._C.DispatchKey
+_IMPLICIT = _Key.CompositeImplicitAutograd
+_COMPOSITE_KEYS = (_IMPLICIT, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,10 @@ class Operator:
             argument.name == "device" and "Device" in str(argument.type) for argument in schema.arguments
         )
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags or "generator" in self.positions
+        #: Where its kernel is registered, if it has one that only calls other operators.
+        self.composite_key = next((key for key in _COMPOSITE_KEYS if self.has_kernel(key)), None)
         # `reshape` and `to` are declared as views but may copy. They get this far only in inference mode.
-        aliases = all(result.alias_info for result in schema.returns) and not self.has_kernel(_IMPLICIT)
+        aliases = all(result.alias_info for result in schema.returns) and self.composite_key != _IMPLICIT
         self.allocates = not aliases and any("Tensor" in str(result.type) for result in schema.returns)
         #: Views and in-place operators on one tensor can neither break a rule nor make a storage.
         self.is_inert = not (self.allocates or self.is_random or self.takes_device) and (
