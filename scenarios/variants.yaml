@@ -28,3 +28,8 @@ include:
   - {trainer: ppo, parallelism: ddp, adapter: lora, ref_model: implicit}
   - {trainer: ppo, parallelism: zero2, grad_accum: 2, precision: bf16}
   - {trainer: ppo, parallelism: zero3, grad_accum: 2, precision: fp16}
+expect:
+  - when: {trainer: ppo, parallelism: ddp, adapter: lora, ref_model: implicit}
+    check: crash
+    match: has no attribute 'policy'
+    reason: to switch the adapter off, PPO reads an attribute that DDP's wrapper does not pass on

@@ -12,26 +12,37 @@ from samestep.records.finding import Finding
 from samestep.records.trace import Placement
 from samestep.scenario.vocabulary import Mode
 
+#: Causes before their effects: a misplaced model draws its batch and its loss after it.
+_KINDS = ("parameter", "buffer", "gradient", "state", "batch", "loss")
+
 
 def check(evidence: Evidence) -> Iterator[Finding]:
+    """One finding for each model, at the first rank and step where some of it is misplaced."""
     reported = set()
     for trace in evidence.run.traces:
         for number, step in enumerate(trace.steps, start=1):
-            for found in step.placements:
-                is_at_home = found.device in trace.home_devices
-                if is_at_home or _is_offloaded(found, evidence.mode) or (found.role, found.kind) in reported:
-                    continue
-                reported.add((found.role, found.kind))
-                owner = "the optimizer" if found.role == "optimizer" else f"the {found.role} model"
-                others = f" and {found.count - 1} more" if found.count > 1 else ""
-                yield Finding(
-                    "placement",
-                    f"{owner} has its {found.kind} {found.example}{others} on {found.device}, "
-                    f"not on {' or '.join(trace.home_devices)}",
-                    kind=f"{found.role} {found.kind}",
-                    rank=trace.rank,
-                    step=number,
-                )
+            misplaced: dict[str, list[Placement]] = {}
+            for found in sorted(step.placements, key=lambda found: _KINDS.index(found.kind)):
+                if found.device not in trace.home_devices and not _is_offloaded(found, evidence.mode):
+                    misplaced.setdefault(found.role, []).append(found)
+            for role, (first, *others) in misplaced.items():
+                if role not in reported:
+                    reported.add(role)
+                    owner = "the optimizer" if role == "optimizer" else f"the {role} model"
+                    yield Finding(
+                        "placement",
+                        f"{owner} has its {_describe(first)}, not on {' or '.join(trace.home_devices)}",
+                        kind=f"{role} {first.kind}",
+                        rank=trace.rank,
+                        step=number,
+                        details=tuple(("also", _describe(other)) for other in others),
+                    )
+
+
+def _describe(found: Placement) -> str:
+    name = "" if found.example == found.kind else f" {found.example}"
+    others = f" and {found.count - 1} more" if found.count > 1 else ""
+    return f"{found.kind}{name}{others} on {found.device}"
 
 
 def _is_offloaded(found: Placement, mode: Mode) -> bool:

@@ -24,8 +24,8 @@ class _ProbeCommand(SubjectCommand):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            error.exit_code = _ABORT_STATUS
-            raise
+            error.show()
+            sys.exit(_ABORT_STATUS)
 
 
 @click.command("probe", cls=_ProbeCommand)

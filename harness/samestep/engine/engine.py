@@ -93,21 +93,20 @@ class Engine:
 
     def venue(self, settings: Settings, choice: StackChoice) -> Venue:
         wanted, available = self.options.devices, 0 if self.options.devices == "virtual" else len(real_gpus())
-        if wanted == "cuda" and available < settings.gpus:
-            raise CannotRun(
-                f"--devices cuda: the case needs {settings.gpus} GPU(s), and this machine offers {available}"
-            )
+        gpus = settings.first_gpu + settings.gpus
+        if wanted == "cuda" and available < gpus:
+            raise CannotRun(f"--devices cuda: the case needs {gpus} GPU(s), and this machine offers {available}")
         stack, note = self.stacks.for_trainer(
             settings.trainer,
             choice.over(settings.stack.packages, settings.stack.as_of),
             optional_libraries(settings, self.options.launcher),
-            cuda=available >= settings.gpus,
+            cuda=available >= gpus,
         )
         if missing := [n for n in required_libraries(settings, self.options.launcher) if n not in stack.packages]:
             raise CannotRun(f"{stack.description} lacks {', '.join(missing)}")
         if wanted == "cuda" and not stack.has_cuda_torch:
             raise CannotRun(f"--devices cuda: the torch of {stack.description} was built without CUDA")
-        devices = "cuda" if available >= settings.gpus and stack.has_cuda_torch else "virtual"
+        devices = "cuda" if available >= gpus and stack.has_cuda_torch else "virtual"
         return Venue(stack, devices, [note] if note else [])
 
     def execute(self, stack: Stack, job: Job, timeout: float) -> FinishedRun:

@@ -18,7 +18,7 @@ def reference_job(job: Job, reference: Reference) -> Job:
     if reference == "same_ranks" and job.ranks > 1:
         return replace(job, parallelism="ddp")
     grad_accum = 1 if reference == "full_batch" else job.grad_accum * job.ranks
-    return replace(job, parallelism="single", gpus=1, ranks=1, grad_accum=grad_accum)
+    return replace(job, parallelism="single", gpus=1, first_gpu=0, ranks=1, grad_accum=grad_accum)
 
 
 def optional_libraries(settings: Settings, launcher: str) -> list[str]:

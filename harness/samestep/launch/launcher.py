@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from samestep.launch.gpus import real_gpus
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.stack import Stack
 
@@ -32,7 +33,9 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-def run_environment(folder: RunFolder) -> dict[str, str]:
-    """Keeps a run's temporary files in its scratch folder, which is removed however the run ends."""
-    scratch = str(folder.scratch)
-    return {"TMPDIR": scratch} if len(scratch) <= _LONGEST_TEMPORARY_FOLDER else {}
+def run_environment(job: Job, folder: RunFolder) -> dict[str, str]:
+    names = real_gpus() if job.devices == "cuda" else [str(index) for index in range(job.machine_gpus)]
+    environment = {"CUDA_VISIBLE_DEVICES": ",".join(names[position] for position in job.visible_gpus)}
+    if len(str(folder.scratch)) <= _LONGEST_TEMPORARY_FOLDER:
+        environment["TMPDIR"] = str(folder.scratch)  # which is removed however the run ends
+    return environment

@@ -30,8 +30,8 @@ def _torchrun(job: Job, folder: RunFolder, port: int) -> list[str]:
 
 
 def _deepspeed(job: Job, folder: RunFolder, port: int) -> list[str]:
-    # An empty host file keeps it from reaching for the machines of a cluster's default one.
-    options = [f"--num_gpus={job.ranks}", f"--master_addr={_HOST}", f"--master_port={port}", f"--hostfile={os.devnull}"]
+    # It starts a rank per visible GPU. An empty host file keeps it from the machines of a cluster's default one.
+    options = [f"--master_addr={_HOST}", f"--master_port={port}", f"--hostfile={os.devnull}"]
     return ["deepspeed.launcher.runner", *options, "--no_local_rank", "--module", _RANK, str(folder.path)]
 
 
@@ -73,7 +73,7 @@ class RealLauncher:
                 str(folder.path),
                 *_COMMANDS[self._name](job, folder, _free_port()),
             ]
-        environment = {**worker_environment(stack, job.devices), **run_environment(folder)}
+        environment = {**worker_environment(stack, job.devices), **run_environment(job, folder)}
         return _RealLaunch(self._name, [str(stack.python), "-m", *arguments], environment, folder)
 
     def close(self) -> None:

@@ -40,7 +40,7 @@ class _Server:
         )
 
     def fork(self, job: Job, folder: RunFolder) -> None:
-        ranks = [{**run_environment(folder), **_rank_variables(rank, job.ranks)} for rank in range(job.ranks)]
+        ranks = [{**run_environment(job, folder), **_rank_variables(rank, job.ranks)} for rank in range(job.ranks)]
         request = json.dumps({"folder": str(folder.path), "environments": ranks})
         pipes = self.process.popen
         assert pipes.stdin and pipes.stdout

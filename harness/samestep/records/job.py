@@ -21,8 +21,9 @@ class Job:
     precision: str
     model: str
     ref_model: str
-    #: GPUs that each rank can see.
     gpus: int
+    first_gpu: int
+    choose_gpus_by: str
     ranks: int
     #: Rows per optimizer step, over all ranks and micro-batches.
     batch_size: int
@@ -30,8 +31,23 @@ class Job:
     steps: int
     seed: int
     trainer_args: dict[str, Any]
+    params: dict[str, Any]
     #: `virtual` or `cuda`.
     devices: str
+
+    @property
+    def machine_gpus(self) -> int:
+        return self.first_gpu + self.gpus
+
+    @property
+    def visible_gpus(self) -> range:
+        """Positions among the machine's GPUs."""
+        return range(0 if self.choose_gpus_by == "index" else self.first_gpu, self.machine_gpus)
+
+    @property
+    def used_indices(self) -> list[int]:
+        """As torch counts them, among the visible GPUs."""
+        return list(range(len(self.visible_gpus)))[-self.gpus :]
 
     @property
     def micro_batch_size(self) -> int:

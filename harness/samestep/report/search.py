@@ -21,7 +21,7 @@ def short(version: str) -> str:
 def probe_story(probe: Probe) -> str:
     """One line on why a probe is not good."""
     reason = " ".join((probe.reason or "").split())[:200]
-    return ": ".join(filter(None, [reason, probe.finding and headline(probe.finding)]))
+    return ": ".join(filter(None, [reason, headline(probe.finding) if probe.finding else None]))
 
 
 def bisection_text(result: Bisection) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -25,6 +25,7 @@ _STYLES: dict[Status, str] = {
     "xfailed": "yellow",
     "skipped": "dim",
 }
+_PADDING = 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -87,8 +88,8 @@ class Terminal:
                 text = Text("\n" + printable(describe_result(result, rerun(result.case))))
                 text.stylize(_STYLES[result.status], 0, len(result.status) + 1)
                 self._console.print(text)
-        if results:
-            self._console.print(self._grid(results), soft_wrap=False)
+        for table in self._grids(results):
+            self._console.print(table, soft_wrap=False)
         for note in dict.fromkeys(note for result in results for note in result.notes):
             self.notify(note)
         for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
@@ -97,13 +98,25 @@ class Terminal:
         where = f" on {devices} devices" if devices else ""
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")
 
-    @staticmethod
-    def _grid(results: Sequence[CaseResult]) -> Table:
+    def _grids(self, results: Sequence[CaseResult]) -> Iterator[Table]:
+        """As many tables as it takes to fit the screen."""
         grid = make_grid(results)
-        table = Table("", *(Column(Text(trainer)) for trainer in grid.trainers), box=box.SIMPLE_HEAD)
-        for mode in grid.modes:
-            table.add_row(mode, *(_counts(grid.cells.get((trainer, mode), [])) for trainer in grid.trainers))
-        return table
+        cells = {key: _counts(cell) for key, cell in grid.cells.items()}
+        groups: list[list[str]] = []
+        room = 0
+        for trainer in grid.trainers:
+            width = max(len(trainer), *(len(text) for key, text in cells.items() if key[0] == trainer)) + _PADDING
+            if width > room:
+                groups.append([])
+                room = self._console.width - max(map(len, grid.modes)) - 2 * _PADDING
+            groups[-1].append(trainer)
+            room -= width
+        for trainers in groups:
+            table = Table("", *(Column(Text(trainer)) for trainer in trainers), box=box.SIMPLE_HEAD)
+            for mode in grid.modes:
+                if any((trainer, mode) in cells for trainer in trainers):
+                    table.add_row(mode, *(cells.get((trainer, mode), "") for trainer in trainers))
+            yield table
 
 
 def _counts(results: Sequence[CaseResult]) -> Text:

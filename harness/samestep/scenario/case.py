@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,10 @@ def case_id(settings: Settings, varying: Collection[str] = ()) -> str:
     return re.sub(r"[^\w.+-]+", "_", "-".join(parts))
 
 
+def _pairs(mapping: Mapping[str, object]) -> str:
+    return "+".join(f"{key}_{value}" for key, value in mapping.items())
+
+
 def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[str]:
     labels = {
         "quantization": settings.quantization,
@@ -48,6 +52,8 @@ def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[st
         "model": settings.model.rpartition("/")[2],
         "ref_model": f"{settings.ref_model}_ref",
         "gpus": f"gpus{settings.gpus}" if settings.parallelism != "single" else "",
+        "first_gpu": f"from{settings.first_gpu}",
+        "choose_gpus_by": f"by_{settings.choose_gpus_by}",
         "grad_accum": f"accum{settings.grad_accum}",
     }
     if varying:
@@ -58,7 +64,8 @@ def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[st
             "seed": f"seed{settings.seed}",
             "timeout": f"timeout{settings.timeout:g}",
             "checks": "+".join(settings.checks) or "unchecked",
-            "trainer_args": "+".join(f"{key}_{value}" for key, value in sorted(settings.trainer_args.items())),
+            "trainer_args": _pairs(settings.trainer_args),
+            "params": _pairs(settings.params),
             "stack": "+".join([*map(requirement_label, stack.packages), *([str(stack.as_of)] if stack.as_of else [])]),
         }
         labels.update((name, label) for name, label in on_request.items() if name in varying)

@@ -173,6 +173,8 @@ class Settings(Section):
     model: Annotated[str, BeforeValidator(_model)] = "llama"
     ref_model: Annotated[str, BeforeValidator(one_of("ref_model", vocabulary.REF_MODELS))] = "auto"
     gpus: Annotated[Count, Field(le=MAX_RANKS)] = 2
+    first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), BeforeValidator(_number)] = 0
+    choose_gpus_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.GPU_CHOICES))] = "visible_devices"
     grad_accum: Count = 1
     batch_size: Annotated[Count, Field(le=1024)] = 16
     steps: Annotated[Count, Field(le=1000)] = 3
@@ -180,6 +182,7 @@ class Settings(Section):
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] = 300
     checks: Annotated[tuple[CheckName, ...], BeforeValidator(as_list)] = vocabulary.DEFAULT_CHECKS
     trainer_args: Annotated[dict[str, JsonValue], BeforeValidator(_trainer_args)] = {}
+    params: Annotated[dict[str, JsonValue], BeforeValidator(_one_value)] = {}
     stack: Annotated[StackSetting, BeforeValidator(_one_value)] = StackSetting()
 
     @property
@@ -201,6 +204,8 @@ class Settings(Section):
     def why_impossible(self) -> str | None:
         if self.gpus < 2 and (self.mode.distributed or self.mode.splits_layers):
             return f"{self.parallelism} needs at least 2 GPUs"
+        if self.first_gpu and self.choose_gpus_by == "index" and self.mode.distributed:
+            return "each rank takes the GPU of its own number, so only visible_devices can choose others"
         if self.batch_size % (self.ranks * self.grad_accum):
             return (
                 f"a batch of {self.batch_size} rows does not divide into {self.ranks} ranks x {self.grad_accum} "

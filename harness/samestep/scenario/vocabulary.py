@@ -9,6 +9,7 @@ TRAINERS: dict[str, tuple[str, ...]] = {
     "sft": ("trainer/sft_trainer.py",),
     "dpo": ("trainer/dpo_trainer.py",),
     "ppo": ("trainer/ppo_trainer.py", "experimental/ppo/ppo_trainer.py"),
+    "reward": ("trainer/reward_trainer.py",),
     "causal_lm": (),
 }
 QUANTIZATIONS = ("none", "int8", "nf4", "fp4")
@@ -16,6 +17,7 @@ ADAPTERS = ("none", "lora")
 PRECISIONS = ("fp32", "bf16", "fp16")
 MODELS = ("llama", "qwen2", "gpt2", "gemma")
 REF_MODELS = ("auto", "separate", "implicit")
+GPU_CHOICES = ("visible_devices", "index")
 DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives")
 CHECKS = DEFAULT_CHECKS
 LAUNCHERS = ("warm", "accelerate", "torchrun", "deepspeed")

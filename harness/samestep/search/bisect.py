@@ -102,9 +102,7 @@ class Bisector:
             hint = "" if self._base else "; to find where the numbers moved, add --numbers"
             return UsageError(f"both ends are good: {good.version} and {bad.version} agree{hint}")
         if bad.verdict == "good":
-            return UsageError(
-                f"--good {good.version} is bad and --bad {bad.version} is good; swap them to find the change: {story(good)}"
-            )
+            return UsageError(f"--good {good.version} is bad and --bad {bad.version} is good; swap them: {story(good)}")
         if good.verdict == "good":
             return UsageError(f"--bad {bad.version} cannot be compared with the good end: {story(bad)}")
         return UsageError(f"both ends are bad.\n  {good.version}: {story(good)}\n  {bad.version}: {story(bad)}")

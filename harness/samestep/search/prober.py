@@ -51,7 +51,7 @@ class Prober:
         if key in self._progress.observations:
             return self._progress.observations[key]
         self._notify(f"probing {candidate.name}")
-        seen = self._subject.observe(self._stack(candidate), only, base and self._stack(base))
+        seen = self._subject.observe(self._stack(candidate), only, self._stack(base) if base else None)
         if not seen.obstacle:  # a failed download deserves another try
             self._progress.observations[key] = seen
             codec.write(self._file, self._progress)

@@ -32,6 +32,7 @@ MANIFEST = "samestep-stack.json"
 
 #: A torch that is newer than the stack's date needs newer releases of these.
 _TORCH_NEEDS = ("torch", "typing-extensions", "sympy", "setuptools", "triton")
+_PKG_RESOURCES_REMOVED = datetime.date(2026, 2, 8)
 
 
 class BuildFailed(CannotRun):
@@ -106,6 +107,8 @@ def _install(
     if "torch" not in recipe.names:
         # `===` refuses a local build such as +cpu, which `==` would prefer.
         arguments.append(f"torch{'===' if recipe.cuda else '=='}{DEFAULT_TORCH}")
+    if day and day < _PKG_RESOURCES_REMOVED and "setuptools" not in recipe.names:
+        arguments.append("setuptools<81")  # libraries of that time take its pkg_resources for granted
     if day:
         arguments.append(f"--exclude-newer={day}T23:59:59Z")
         arguments += [f"--exclude-newer-package={name}=false" for name in sorted(undated)]

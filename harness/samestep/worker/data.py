@@ -45,6 +45,7 @@ _ROW_MAKERS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
     "tokens": lambda chance: {"input_ids": _ids(chance, 20)},
     # Ends with the end token, which only some releases of TRL would add.
     "text": lambda chance: {"text": f"{_words(chance, 20)} {VOCABULARY[EOS]}"},
+    "pairs": lambda chance: {column: _words(chance, 20) for column in ("chosen", "rejected")},
     "preference": lambda chance: {column: _words(chance, 10) for column in ("prompt", "chosen", "rejected")},
 }
 

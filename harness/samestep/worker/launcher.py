@@ -12,6 +12,6 @@ from samestep.worker import devices
 
 if __name__ == "__main__":
     job = codec.read(Job, RunFolder(Path(sys.argv[1])).job)
-    devices.prepare(job.devices, job.gpus)
+    devices.prepare(job.devices, job.machine_gpus)
     sys.argv = sys.argv[2:]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

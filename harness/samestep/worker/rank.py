@@ -28,12 +28,12 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
     _take_over_output(folder, rank)
     os.chdir(folder.scratch)
     opened = sources.watch_opened_files()
-    homes = range(job.gpus) if job.ranks == 1 else [int(os.environ["LOCAL_RANK"])]
+    homes = job.used_indices if job.ranks == 1 else [int(os.environ["LOCAL_RANK"])]
     trace = Trace(rank, [f"cuda:{index}" for index in homes])
     models: dict[str, object] = {}
     try:
         if not forked:
-            devices.prepare(job.devices, job.gpus)
+            devices.prepare(job.devices, job.machine_gpus)
         _train(folder, job, trace, models, configured)
         trace.finished = True
     except Unsupported as reason:

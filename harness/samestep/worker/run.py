@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import typing
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ import transformers
 
 from samestep.records.job import UNREACHED_NORM, Job, RunFolder
 from samestep.records.trace import Reference, Trace
-from samestep.worker import data, loading
+from samestep.worker import data, loading, sampling
 from samestep.worker.checkpoints import Checkpoints
-from samestep.worker.compat import transformers_api
+from samestep.worker.compat import peft_api, transformers_api
 from samestep.worker.probes.probe import Probe
 from samestep.worker.refusals import Misconfigured
 
@@ -30,6 +31,7 @@ class Run:
         self._checkpoints = Checkpoints(job, folder.scratch / f"rank-{trace.rank}")
         self._trace = trace
         self._models = models
+        self._provided: dict[str, Any] = {}
         transformers.set_seed(job.seed)
 
     def equals(self, reference: Reference) -> None:
@@ -54,13 +56,34 @@ class Run:
         self.tokenizer.save_pretrained(folder)
         return folder
 
-    def load_model(self, role: str = "policy") -> Any:
-        """Call it after `arguments`, which is what sets up the process group and the current device."""
-        quantized = self.job.quantization != "none" and role in ("policy", "reference")
-        model = loading.load_model(self._checkpoints, role, self.job, quantized=quantized)
+    def load_options(self, role: str = "policy", quantization: str | None = None) -> dict[str, Any]:
+        """The arguments of `from_pretrained` for this run: type, quantization and device map."""
+        by_default = self.job.quantization if role in ("policy", "reference") else "none"
+        return loading.load_options(self.job, self._checkpoints.skeleton(role), quantization or by_default)
+
+    def load_model(self, role: str = "policy", *, scorer: bool = False, **options: Any) -> Any:
+        """Call it after `arguments`, which sets up the process group and the current device.
+
+        With `scorer`, the role is filled by the reward model's checkpoint.
+        """
+        model = self._provided.pop(role, None)
+        if model is None:
+            source = "reward" if scorer else role
+            options = self.load_options(source, self.job.quantization if scorer else None) | options
+            model = self._checkpoints.model_class(source).from_pretrained(
+                str(self._checkpoints.folder(source)), **options
+            )
         self._models[role] = model
         transformers.set_seed(self.job.seed)  # adapters are drawn next, and loading draws more in some modes
         return model
+
+    def provide(self, **models: Any) -> None:
+        """Models, by role, for the next `build` to take instead of loading its own."""
+        self._provided.update(models)
+
+    def use_keyed_sampling(self) -> None:
+        """Make `generate` draw the same tokens for a row, whichever rank has it."""
+        sampling.use_keyed_sampling(self.job, self.rank, lambda: self.probe.step)
 
     def reference_model(self, *, also_with_adapter: bool = False) -> Any | None:
         """None where the trainer is left to make its own, or to switch the adapter off."""
@@ -69,11 +92,15 @@ class Run:
         return self.load_model("reference") if separate else None
 
     def peft_config(self, task_type: str = "CAUSAL_LM") -> Any | None:
-        if self.job.adapter == "none":
+        """None without an adapter, and for a policy that was provided with one."""
+        layers = self._models["policy"].modules() if "policy" in self._models else ()
+        if self.job.adapter == "none" or any(hasattr(layer, "peft_config") for layer in layers):
             return None
-        import peft
+        return peft_api.lora_config(self._checkpoints.skeleton("policy"), task_type)
 
-        return peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", task_type=task_type)
+    def with_adapter(self, model: Any) -> Any:
+        config = self.peft_config()
+        return model if config is None else importlib.import_module("peft").get_peft_model(model, config)
 
     def arguments(self, config_class: Any, **defaults: Any) -> Any:
         """A `TrainingArguments` subclass filled in for this run, then with `defaults`, then with `trainer_args`."""

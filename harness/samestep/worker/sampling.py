@@ -6,18 +6,18 @@ Stock sampling draws from each device's generator, so runs that should be equal 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 import torch
 
+from samestep.records.job import Job
 from samestep.worker import data
-from samestep.worker.run import Run
 
 
-def use_keyed_sampling(run: Run) -> None:
+def use_keyed_sampling(job: Job, rank: int, current_step: Callable[[], int]) -> None:
     """Key each draw on the step, the position and the row's place in the global batch."""
-    job = run.job
     # Rounding noise would flip a token now and then, and every number after it. There, only the key decides.
     follows_model = job.precision == "fp32" and job.quantization != "int8"
     positions: Counter[int] = Counter()
@@ -26,12 +26,12 @@ def use_keyed_sampling(run: Run) -> None:
     def multinomial(probabilities: Any, num_samples: int, *args: Any, **kwargs: Any) -> Any:
         if num_samples != 1 or probabilities.dim() != 2:
             return stock(probabilities, num_samples, *args, **kwargs)
-        step, (rows, vocabulary) = run.probe.step, probabilities.shape
+        step, (rows, vocabulary) = current_step(), probabilities.shape
         positions[step] += 1
         noise = numpy.random.RandomState([job.seed, step, positions[step]]).gumbel(size=(job.ranks, rows, vocabulary))
         noise[..., data.PAD] = -numpy.inf  # trainers take a pad token for the end of the row
         weights = probabilities.float() if follows_model else (probabilities > 0).float()
-        scores = weights.log() + torch.from_numpy(noise[run.rank]).to(weights)
+        scores = weights.log() + torch.from_numpy(noise[rank]).to(weights)
         return scores.argmax(dim=-1, keepdim=True)
 
     torch.multinomial = multinomial

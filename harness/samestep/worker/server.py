@@ -75,7 +75,7 @@ def _become_rank(folder: RunFolder, job: Job, environment: dict[str, str]) -> No
         os.environ.update(environment)
         tempfile.tempdir = None
         if job.devices == "virtual":
-            virtual.set_device_count(job.gpus)
+            virtual.set_device_count(job.machine_gpus)
         rank.run(folder, job, configured=False, forked=True)
     except BaseException:
         traceback.print_exc()

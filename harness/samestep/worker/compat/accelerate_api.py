@@ -33,6 +33,10 @@ def launch_environment(config_file: Path) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name not in os.environ}
 
 
+def loss_scale(accelerator: Any) -> float:
+    return float(accelerator.scaler.get_scale()) if accelerator.scaler else 1.0
+
+
 def start_loss_scale_low(accelerator: Any) -> None:
     if getattr(accelerator, "scaler", None) is not None:
         accelerator.scaler._init_scale = LOSS_SCALE

@@ -23,9 +23,7 @@ def find_class(name: str, area: str) -> Any | None:
 
 def trainer_classes(prefix: str) -> tuple[Any, Any]:
     """The trainer and its config class."""
-    trainer, config = (
-        find_class(prefix + suffix, prefix.lower().removesuffix("v2")) for suffix in ("Trainer", "Config")
-    )
+    trainer, config = (find_class(prefix + suffix, prefix.lower()) for suffix in ("Trainer", "Config"))
     if trainer is None or config is None:
         raise Unsupported(f"this release of TRL has no {prefix}{'Config' if trainer else 'Trainer'}")
     return trainer, config

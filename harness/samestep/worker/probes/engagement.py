@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.records.trace import Engagement
+from samestep.worker.compat import peft_api
 from samestep.worker.probes.wrappers import Wrapper, local_part, world_size
 
 
@@ -19,7 +20,7 @@ class EngagementProbe:
         self._wrapper = wrapper
         self._policy = policy
         self._dtypes: set[str] = set()
-        layers = [m for m in policy.modules() if isinstance(m, torch.nn.Linear) or type(m).__name__ == "Conv1D"]
+        layers = filter(peft_api.is_linear, policy.modules())
         self._hooks = [layer.register_forward_hook(self._note_output) for layer in layers]
 
     def result(self, trainable_elements: int, stepped_elements: int) -> Engagement:

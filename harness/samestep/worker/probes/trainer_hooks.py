@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from samestep.worker.compat import accelerate_api
 from samestep.worker.probes.probe import Probe
 
 #: The attributes in which trainers keep each model, best first.
@@ -50,7 +51,7 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         share = loss / accelerator.gradient_accumulation_steps
         if not self._in_training_step:  # a trainer with a loop of its own
             self._probe.add_loss(share)
-        self._probe.add_local_gradient(share, accelerator.scaler.get_scale() if accelerator.scaler else 1.0)
+        self._probe.add_local_gradient(share, accelerate_api.loss_scale(accelerator))
         return self._backward(loss, **kwargs)
 
     def _observe_clip(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One driver per trainer. A driver takes a `Run` and returns a Trainer, or trains by itself and returns None."""
+"""One driver per trainer. A driver takes a `Run` and returns a Trainer, or reports to the probe by itself."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from samestep.worker.compat import accelerate_api
 from samestep.worker.probes.trainer_hooks import TrainerHooks
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.run import Run
-from samestep.worker.trainers import causal_lm, custom, dpo, ppo, sft
+from samestep.worker.trainers import causal_lm, custom, dpo, ppo, reward, sft
 
 Driver = Callable[[Run], Any]
 
@@ -17,6 +17,7 @@ _DRIVERS: dict[str, Driver] = {
     "causal_lm": causal_lm.build,
     "dpo": dpo.build,
     "ppo": ppo.build,
+    "reward": reward.build,
     "sft": sft.build,
 }
 
@@ -30,12 +31,11 @@ def built_in(name: str) -> Driver:
 def train(run: Run) -> None:
     name = run.job.trainer
     trainer = (custom.load_driver(name) if ":" in name else built_in(name))(run)
-    if trainer is not None:
-        if not hasattr(trainer, "add_callback"):
-            raise Misconfigured(f"{name} returned a {type(trainer).__name__}; return a transformers Trainer, or None")
+    if hasattr(trainer, "add_callback"):
         accelerate_api.start_loss_scale_low(trainer.accelerator)
         trainer.add_callback(TrainerHooks(trainer, run.probe))
+    if hasattr(trainer, "train"):
         trainer.train()
-    elif not run.probe.started:
+    if not run.probe.started:
         raise Misconfigured(f"{name} neither returned a Trainer nor called run.probe.begin")
     run.probe.finish()

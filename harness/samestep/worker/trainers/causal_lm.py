@@ -12,13 +12,8 @@ from samestep.worker.run import Run
 
 def build(run: Run) -> Any:
     arguments = run.arguments(transformers.TrainingArguments)
-    model = run.load_model()
-    if adapter := run.peft_config():
-        import peft
-
-        model = peft.get_peft_model(model, adapter)
     parts = {
-        "model": model,
+        "model": run.with_adapter(run.load_model()),
         "args": arguments,
         "train_dataset": run.dataset("tokens"),
         "data_collator": transformers.DataCollatorForLanguageModeling(run.tokenizer, mlm=False),

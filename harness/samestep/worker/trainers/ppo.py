@@ -1,4 +1,4 @@
-"""TRL's proximal policy optimization, in its Trainer form."""
+"""TRL's proximal policy optimization."""
 
 from __future__ import annotations
 
@@ -6,15 +6,22 @@ from typing import Any
 
 from samestep.worker.compat import construct, trl_api
 from samestep.worker.run import Run
-from samestep.worker.sampling import use_keyed_sampling
 
 RESPONSE_LENGTH = 4
+#: Whitened advantages give far larger gradients than the offline losses do.
+LEARNING_RATE = 0.01
 
 
 def build(run: Run) -> Any:
-    trainer_class, config_class = trl_api.trainer_classes(
-        "PPOv2" if trl_api.find_class("PPOv2Config", "ppo") else "PPO"
-    )
+    trainer_class, config_class = trl_api.trainer_classes("PPO")
+    run.tokenizer.padding_side = "left"
+    run.use_keyed_sampling()
+    # Advantages are whitened over a rank's own rows, so no single process computes the same.
+    run.equals("same_ranks")
+    if hasattr(trainer_class, "step"):
+        from samestep.worker.trainers.legacy_ppo import LegacyPPO  # imports TRL, which other drivers may do without
+
+        return LegacyPPO(run, LEARNING_RATE, RESPONSE_LENGTH)
     arguments = run.arguments(
         config_class,
         total_episodes=run.job.batch_size * run.job.steps,
@@ -22,14 +29,13 @@ def build(run: Run) -> Any:
         response_length=RESPONSE_LENGTH,
         num_ppo_epochs=1,
         num_sample_generations=0,
-        # Whitened advantages give far larger gradients than the offline losses do.
-        learning_rate=0.01,
+        learning_rate=LEARNING_RATE,
     )
-    run.tokenizer.padding_side = "left"
     prompts = run.dataset("tokens")
     parts = {
         "args": arguments,
-        "model": run.load_model(),
+        "model": run.with_adapter(run.load_model()),
+        # Without one, PPO switches the adapter off through an attribute that DDP's wrapper does not pass on.
         "ref_model": run.reference_model(also_with_adapter=True),
         "reward_model": run.load_model("reward"),
         "value_model": run.load_model("value"),
@@ -37,11 +43,4 @@ def build(run: Run) -> Any:
         "eval_dataset": prompts,
         "processing_class": run.tokenizer,
     }
-    if adapter := run.peft_config():
-        import peft
-
-        parts["model"] = peft.get_peft_model(parts["model"], adapter)
-    use_keyed_sampling(run)
-    # Advantages are whitened within each rank, so no single process computes the same.
-    run.equals("same_ranks")
     return construct(run.with_momentum(trainer_class), parts, trl_api.PPO_RENAMES)

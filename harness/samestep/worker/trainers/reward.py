@@ -1,0 +1,20 @@
+"""TRL's reward modelling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from samestep.worker.compat import construct, transformers_api, trl_api
+from samestep.worker.run import Run
+
+
+def build(run: Run) -> Any:
+    trainer_class, config_class = trl_api.trainer_classes("Reward")
+    parts = {
+        "args": run.arguments(config_class, remove_unused_columns=False),
+        "model": run.load_model(scorer=True),
+        "train_dataset": run.dataset("pairs"),
+        "processing_class": run.tokenizer,
+        "peft_config": run.peft_config("SEQ_CLS"),
+    }
+    return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)
