@@ -1,0 +1,147 @@
+"""Choosing, building and pruning stacks."""
+
+import datetime
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from samestep.errors import CannotRun, UsageError
+from samestep.stacks.build import MANIFEST
+from samestep.stacks.index import pip_sources
+from samestep.stacks.provider import StackChoice, StackProvider
+from samestep.stacks.requirements import normalize_requirement, overlay, package_name
+
+BUILD = "from samestep.stacks.provider import *; StackProvider(print).get(StackChoice(('trl==0.1',)))"
+
+
+def build(*packages, as_of=None, needs=()):
+    return StackProvider().get(StackChoice(packages, as_of and datetime.date.fromisoformat(as_of)), needs)
+
+
+@pytest.fixture
+def history(index):
+    index.publish("trl", "0.2", "2026-03-10")
+    index.publish("peft", "0.2", "2026-03-10")
+    index.publish("peft", "0.3", "2026-03-11")
+    index.publish("deepspeed", "0.1", "2026-03-01")
+    return index
+
+
+def test_unpinned_packages_follow_the_newest_pin_but_torch_does_not(history):
+    versions = build("trl==0.2", "accelerate==0.1").versions
+    assert (versions["peft"], versions["torch"]) == ("0.2", "2.13.0")
+    assert "deepspeed" not in versions
+    assert "deepspeed" in build("trl==0.2", needs=["deepspeed"]).versions
+
+
+def test_a_given_date_binds_all_but_the_pins(history):
+    versions = build("trl==0.2", as_of="2026-03-05").versions
+    assert (versions["trl"], versions["peft"]) == ("0.2", "0.1")
+
+
+def test_a_bare_torch_is_the_torch_of_the_date(history):
+    history.publish("torch", "2.10.0", "2026-02-01")
+    assert build("trl==0.2", "torch").versions["torch"] == "2.10.0"
+
+
+def test_a_built_stack_needs_no_index(history):
+    first = build("trl==0.2")
+    history.pages.clear()
+    assert build("trl==0.2").python == first.python
+
+
+@pytest.mark.parametrize(
+    ("requirement", "words"),
+    [("nosuch==1.0", "no package named 'nosuch'"), ("peft==0.2.5", "the nearest are 0.1, 0.2, 0.3")],
+)
+def test_what_the_index_lacks_is_a_wrong_call(history, requirement, words):
+    with pytest.raises(UsageError, match=words):
+        build(requirement)
+
+
+def test_an_unreachable_index_is_named_without_its_password(index, monkeypatch):
+    index.shutdown()
+    index.server_close()
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://me:secret@127.0.0.1:{index.server_port}/simple/")
+    with pytest.raises(CannotRun, match=r"cannot reach the package index http://127\.0\.0\.1"):
+        build("trl==0.1")
+
+
+def test_a_failed_build_says_why_and_leaves_nothing(index, tmp_path):
+    index.publish("trl", "0.3", "2026-03-10", requires=["peft>=9"])
+    with pytest.raises(CannotRun, match="peft>=9"):
+        build("trl==0.3")
+    assert not [entry for entry in (tmp_path / "cache/stacks").iterdir() if entry.is_dir()]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_build_leaves_no_half_stack(index, tmp_path, stop):
+    index.serving.clear()
+    process = subprocess.Popen([sys.executable, "-c", BUILD], start_new_session=True, stderr=subprocess.DEVNULL)
+    assert index.asked_for_wheel.wait(60)
+    os.killpg(process.pid, stop)
+    process.wait()
+    stacks = tmp_path / "cache/stacks"
+    assert not list(stacks.glob(f"*/{MANIFEST}"))
+    assert stop == signal.SIGKILL or not list(stacks.glob("*/bin"))
+    index.serving.set()
+    assert build("trl==0.1").versions["trl"] == "0.1"
+
+
+def test_two_processes_that_ask_for_one_stack_build_it_once(index):
+    index.serving.clear()
+    first = subprocess.Popen([sys.executable, "-u", "-c", BUILD], stdout=subprocess.PIPE, text=True)
+    assert index.asked_for_wheel.wait(60)
+    second = subprocess.Popen([sys.executable, "-u", "-c", BUILD], stdout=subprocess.PIPE, text=True)
+    assert second.stdout.readline().startswith("waiting for another process")
+    index.serving.set()
+    assert "building" in first.communicate()[0]
+    assert second.communicate()[0].startswith("using the stack of trl==0.1")
+    assert (first.returncode, second.returncode) == (0, 0)
+
+
+def test_a_trainer_that_trl_lacks_moves_to_a_stack_that_has_it(history):
+    history.publish("trl", "1.12.0", "2026-03-02")
+    stack, note = StackProvider().for_trainer("ppo", StackChoice(("trl==0.2", "peft==0.3")))
+    assert (stack.versions["trl"], stack.versions["peft"]) == ("1.12.0", "0.3")
+    assert note.startswith("trl 0.2 has no ppo trainer; ran on the stack of")
+
+
+def test_the_cache_lists_and_prunes_all_but_what_is_in_use(history, cli):
+    subprocess.run([sys.executable, "-c", BUILD], check=True)
+    in_use = build("trl==0.2")
+    entries = cli("cache").report["entries"]
+    assert sorted(entry["description"] for entry in entries) == ["the stack of trl==0.1", "the stack of trl==0.2"]
+    assert all(entry["size"] > entry["own_size"] > 0 for entry in entries)
+    assert cli("cache", "prune").out == "removed nothing\n"
+    assert "kept 1 in use" in cli("cache", "prune", "--all").out
+    assert [entry["path"] for entry in cli("cache").report["entries"]] == [str(in_use.bin.parent)]
+
+
+def test_pips_settings_are_carried_over(index, tmp_path, monkeypatch):
+    config = tmp_path / "pip.conf"
+    config.write_text(f"[global]\nindex-url = http://127.0.0.1/old\nfind_links = {tmp_path}\n  /gone\ncert = /my.pem\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(config))
+    sources = pip_sources()
+    assert sources.uv_arguments() == [f"--default-index={os.environ['PIP_INDEX_URL']}", f"--find-links={tmp_path}"]
+    assert sources.uv_environment() == {"SSL_CERT_FILE": "/my.pem"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("TRL == 0.16", "trl"),
+        ("git+https://example.org/org/trl.git@release/v1", "trl"),
+        ("peft @ git+https://example.org/fork", "peft"),
+        ("./my fork", "accelerate"),
+    ],
+)
+def test_any_kind_of_requirement_replaces_a_pin_of_the_same_package(tmp_path, typed, name):
+    (tmp_path / "my fork").mkdir()
+    (tmp_path / "my fork/setup.py").write_text('setup(\n    name="accelerate",\n)')
+    requirement = normalize_requirement(typed, tmp_path)
+    assert package_name(requirement) == name
+    assert overlay([f"{name}==0.1", "other"], [requirement]) == (requirement, "other")
