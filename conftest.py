@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import types
@@ -10,6 +11,9 @@ from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.recipe import DEFAULT
 
 pytest_plugins = ["pytester"]
+
+# A shell starts background jobs with Ctrl-C ignored, which the processes that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -49,11 +49,11 @@ class FinishedRun:
 
     @property
     def unsupported(self) -> str | None:
-        return next((trace.unsupported for trace in self.traces if trace.unsupported), None)
+        return next((trace.unsupported for trace in self.traces if trace.unsupported and not self.ending), None)
 
     @property
     def misconfigured(self) -> str | None:
-        return next((trace.misconfigured for trace in self.traces if trace.misconfigured), None)
+        return next((trace.misconfigured for trace in self.traces if trace.misconfigured and not self.ending), None)
 
     @property
     def curves(self) -> Curves:

@@ -93,12 +93,12 @@ class Supervisor:
 
     def _first_cause(self) -> Finding | None:
         self._read_final_traces()
-        if any(trace.unsupported or trace.misconfigured for trace in self._final.values()):
-            return None
         # A disagreement makes the backend abort or return garbage, so it explains whatever errors followed.
         fault = self._collective_fault()
         if fault and fault.kind != DEPARTURE:
             return fault
+        if any(trace.unsupported or trace.misconfigured for trace in self._final.values()):
+            return None
         failures = [trace.failure for trace in self._final.values() if trace.failure]
         first = min(failures, key=lambda failure: (failure.is_secondary, failure.time), default=None)
         if first and not first.is_secondary:
