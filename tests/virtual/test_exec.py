@@ -174,6 +174,16 @@ def test_ranks_that_disagree_are_reported_with_their_lines(run_ranks, second, ki
     assert waited < 15
 
 
+def test_a_rank_that_never_joins_is_reported(run_exec, torchrun):
+    script = (
+        "import os\nif os.environ['RANK'] == '0':\n    import torch\n    torch.distributed.init_process_group('nccl')"
+    )
+    done = run_exec(*torchrun(2), "train.py", files={"train.py": script}, options=["--timeout", 120])
+    assert [finding["message"] for finding in done.findings] == [
+        "rank 1 exited while rank 0 waits for it in init_process_group()"
+    ]
+
+
 def test_a_rank_that_dies_of_a_misplaced_tensor_is_not_also_blamed_for_leaving(run_ranks):
     (finding,) = run_ranks("dist.all_reduce(x)", "x + x.cpu()").findings
     assert (finding["check"], finding["rank"]) == ("placement", 1)

@@ -34,6 +34,10 @@ class _Process:
     rank: int | None = None
 
     @property
+    def launch(self) -> str | None:
+        return self.events[0].launch if self.events else None
+
+    @property
     def ending(self) -> Event | None:
         """An exception that ended it, or else its first move to exit."""
         endings = [event for event in self.events if event.kind in ("failed", "exiting")]
@@ -85,6 +89,8 @@ class ProgramEvents:
 
     def departures(self, members: list[Member]) -> dict[int, str | None]:
         """The ranks that left of their own accord. A launcher ends the others, which says nothing about them."""
+        self.read()
+        members = [*members, *self._yet_to_join(members)]
         gone = [member for member in members if not is_running(member.pid)]
         self.read()
         endings: dict[int, Event | None] = {}
@@ -98,6 +104,16 @@ class ProgramEvents:
         if own or len(silent) == len(members):
             return {**own}
         return dict.fromkeys(silent, "was killed")
+
+    def _yet_to_join(self, members: list[Member]) -> list[Member]:
+        joined = [self._processes.get(member.pid) for member in members]
+        launches = {process.launch for process in joined if process} - {None}
+        return [
+            Member(members[0].world, process.rank, process.pid)
+            for process in self._processes.values()
+            if process.launch in launches and process.rank is not None
+            if all(process.rank != member.rank and process.pid != member.pid for member in members)
+        ]
 
     def ended_by_placement(self) -> bool:
         endings = (process.ending for process in self._processes.values())

@@ -35,3 +35,5 @@ class Event:
     lost_peer: bool = False
     #: As the launcher numbered the process.
     rank: int | None = None
+    #: The same for the ranks of one attempt of one torchrun, which is how a rank that never joined is known.
+    launch: str | None = None

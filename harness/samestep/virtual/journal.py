@@ -51,7 +51,7 @@ def start(folder: Path) -> None:
     def create_group(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
         if not arguments["global_ranks_in_group"]:  # only the default group is given none
-            _join(arguments["store"], arguments["group_rank"], arguments["backend"])
+            _join(arguments["store"], arguments["group_rank"], arguments["group_size"], arguments["backend"])
         return create(*args, **kwargs)
 
     c10d._new_process_group_helper = create_group
@@ -59,7 +59,7 @@ def start(folder: Path) -> None:
     interception.start()
 
 
-def _join(store: Any, rank: int, backend: str) -> None:
+def _join(store: Any, rank: int, size: int, backend: str) -> None:
     if _journal.file is not None:
         os.close(_journal.file)
     _journal.file = None
@@ -71,6 +71,12 @@ def _join(store: Any, rank: int, backend: str) -> None:
     path = _journal.folder / f"{name}-{rank}{JOURNAL_SUFFIX}"
     _journal.file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     _append(Member(name, rank, os.getpid()))
+    _append(Collective("init_process_group", "world", tuple(range(size)), **_whereabouts()))
+
+
+def _whereabouts() -> dict[str, Any]:
+    chain = sites.call_chain()
+    return {"locations": tuple(map(sites.site_location, chain)), "source": sites.site_source(chain[0])}
 
 
 def _append(record: Member | Collective) -> None:
@@ -98,7 +104,6 @@ def _write(call: Call) -> None:
     common = [] if "barrier" in call.name else _flatten(arguments.get(_COMMON_ARGUMENT.get(call.name, ""), first))
     uneven = call.name.startswith("alltoall")
     root, peer = arguments.get("root_rank"), arguments.get("dst", arguments.get("src"))
-    chain = sites.call_chain()
     _append(
         Collective(
             kind=call.public_name,
@@ -113,7 +118,6 @@ def _write(call: Call) -> None:
             peer=None if peer is None else ranks[peer % len(ranks)],
             tag=arguments.get("tag", 0),
             blocking=arguments.get("async_op") is False,
-            locations=tuple(map(sites.site_location, chain)),
-            source=sites.site_source(chain[0]),
+            **_whereabouts(),
         )
     )

@@ -35,7 +35,11 @@ class _Reporter:
         self._sent.clear()
         rank = os.environ.get("RANK", "")
         # A fork, such as a DataLoader's worker, inherits RANK without being that rank.
-        self._send(Event("started", rank=int(rank) if rank.isdecimal() and not forked else None))
+        if rank.isdecimal() and not forked:
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+            self._send(Event("started", rank=int(rank), launch=attempt and f"{os.getppid()}/{attempt}"))
+        else:
+            self._send(Event("started"))
         stacks = self._open(STACKS_SUFFIX)
         if stacks is not None:
             # Programs use SIGUSR1 themselves, and SIGURG does no harm to one that has taken the handler away.
@@ -74,6 +78,7 @@ class _Reporter:
     def at_exit(self) -> None:
         # Libraries replace `sys.excepthook`, but Python notes the last uncaught exception whichever hook ran.
         error = getattr(sys, "last_value", None)
+        # The prompt and pytest note ones that they caught, too.
         if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
             self.failed(error)
         self._send(Event("exiting", text="ran to its end"))
