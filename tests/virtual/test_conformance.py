@@ -31,14 +31,17 @@ def replay(run_exec, torchrun):
             assert built.has_cuda_torch
             stack = ["--python", built.python]
         launcher, mode = (torchrun(world_size), ["--nccl"]) if world_size else (["python"], [])
-        done = run_exec(*launcher, FOLDER / "record.py", FOLDER / file, "out.json", *mode, gpus=gpus, stack=stack)
+        return run_exec(*launcher, FOLDER / "record.py", FOLDER / file, "out.json", *mode, gpus=gpus, stack=stack)
+
+    def outcomes(torch, file, gpus, world_size=None):
+        done = run(torch, file, gpus, world_size)
         assert (done.status, done.findings) == (0, []), done.err
         document = json.loads((done.folder / "out.json").read_text())
         assert document["meta"]["gpu"] == "Virtual GPU"
         cases = document["nccl" if world_size else "cases"]
         return {case["name"]: case for case in cases if case.get("world_size") == world_size}
 
-    return run
+    return outcomes
 
 
 def verdict(case, torch):

@@ -65,13 +65,13 @@ def train(run_exec, free_port, tmp_path):
             "make_model.py": MAKE_MODEL,
             "train.py": "from llamafactory.train.tuner import run_exp\nrun_exp()\n",
             "fsdp.json": json.dumps({**FSDP, "main_process_port": free_port()}),
-            "training.json": json.dumps({**TRAINING, "pref_loss": loss}),
+            "training.yaml": json.dumps({**TRAINING, "pref_loss": loss}),
             "data/pairs.json": json.dumps(pairs),
             "data/dataset_info.json": json.dumps(
                 {"pairs": {"file_name": "pairs.json", "ranking": True, "columns": COLUMNS}}
             ),
         }
-        script = "python make_model.py && accelerate launch --config_file fsdp.json train.py training.json"
+        script = "python make_model.py && accelerate launch --config_file fsdp.json train.py training.yaml"
         environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
         return run_exec("sh", "-c", script, files=files, stack=STACKS[version], env=environment)
 

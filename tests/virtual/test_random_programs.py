@@ -95,7 +95,10 @@ def evaluate(default_stack):
 def test_a_virtual_device_computes_what_the_cpu_does(evaluate, program):
     expected = evaluate("cpu", program)
     assert "error" not in expected
-    assert evaluate("cuda:1", program) == {**expected, "devices": ["cuda:1"]}
+    # All else is equal to the bit. Under any dispatch mode, torch adds up the 16 terms of a fill value's gradient in
+    # another order, which moves the last bits of a float32.
+    scalar_gradient = pytest.approx(expected["scalar_gradient"], rel=1e-5, abs=1e-5, nan_ok=True)
+    assert evaluate("cuda:1", program) == {**expected, "devices": ["cuda:1"], "scalar_gradient": scalar_gradient}
 
 
 def test_a_misplaced_tensor_would_be_noticed(evaluate):

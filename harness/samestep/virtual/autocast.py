@@ -26,8 +26,6 @@ _KEY = _Key.AutocastPrivateUse1
 _OURS = torch._C.DispatchKeySet(_KEY)
 _CPU = torch._C.DispatchKeySet(_Key.AutocastCPU)
 _Without = torch._C._ExcludeDispatchKeyGuard
-# Where the headers of other releases and the recording on a GPU disagree, the recording holds.
-_RECORDED_AS_UNCAST = {"rms_norm"}
 
 _libraries: list[Any] = []  # registrations end with their library
 
@@ -82,6 +80,10 @@ def _widest(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return _run_as(lower if dtypes <= {lower} else torch.float32, operator, args, kwargs)
 
 
+def _as_given(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator(*args, **kwargs)
+
+
 def _banned(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     raise RuntimeError(
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
@@ -106,9 +108,9 @@ def _policies() -> dict[str, Policy]:
         if listed is None:
             raise RuntimeError(f"virtual devices take CUDA's autocast lists from {_HEADER}, which has no {title}")
         for name, variant in re.findall(r" _\((\w+)(?:,\s*(\w+))?\)", listed[1]):
-            if name not in _RECORDED_AS_UNCAST:
-                policies[f"{name}.{variant}" if variant else name] = policy
-    return policies
+            policies[f"{name}.{variant}" if variant else name] = policy
+    # Releases differ on this one. It follows the recording from a GPU, made with torch 2.11.
+    return policies | {"rms_norm": _as_given}
 
 
 def _kernel(operator: Any, policy: Policy | None, keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -34,13 +34,14 @@ def evaluate(steps):
     pool = list(leaves)
     for expression, first, second in steps:
         pool.append(eval(expression, {**names, "a": pool[first % len(pool)], "b": pool[second % len(pool)]}))
-    sum(tensor.sum() for tensor in pool).backward()
+    sum(tensor.sum() for tensor in (*pool, host_scalar)).backward()
     gradients = [leaf.grad for leaf in leaves]
     return {
         "values": [repr(tensor.tolist()) for tensor in pool],  # as text, so that NaN equals NaN
-        "gradients": [repr(each if each is None else each.tolist()) for each in (*gradients, host_scalar.grad)],
+        "gradients": [repr(each.tolist()) for each in gradients],
         "devices": sorted({str(tensor.device) for tensor in (*pool, *gradients)}),
-        "scalar_gradient_on_cpu": host_scalar.grad is None or host_scalar.grad.is_cpu,
+        "scalar_gradient": host_scalar.grad.item(),
+        "scalar_gradient_device": str(host_scalar.grad.device),
     }
 
 
