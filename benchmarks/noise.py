@@ -6,7 +6,7 @@ from collections import defaultdict
 from samestep.checks.bounds import bounds_for
 from samestep.checks.gaps import step_gaps
 from samestep.engine.engine import Engine
-from samestep.engine.jobs import job_for, reference_job
+from samestep.engine.jobs import job_for
 from samestep.engine.options import Options
 from samestep.scenario.load import load_cases
 
@@ -23,7 +23,7 @@ def main(scenarios: list[str]) -> None:
             run = engine.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
             if not run.completed:
                 continue
-            reference = engine.execute(venue.stack, reference_job(run.job, run.traces[0].reference), settings.timeout)
+            reference = engine.execute(venue.stack, run.job.reference(run.traces[0].reference), settings.timeout)
             if reference.job == run.job or not reference.completed:
                 continue
             group = "int8" if (settings.quantization, settings.precision) == ("int8", "fp32") else settings.precision

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
-from samestep.engine.jobs import job_for, reference_job
+from samestep.engine.jobs import job_for
 from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
 from samestep.records.trace import Engagement, Placement, Step, Trace, tensor_key
@@ -26,8 +26,8 @@ def healthy(**keys):
     for rank in range(job.ranks):
         home = f"cuda:{rank}"
         placements = [
-            Placement("policy", "parameter", "cpu" if mode.offloads and mode.shards_parameters else home, 2, "a"),
-            Placement("optimizer", "gradient", "cpu" if mode.offloads else home, 2, "a"),
+            Placement("policy", "parameter", "cpu" if mode.offloads_parameters else home, 2, "a"),
+            Placement("optimizer", "gradient", "cpu" if mode.offloads_optimizer else home, 2, "a"),
             *([Placement("policy", "parameter", "cuda:1", 1, "b")] if mode.splits_layers else []),
         ]
         rows = [str(row) for row in range(rank, 16, job.ranks)]
@@ -49,8 +49,9 @@ def healthy(**keys):
 
 
 def findings_of(run, reference=None, checks=DEFAULT_CHECKS):
-    reference = reference or healthy()
-    return run_checks(checks, Evidence(MODES[run.job.parallelism], run, reference))
+    evidence = Evidence(MODES[run.job.parallelism], run, None)
+    vars(evidence)["reference"] = reference or healthy()
+    return run_checks(checks, evidence)[0]
 
 
 def signatures(run, **keys):
@@ -202,7 +203,7 @@ def test_a_run_that_died_fails_whichever_checks_are_on():
     [("full_batch", ("single", 1, 16)), ("micro_batches", ("single", 1, 2)), ("same_ranks", ("ddp", 4, 2))],
 )
 def test_references_keep_the_global_batch(kind, expected):
-    job = reference_job(healthy(parallelism="zero2", gpus=4, grad_accum=2).job, kind)
+    job = healthy(parallelism="zero2", gpus=4, grad_accum=2).job.reference(kind)
     assert (job.parallelism, job.ranks, job.micro_batch_size) == expected
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from samestep.checks.bounds import bounds_for
+from samestep.checks.differences import differences, not_training
 from samestep.checks.gaps import step_gaps
-from samestep.checks.parity import differences, not_training
 from samestep.checks.run import FinishedRun
 from samestep.records.finding import Finding
 

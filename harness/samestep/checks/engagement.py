@@ -55,9 +55,11 @@ def _wrong_spread(job: Job, mode: Mode, seen: Engagement, trace: Trace) -> Itera
     def devices(role: str, kind: str) -> set[str]:
         return {found.device for found in trace.steps[0].placements if (found.role, found.kind) == (role, kind)}
 
-    offloaded = [("optimizer", "gradient"), *([("policy", "parameter")] if mode.shards_parameters else [])]
-    for role, kind in offloaded if mode.offloads else ():
-        if elsewhere := devices(role, kind) - {"cpu"}:
+    for is_offloaded, role, kind in (
+        (mode.offloads_optimizer, "optimizer", "gradient"),
+        (mode.offloads_parameters, "policy", "parameter"),
+    ):
+        if is_offloaded and (elsewhere := devices(role, kind) - {"cpu"}):
             yield "offload", f"the {role}'s {kind}s should be offloaded, but some are on {min(elsewhere)}"
     if mode.splits_layers and len(used := devices("policy", "parameter")) < 2:
         yield "device map", f"the model should be spread over {job.gpus} GPUs, but all of it is on {', '.join(used)}"

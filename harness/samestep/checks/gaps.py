@@ -28,6 +28,10 @@ class Gap:
     parameter: str | None = None
 
     @property
+    def numbers(self) -> dict[str, float]:
+        return {"value": self.value, "reference": self.expected, "gap": self.gap, "bound": self.bound}
+
+    @property
     def is_within_bound(self) -> bool:
         return self.gap <= self.bound  # false for NaN
 

@@ -46,6 +46,7 @@ def _describe(found: Placement) -> str:
 
 
 def _is_offloaded(found: Placement, mode: Mode) -> bool:
-    if not mode.offloads or found.device != "cpu":
-        return False
-    return found.role == "optimizer" or (found.kind == "parameter" and mode.shards_parameters)
+    is_meant = (
+        mode.offloads_optimizer if found.role == "optimizer" else found.kind == "parameter" and mode.offloads_parameters
+    )
+    return is_meant and found.device == "cpu"

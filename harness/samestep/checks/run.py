@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy
 import safetensors
@@ -68,6 +70,19 @@ class FinishedRun:
         """The step's row fingerprints over all ranks, sorted."""
         return sorted(row for trace in self.traces for row in trace.steps[step - 1].rows)
 
+    def after(self, step: int) -> FinishedRun:
+        """The rest of the run, as if it had begun with the weights of that step."""
+        traces = [replace(trace, steps=trace.steps[step:]) for trace in self.traces]
+        stored = [
+            {
+                tensor_key("weights", later - step, name): tensor
+                for later in range(step, self.job.steps + 1)
+                for name, tensor in self.tensors("weights", later, trace.rank).items()
+            }
+            for trace in traces
+        ]
+        return replace(self, job=replace(self.job, steps=self.job.steps - step), traces=traces, stored_tensors=stored)
+
     def tensors(self, kind: TensorKind, step: int, rank: int = 0) -> Tensors:
         """By parameter name."""
         prefix = tensor_key(kind, step)
@@ -75,10 +90,26 @@ class FinishedRun:
         return {key.removeprefix(prefix): stored[key].astype(float) for key in sorted(stored) if key.startswith(prefix)}
 
 
+class NotApplicable(Exception):
+    """A check has nothing to say about this case. The result notes why."""
+
+
 @dataclass(frozen=True)
 class Evidence:
     #: What the case asked for.
     mode: Mode
     run: FinishedRun
-    #: The run itself where no simpler one equals it; None where parity is not checked.
-    reference: FinishedRun | None = None
+    #: Gives the run of another job on the same stack.
+    execute: Callable[[Job], FinishedRun]
+    resume_at: int = 3
+
+    def companion(self, job: Job) -> FinishedRun:
+        run = self.run if job == self.run.job else self.execute(job)
+        if run.unsupported:
+            raise NotApplicable(run.unsupported)
+        return run
+
+    @functools.cached_property
+    def reference(self) -> FinishedRun:
+        """The run itself where no simpler one equals it."""
+        return self.companion(self.run.job.reference(self.run.traces[0].reference))

@@ -12,7 +12,7 @@ from types import TracebackType
 from samestep.checks.comparison import compare, why_incomparable
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
-from samestep.engine.jobs import job_for, optional_libraries, reference_job, required_libraries
+from samestep.engine.jobs import job_for, optional_libraries, required_libraries
 from samestep.engine.options import Options
 from samestep.engine.store import RunStore, prune_runs
 from samestep.errors import CannotRun
@@ -129,16 +129,18 @@ class Engine:
         run = self.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
         if run.unsupported:
             return dataclasses.replace(result, reason=run.unsupported)
-        reference = None
-        if run.completed and "parity" in settings.checks:
-            job = reference_job(run.job, run.traces[0].reference)
-            reference = run if job == run.job else self.execute(venue.stack, job, settings.timeout)
+        evidence = Evidence(
+            settings.mode, run, lambda job: self.execute(venue.stack, job, settings.timeout), settings.resume_at
+        )
+        findings, notes = run_checks(settings.checks, evidence)
+        reference: FinishedRun | None = vars(evidence).get("reference")  # if a check asked for it
         result = dataclasses.replace(
             result,
-            findings=run_checks(settings.checks, Evidence(settings.mode, run, reference)),
+            findings=findings,
+            notes=[*result.notes, *notes],
             curves=run.curves,
             reference_curves=reference.curves if reference else None,
-            logs=(reference if reference and reference.ending else run).folder.path,
+            logs=run.folder.path,
             cached=run.cached,
         )
         if base:

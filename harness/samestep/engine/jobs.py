@@ -5,25 +5,29 @@ from __future__ import annotations
 from dataclasses import fields, replace
 
 from samestep.records.job import Job
-from samestep.records.trace import Reference
 from samestep.scenario.settings import Settings
 
 
 def job_for(settings: Settings, devices: str) -> Job:
-    shared = {field.name: getattr(settings, field.name) for field in fields(Job) if field.name != "devices"}
-    return Job(**shared, devices=devices)
-
-
-def reference_job(job: Job, reference: Reference) -> Job:
-    if reference == "same_ranks" and job.ranks > 1:
-        return replace(job, parallelism="ddp")
-    grad_accum = 1 if reference == "full_batch" else job.grad_accum * job.ranks
-    return replace(job, parallelism="single", gpus=1, first_gpu=0, ranks=1, grad_accum=grad_accum)
+    names = {field.name for field in fields(Job)} & {*Settings.model_fields, "ranks"}
+    job = Job(**{name: getattr(settings, name) for name in names}, devices=devices)
+    config = settings.user_config
+    if config is None:
+        return job
+    # The reference has to clip as the file does.
+    clipping = {"max_grad_norm": config.max_grad_norm} if config.max_grad_norm else {}
+    return replace(
+        job,
+        parallelism=config.mode.wrapper if config.mode.distributed else "single",
+        user_config=config.section or None,
+        zero3_init=config.zero3_init,
+        trainer_args=clipping | job.trainer_args,
+    )
 
 
 def optional_libraries(settings: Settings, launcher: str) -> list[str]:
     needed = {
-        "deepspeed": bool(settings.mode.zero_stage) or launcher == "deepspeed",
+        "deepspeed": settings.mode.zero_stage is not None or launcher == "deepspeed",
         "bitsandbytes": settings.quantization != "none",
     }
     return [name for name, is_needed in needed.items() if is_needed]

@@ -92,7 +92,7 @@ def prune_runs() -> None:
     used = 0
     with contextlib.suppress(OSError):  # another session may be pruning too
         for folder in sorted(folders, key=lambda entry: entry.stat().st_mtime, reverse=True):
-            used += sum(file.stat().st_size for file in folder.iterdir())
+            used += sum(file.stat().st_size for file in folder.rglob("*"))
             if used > _MAX_BYTES and time.time() - folder.stat().st_mtime > _IN_USE_SECONDS:
                 shutil.rmtree(folder, ignore_errors=True)
 

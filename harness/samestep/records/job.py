@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from samestep.records.trace import Reference
 
 #: GradScaler starts at 65,536 and skips steps until nothing overflows, which takes other steps in other modes.
 LOSS_SCALE = 1024.0
@@ -34,6 +36,25 @@ class Job:
     params: dict[str, Any]
     #: `virtual` or `cuda`.
     devices: str
+    tie_embeddings: bool | None = None
+    load_by: str = "instance"
+    ragged_rows: bool = True
+    steps_per_epoch: int | None = None
+    #: From a file of the user's: accelerate's FSDP section, or a whole DeepSpeed config.
+    user_config: dict[str, Any] | None = None
+    zero3_init: bool = True
+    #: A key of `worker.tasks`, and what that task needs.
+    task: str = "train"
+    task_input: dict[str, Any] = field(default_factory=dict)
+
+    def reference(self, kind: Reference) -> Job:
+        if kind == "same_ranks" and self.ranks > 1:
+            return replace(self, parallelism="ddp", user_config=None, zero3_init=True)
+        return self.in_one_process(1 if kind == "full_batch" else self.grad_accum * self.ranks)
+
+    def in_one_process(self, grad_accum: int = 1) -> Job:
+        plain = replace(self, parallelism="single", user_config=None, zero3_init=True, grad_accum=grad_accum)
+        return replace(plain, gpus=1, first_gpu=0, ranks=1)
 
     @property
     def machine_gpus(self) -> int:
@@ -79,8 +100,13 @@ class RunFolder:
         return self.path / "collectives"
 
     @property
+    def output(self) -> Path:
+        """What the trainer saves, for another run to load."""
+        return self.path / "output"
+
+    @property
     def scratch(self) -> Path:
-        """Models, checkpoints and temporary files. Removed when the ranks have ended."""
+        """Models and temporary files. Removed when the ranks have ended."""
         return self.path / "scratch"
 
     def log(self, rank: int) -> Path:

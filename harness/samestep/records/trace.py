@@ -14,7 +14,7 @@ Reference = Literal["full_batch", "micro_batches", "same_ranks"]
 
 #: `weights` are whole trainable parameters after a step (step 0: before training). A run that is its own reference adds
 #: `local_gradient`, from this rank's losses alone, and `applied_gradient`, which its optimizer was given.
-TensorKind = Literal["weights", "local_gradient", "applied_gradient"]
+TensorKind = Literal["weights", "local_gradient", "applied_gradient", "logits"]
 
 
 def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:
@@ -40,9 +40,11 @@ class Step:
     loss: float | None
     #: This rank's share of the squared norm of the gradient that the optimizer was given. Ranks' shares add up.
     gradient_squares: float
-    #: A fingerprint of each token row that the policy trained on.
+    #: Each token row that the policy trained on, without its padding.
     rows: list[str]
     placements: list[Placement]
+    #: A checksum of this rank's part of the weights that must not train, by role.
+    frozen: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samestep.results import CaseResult, Status
-from samestep.scenario.case import trainer_label
+from samestep.scenario.case import mode_label, trainer_label
 from samestep.scenario.vocabulary import MODES
 
 #: Worst first.
@@ -25,9 +25,13 @@ def make_grid(results: Sequence[CaseResult]) -> Grid:
     cells: dict[tuple[str, str], list[CaseResult]] = {}
     for result in results:
         settings = result.case.settings
-        cells.setdefault((trainer_label(settings.trainer), settings.parallelism), []).append(result)
-    used = {mode for _, mode in cells}
-    return Grid(list(dict.fromkeys(trainer for trainer, _ in cells)), [mode for mode in MODES if mode in used], cells)
+        cells.setdefault((trainer_label(settings.trainer), mode_label(settings.parallelism)), []).append(result)
+    used = [mode for _, mode in cells]
+    return Grid(
+        list(dict.fromkeys(trainer for trainer, _ in cells)),
+        [mode for mode in dict.fromkeys([*MODES, *used]) if mode in used],
+        cells,
+    )
 
 
 def tally(results: Sequence[CaseResult]) -> list[tuple[Status, int]]:

@@ -30,12 +30,16 @@ def trainer_label(trainer: str) -> str:
     return trainer.rpartition(":")[2]
 
 
+def mode_label(parallelism: str) -> str:
+    return Path(parallelism).stem if "/" in parallelism else parallelism
+
+
 def case_id(settings: Settings, varying: Collection[str] = ()) -> str:
     """Trainer, mode, and what differs from the defaults, so that an id outlasts additions to the matrix.
 
     Settings that are long to spell or do not change what is tested appear only if they are `varying`.
     """
-    parts = [trainer_label(settings.trainer), settings.parallelism, *variant_labels(settings, varying)]
+    parts = [trainer_label(settings.trainer), mode_label(settings.parallelism), *variant_labels(settings, varying)]
     # What remains is safe in a file name and in a -k expression.
     return re.sub(r"[^\w.+-]+", "_", "-".join(parts))
 
@@ -50,8 +54,10 @@ def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[st
         "adapter": settings.adapter if settings.quantization == "none" else "",
         "precision": settings.precision,
         "model": settings.model.rpartition("/")[2],
+        "tie_embeddings": "tied" if settings.tie_embeddings else "untied",
+        "load_by": "by_path",
         "ref_model": f"{settings.ref_model}_ref",
-        "gpus": f"gpus{settings.gpus}" if settings.parallelism != "single" else "",
+        "gpus": f"gpus{settings.gpus}" if settings.mode.distributed or settings.mode.splits_layers else "",
         "first_gpu": f"from{settings.first_gpu}",
         "choose_gpus_by": f"by_{settings.choose_gpus_by}",
         "grad_accum": f"accum{settings.grad_accum}",
@@ -61,6 +67,9 @@ def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[st
         on_request = {
             "batch_size": f"batch{settings.batch_size}",
             "steps": f"steps{settings.steps}",
+            "steps_per_epoch": f"epoch{settings.steps_per_epoch}",
+            "ragged_rows": "even_rows",
+            "resume_at": f"resume{settings.resume_at}",
             "seed": f"seed{settings.seed}",
             "timeout": f"timeout{settings.timeout:g}",
             "checks": "+".join(settings.checks) or "unchecked",

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from samestep.errors import UsageError
 from samestep.scenario.case import Case, case_id
 from samestep.scenario.document import Document, Route, read_document
-from samestep.scenario.matrix import MAX_CASES, expand, matrix_size
+from samestep.scenario.matrix import expand, why_too_large
 from samestep.scenario.names import known_name, unknown_name
 from samestep.scenario.recognize import looks_like_scenario
 from samestep.scenario.schema import ScenarioFile, written
@@ -55,8 +55,8 @@ def load_scenario(path: Path) -> list[Case]:
     for index, exclusion in enumerate(scenario.exclude):
         if not written(exclusion):
             raise document.error(_as_typed(document, ("exclude", index)), "an empty exclusion would remove every case")
-    if (size := matrix_size(scenario)) > MAX_CASES:
-        raise document.error(_as_typed(document, ("matrix",)), f"{size:,} cases; the limit is {MAX_CASES:,}")
+    if problem_of_size := why_too_large(scenario):
+        raise document.error(_as_typed(document, ("matrix",)), problem_of_size)
     cases = expand(scenario, path)
     if not cases:
         raise document.error(_as_typed(document, ("exclude",)), "the exclusions leave no case")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,21 @@ from samestep.scenario.schema import ScenarioFile, written
 from samestep.scenario.settings import Settings
 
 MAX_CASES = 100_000
+MAX_PAIRS = 5_000
 
 
-def matrix_size(scenario: ScenarioFile) -> int:
-    return math.prod(len(values) for values in written(scenario.matrix).values())
+#: The settings that decide whether a case is possible.
+_FEASIBILITY = ("parallelism", "gpus", "first_gpu", "choose_gpus_by", "grad_accum", "batch_size")
+#: What the implications read. An exclusion may name a value that is only implied.
+_IMPLYING = {"adapter": "quantization", "gpus": "parallelism", "precision": "parallelism", "grad_accum": "parallelism"}
+
+
+def why_too_large(scenario: ScenarioFile) -> str | None:
+    lengths = [len(values) for values in written(scenario.matrix).values()]
+    size, limit, unit = math.prod(lengths), MAX_CASES, "cases"
+    if scenario.coverage == "pairwise":
+        size, limit, unit = sum(map(math.prod, itertools.combinations(lengths, 2))), MAX_PAIRS, "pairs of values"
+    return f"{size:,} {unit}; the limit is {limit:,}" if size > limit else None
 
 
 def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
@@ -41,17 +52,37 @@ def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
 
 
 def _points(scenario: ScenarioFile) -> Iterator[Settings]:
-    fixed = Settings.model_construct(**{name: getattr(scenario, name) for name in Settings.model_fields})
+    fixed = Settings().model_copy(update={k: v for k, v in written(scenario).items() if k in Settings.model_fields})
     axes = written(scenario.matrix)
     exclusions = [written(exclusion) for exclusion in scenario.exclude]
-    if axes or not scenario.include:
-        for values in itertools.product(*axes.values()):
-            as_written = fixed.model_copy(update=dict(zip(axes, values, strict=True)))
-            point = as_written.with_implications()
-            if not any(_excludes(exclusion, point, as_written, axes) for exclusion in exclusions):
-                yield point
+    if scenario.coverage == "pairwise" and axes:
+        chosen: Iterable[dict[str, Any]] = _pairwise(fixed, axes, exclusions)
+    else:
+        chosen = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    for values in chosen if axes or not scenario.include else ():
+        as_written = fixed.model_copy(update=values)
+        point = as_written.with_implications()
+        if not any(_excludes(exclusion, point, as_written, axes) for exclusion in exclusions):
+            yield point
     for extra in scenario.include:
         yield fixed.model_copy(update=written(extra)).with_implications()
+
+
+def _pairwise(fixed: Settings, axes: dict[str, list[Any]], exclusions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """No pair is spent on a case that would be excluded or skipped."""
+    from samestep.scenario.pairwise import Rule, covering_points  # rarely needed, and slow to import
+
+    def outside(exclusion: dict[str, Any]) -> Rule:
+        def allows(values: dict[str, Any]) -> bool:
+            as_written = fixed.model_copy(update=values)
+            return not _excludes(exclusion, as_written.with_implications(), as_written, axes)
+
+        return {*exclusion, *(_IMPLYING[name] for name in exclusion if name in _IMPLYING)}, allows
+
+    def is_possible(values: dict[str, Any]) -> bool:
+        return fixed.model_copy(update=values).with_implications().why_impossible() is None
+
+    return covering_points(axes, [(_FEASIBILITY, is_possible), *map(outside, exclusions)])
 
 
 def _matches(choices: dict[str, list[Any]], point: Settings) -> bool:

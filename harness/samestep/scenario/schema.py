@@ -51,6 +51,7 @@ class Expectation(Section):
 class ScenarioFile(Settings):
     name: Text = ""
     description: Text = ""
+    coverage: Annotated[str, BeforeValidator(one_of("coverage", vocabulary.COVERAGES))] = "full"
     matrix: Choices = Choices()
     exclude: Annotated[tuple[Choices, ...], BeforeValidator(as_list)] = ()
     include: Annotated[tuple[Settings, ...], BeforeValidator(as_list)] = ()

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, model_validator
 
-from samestep.scenario import vocabulary
+from samestep.scenario import user_config, vocabulary
 from samestep.scenario.document import WrittenFloat
 from samestep.scenario.names import known_name, unknown_name
+from samestep.scenario.user_config import UserConfig, read_user_config
 from samestep.stacks.requirements import normalize_requirement
 
 MAX_RANKS = 16
@@ -105,6 +106,16 @@ def _trainer(value: Any, info: ValidationInfo) -> str:
     return f"{path}:{function}"
 
 
+def _parallelism(value: Any, info: ValidationInfo) -> str:
+    if not isinstance(value, str) or not value.lower().endswith(user_config.SUFFIXES):
+        return one_of("parallelism", vocabulary.MODES)(value)
+    path = (_folder(info) / Path(value).expanduser()).resolve()
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    read_user_config(str(path))  # its faults are reported now, with its own lines
+    return str(path)
+
+
 def _model(value: Any, info: ValidationInfo) -> str:
     if not isinstance(value, str) or known_name(value, vocabulary.MODELS):
         return one_of("model", vocabulary.MODELS)(value)
@@ -166,11 +177,13 @@ class Settings(Section):
     """One point of a matrix."""
 
     trainer: Annotated[str, BeforeValidator(_trainer)] = "sft"
-    parallelism: Annotated[str, BeforeValidator(one_of("parallelism", vocabulary.MODES))] = "single"
+    parallelism: Annotated[str, BeforeValidator(_parallelism)] = "single"
     quantization: Annotated[str, BeforeValidator(one_of("quantization", vocabulary.QUANTIZATIONS))] = "none"
     adapter: Annotated[str, BeforeValidator(one_of("adapter", vocabulary.ADAPTERS))] = "none"
     precision: Annotated[str, BeforeValidator(one_of("precision", vocabulary.PRECISIONS))] = "fp32"
     model: Annotated[str, BeforeValidator(_model)] = "llama"
+    tie_embeddings: bool | None = None
+    load_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.LOADERS))] = "instance"
     ref_model: Annotated[str, BeforeValidator(one_of("ref_model", vocabulary.REF_MODELS))] = "auto"
     gpus: Annotated[Count, Field(le=MAX_RANKS)] = 2
     first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), BeforeValidator(_number)] = 0
@@ -178,6 +191,9 @@ class Settings(Section):
     grad_accum: Count = 1
     batch_size: Annotated[Count, Field(le=1024)] = 16
     steps: Annotated[Count, Field(le=1000)] = 3
+    steps_per_epoch: Annotated[Count, Field(le=1000)] | None = None
+    ragged_rows: bool = True
+    resume_at: Annotated[Count, Field(le=1000)] = 3
     seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)] = 0
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] = 300
     checks: Annotated[tuple[CheckName, ...], BeforeValidator(as_list)] = vocabulary.DEFAULT_CHECKS
@@ -186,15 +202,21 @@ class Settings(Section):
     stack: Annotated[StackSetting, BeforeValidator(_one_value)] = StackSetting()
 
     @property
+    def user_config(self) -> UserConfig | None:
+        return None if self.parallelism in vocabulary.MODES else read_user_config(self.parallelism)
+
+    @property
     def mode(self) -> vocabulary.Mode:
-        return vocabulary.MODES[self.parallelism]
+        config = self.user_config
+        return config.mode if config else vocabulary.MODES[self.parallelism]
 
     @property
     def ranks(self) -> int:
         return self.gpus if self.mode.distributed else 1
 
     def with_implications(self) -> Settings:
-        implied: dict[str, Any] = {}
+        from_file = self.user_config.implied if self.user_config else {}
+        implied = {name: value for name, value in from_file.items() if name not in self.model_fields_set}
         if self.quantization != "none":
             implied["adapter"] = "lora"
         if not self.mode.distributed and not self.mode.splits_layers:
@@ -203,9 +225,13 @@ class Settings(Section):
 
     def why_impossible(self) -> str | None:
         if self.gpus < 2 and (self.mode.distributed or self.mode.splits_layers):
-            return f"{self.parallelism} needs at least 2 GPUs"
+            return f"{Path(self.parallelism).name} needs at least 2 GPUs"
         if self.first_gpu and self.choose_gpus_by == "index" and self.mode.distributed:
             return "each rank takes the GPU of its own number, so only visible_devices can choose others"
+        if self.load_by == "path" and (
+            self.trainer in ("ppo", "causal_lm") or self.quantization != "none" or self.mode.splits_layers
+        ):
+            return "only TRL's other trainers load a model by path, and then without quantization or a given device map"
         if self.batch_size % (self.ranks * self.grad_accum):
             return (
                 f"a batch of {self.batch_size} rows does not divide into {self.ranks} ranks x {self.grad_accum} "

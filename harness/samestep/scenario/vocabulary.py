@@ -9,6 +9,10 @@ TRAINERS: dict[str, tuple[str, ...]] = {
     "sft": ("trainer/sft_trainer.py",),
     "dpo": ("trainer/dpo_trainer.py",),
     "ppo": ("trainer/ppo_trainer.py", "experimental/ppo/ppo_trainer.py"),
+    "grpo": ("trainer/grpo_trainer.py",),
+    "rloo": ("trainer/rloo_trainer.py",),
+    "kto": ("trainer/kto_trainer.py", "experimental/kto/kto_trainer.py"),
+    "orpo": ("trainer/orpo_trainer.py", "experimental/orpo/orpo_trainer.py"),
     "reward": ("trainer/reward_trainer.py",),
     "causal_lm": (),
 }
@@ -19,7 +23,9 @@ MODELS = ("llama", "qwen2", "gpt2", "gemma")
 REF_MODELS = ("auto", "separate", "implicit")
 GPU_CHOICES = ("visible_devices", "index")
 DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives")
-CHECKS = DEFAULT_CHECKS
+CHECKS = (*DEFAULT_CHECKS, "oracle", "resume", "export")
+LOADERS = ("instance", "path")
+COVERAGES = ("full", "pairwise")
 LAUNCHERS = ("warm", "accelerate", "torchrun", "deepspeed")
 DEVICES = ("auto", "virtual", "cuda")
 SUFFIXES = (".yaml", ".yml")
@@ -45,8 +51,8 @@ class Mode:
     wrapper: str
     shards_parameters: bool = False
     shards_optimizer: bool = False
-    #: Keeps on the CPU whatever it shards.
-    offloads: bool = False
+    offloads_parameters: bool = False
+    offloads_optimizer: bool = False
     #: One process spreads the layers over the GPUs.
     splits_layers: bool = False
 
@@ -71,8 +77,8 @@ MODES = {
     "zero1": Mode("zero1", shards_optimizer=True),
     "zero2": Mode("zero2", shards_optimizer=True),
     "zero3": Mode("zero3", shards_parameters=True, shards_optimizer=True),
-    "zero2-offload": Mode("zero2", shards_optimizer=True, offloads=True),
-    "zero3-offload": Mode("zero3", shards_parameters=True, shards_optimizer=True, offloads=True),
-    "fsdp2-offload": Mode("fsdp2", shards_parameters=True, shards_optimizer=True, offloads=True),
+    "zero2-offload": Mode("zero2", shards_optimizer=True, offloads_optimizer=True),
+    "zero3-offload": Mode("zero3", True, True, offloads_parameters=True, offloads_optimizer=True),
+    "fsdp2-offload": Mode("fsdp2", True, True, offloads_parameters=True, offloads_optimizer=True),
     "device_map": Mode("none", splits_layers=True),
 }

@@ -32,27 +32,42 @@ def make_tokenizer() -> Any:
     )
 
 
-def _ids(chance: random.Random, longest: int) -> list[int]:
-    # Lengths vary, or a mean of means would equal the mean over tokens and hide a wrong normalisation.
-    return [chance.randrange(UNKNOWN + 1, len(VOCABULARY)) for _ in range(chance.randint(3, longest))]
+def row_text(tokens: list[int]) -> str:
+    return " ".join(str(token) for token in tokens if token != PAD)
 
 
-def _words(chance: random.Random, longest: int) -> str:
-    return "".join(f" {VOCABULARY[token]}" for token in _ids(chance, longest))
+def row_tokens(text: str) -> list[int]:
+    return [int(token) for token in text.split()]
 
 
-_ROW_MAKERS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
-    "tokens": lambda chance: {"input_ids": _ids(chance, 20)},
+class _Writer:
+    def __init__(self, seed: int, ragged: bool) -> None:
+        self.chance = random.Random(seed)
+        self._ragged = ragged
+
+    def ids(self, longest: int) -> list[int]:
+        # Lengths vary, or a mean of means would equal the mean over tokens and hide a wrong normalisation.
+        length = self.chance.randint(3, longest) if self._ragged else longest
+        return [self.chance.randrange(UNKNOWN + 1, len(VOCABULARY)) for _ in range(length)]
+
+    def words(self, longest: int, *columns: str) -> dict[str, Any]:
+        return {column: "".join(f" {VOCABULARY[token]}" for token in self.ids(longest)) for column in columns}
+
+
+_ROW_MAKERS: dict[str, Callable[[_Writer], dict[str, Any]]] = {
+    "tokens": lambda write: {"input_ids": write.ids(20)},
     # Ends with the end token, which only some releases of TRL would add.
-    "text": lambda chance: {"text": f"{_words(chance, 20)} {VOCABULARY[EOS]}"},
-    "pairs": lambda chance: {column: _words(chance, 20) for column in ("chosen", "rejected")},
-    "preference": lambda chance: {column: _words(chance, 10) for column in ("prompt", "chosen", "rejected")},
+    "text": lambda write: {"text": f"{write.words(20, 'text')['text']} {VOCABULARY[EOS]}"},
+    "prompts": lambda write: write.words(10, "prompt"),
+    "pairs": lambda write: write.words(20, "chosen", "rejected"),
+    "preference": lambda write: write.words(10, "prompt", "chosen", "rejected"),
+    "labelled": lambda write: {**write.words(10, "prompt", "completion"), "label": write.chance.random() < 0.5},
 }
 
 
-def make_dataset(kind: str, rows: int, seed: int) -> Any:
+def make_dataset(kind: str, rows: int, seed: int, *, ragged: bool = True) -> Any:
     if kind not in _ROW_MAKERS:
         raise Misconfigured(f"there is no dataset of the kind {kind!r} (valid: {', '.join(_ROW_MAKERS)})")
-    chance = random.Random(seed)
+    writer = _Writer(seed, ragged)
     datasets.disable_progress_bar()
-    return datasets.Dataset.from_list([_ROW_MAKERS[kind](chance) for _ in range(rows)])
+    return datasets.Dataset.from_list([_ROW_MAKERS[kind](writer) for _ in range(rows)])

@@ -56,7 +56,7 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
 def _train(folder: RunFolder, job: Job, trace: Trace, models: dict[str, object], configured: bool) -> None:
     # These import the stack, which must come after the devices.
     from samestep.virtual import journal
-    from samestep.worker import trainers
+    from samestep.worker import tasks
     from samestep.worker.compat import accelerate_api
     from samestep.worker.run import Run
 
@@ -64,7 +64,7 @@ def _train(folder: RunFolder, job: Job, trace: Trace, models: dict[str, object],
     journal.start(folder.journals)
     if not configured:
         os.environ.update(accelerate_api.launch_environment(folder.accelerate_config))
-    trainers.train(Run(job, folder, trace, models))
+    tasks.perform(Run(job, folder, trace, models))
 
 
 def _take_over_output(folder: RunFolder, rank: int) -> None:

@@ -27,7 +27,7 @@ class Run:
         self.rank = trace.rank
         self.tokenizer = data.make_tokenizer()
         self.probe = Probe(job, folder, trace, models)
-        self.output_dir = folder.scratch / "output"
+        self.output_dir = folder.output
         self._checkpoints = Checkpoints(job, folder.scratch / f"rank-{trace.rank}")
         self._trace = trace
         self._models = models
@@ -46,9 +46,10 @@ class Run:
 
         return built_in(trainer)(self)
 
-    def dataset(self, kind: str) -> Any:
-        """Exactly one epoch of rows: a ragged last batch would rightly differ between world sizes."""
-        return data.make_dataset(kind, self.job.batch_size * self.job.steps, self.job.seed)
+    def dataset(self, kind: str, rows_per_step: int | None = None) -> Any:
+        """Whole batches only: a ragged last one would rightly differ between world sizes."""
+        rows = (rows_per_step or self.job.batch_size) * (self.job.steps_per_epoch or self.job.steps)
+        return data.make_dataset(kind, rows, self.job.seed, ragged=self.job.ragged_rows)
 
     def model_folder(self, role: str = "policy") -> Path:
         """A checkpoint with its tokenizer, for code that loads models by path."""
@@ -76,6 +77,12 @@ class Run:
         self._models[role] = model
         transformers.set_seed(self.job.seed)  # adapters are drawn next, and loading draws more in some modes
         return model
+
+    def policy_argument(self, *, scorer: bool = False) -> Any:
+        """For a trainer that takes a model or a path."""
+        if self.job.load_by == "path":
+            return str(self.model_folder("reward" if scorer else "policy"))
+        return self.load_model(scorer=scorer)
 
     def provide(self, **models: Any) -> None:
         """Models, by role, for the next `build` to take instead of loading its own."""

@@ -15,6 +15,9 @@ import torch
 from samestep.records.job import Job
 from samestep.worker import data
 
+#: Added to the end token's log-probability, so that completions vary in length.
+_EARLY_END = 3.0
+
 
 def use_keyed_sampling(job: Job, rank: int, current_step: Callable[[], int]) -> None:
     """Key each draw on the step, the position and the row's place in the global batch."""
@@ -30,6 +33,7 @@ def use_keyed_sampling(job: Job, rank: int, current_step: Callable[[], int]) -> 
         positions[step] += 1
         noise = numpy.random.RandomState([job.seed, step, positions[step]]).gumbel(size=(job.ranks, rows, vocabulary))
         noise[..., data.PAD] = -numpy.inf  # trainers take a pad token for the end of the row
+        noise[..., data.EOS] += _EARLY_END * job.ragged_rows
         weights = probabilities.float() if follows_model else (probabilities > 0).float()
         scores = weights.log() + torch.from_numpy(noise[rank]).to(weights)
         return scores.argmax(dim=-1, keepdim=True)

@@ -38,7 +38,7 @@ _MAX_PARAMETERS = 5_000_000
 _WEIGHT_SPREAD = 0.05
 
 
-def tiny_config(model: str) -> Any:
+def tiny_config(model: str, tied: bool | None) -> Any:
     if model in _TIED:
         config = transformers.AutoConfig.for_model(model, tie_word_embeddings=_TIED[model])
     else:
@@ -57,6 +57,8 @@ def tiny_config(model: str) -> Any:
             values[name] = [value[0], value[-1]]
     for name in ("quantization_config", "dtype", "torch_dtype", "architectures", "auto_map"):
         values.pop(name, None)
+    if tied is not None:
+        values["tie_word_embeddings"] = tied
     values.update(pad_token_id=data.PAD, bos_token_id=data.BOS, eos_token_id=data.EOS)
     return type(config).from_dict(values)
 

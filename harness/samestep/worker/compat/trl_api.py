@@ -6,6 +6,8 @@ import importlib
 import importlib.util
 from typing import Any
 
+import transformers
+
 from samestep.worker.refusals import Unsupported
 
 PPO_RENAMES = {"args": "config", "model": "policy", "ref_model": "ref_policy", "processing_class": "tokenizer"}
@@ -22,8 +24,8 @@ def find_class(name: str, area: str) -> Any | None:
 
 
 def trainer_classes(prefix: str) -> tuple[Any, Any]:
-    """The trainer and its config class."""
-    trainer, config = (find_class(prefix + suffix, prefix.lower()) for suffix in ("Trainer", "Config"))
-    if trainer is None or config is None:
-        raise Unsupported(f"this release of TRL has no {prefix}{'Config' if trainer else 'Trainer'}")
-    return trainer, config
+    """The trainer and its config class. Early trainers have none of their own."""
+    trainer = find_class(f"{prefix}Trainer", prefix.lower())
+    if trainer is None:
+        raise Unsupported(f"this release of TRL has no {prefix}Trainer")
+    return trainer, find_class(f"{prefix}Config", prefix.lower()) or transformers.TrainingArguments

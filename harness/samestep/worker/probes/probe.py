@@ -40,6 +40,8 @@ class Probe:
         self._models = models
         self._tensors: dict[str, Any] = {}
         self._now = _StepSoFar()
+        #: Those that a resumed run skips.
+        self.steps_before = 0
 
     @property
     def started(self) -> bool:
@@ -48,6 +50,10 @@ class Probe:
     @property
     def step(self) -> int:
         """The step in progress, from 1."""
+        return self.steps_before + self._recorded_step
+
+    @property
+    def _recorded_step(self) -> int:
         return len(self._trace.steps) + 1
 
     def begin(self, model: Any, **roles: Any) -> None:
@@ -86,7 +92,7 @@ class Probe:
             raise
         for name, gradient in zip(self._trainable, gradients, strict=True):
             if gradient is not None:
-                key = tensor_key("local_gradient", self.step, name)
+                key = tensor_key("local_gradient", self._recorded_step, name)
                 self._tensors[key] = self._tensors.get(key, 0) + gradient.float().cpu().contiguous() / loss_scale
 
     def clips_to(self, norm: float) -> None:
@@ -104,13 +110,17 @@ class Probe:
         for optimizer in now.optimizers.values():
             now.audit.note_state(optimizer)
         weights = self._wrapper.trainable_weights()
-        self._keep("weights", self.step, weights)
+        self._keep("weights", self._recorded_step, weights)
         if self._trace.engagement is None:
             trainable = sum(weight.numel() for weight in weights.values())
             self._trace.engagement = self._engagement.result(trainable, sum(now.stepped.values()))
+        frozen = {role: _frozen_checksum(role, module) for role, module in self._models.items()}
         loss = sum(now.losses) if now.losses else None
-        self._trace.steps.append(Step(loss, now.gradient_squares, now.rows, now.audit.placements()))
+        self._trace.steps.append(Step(loss, now.gradient_squares, now.rows, now.audit.placements(), frozen))
         codec.write(self._folder.trace(self._trace.rank), self._trace)
+
+    def add_logits(self, logits: Any) -> None:
+        self._keep("logits", 0, {"": logits.detach().cpu().contiguous()})
 
     def finish(self) -> None:
         safetensors.torch.save_file(self._tensors, self._folder.tensors(self._trace.rank))
@@ -134,8 +144,7 @@ class Probe:
         self._now.audit.note(role, "batch", "input_ids", tokens)
         # Seen at the embeddings and without padding, rows look the same under every collator and release.
         if role == "policy" and torch.is_grad_enabled():
-            for row in tokens.reshape(-1, tokens.shape[-1]).tolist():
-                self._now.rows.append(f"{zlib.crc32(str([t for t in row if t != data.PAD]).encode()):08x}")
+            self._now.rows += map(data.row_text, tokens.reshape(-1, tokens.shape[-1]).tolist())
 
     def _note_gradients(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         now = self._now
@@ -152,7 +161,16 @@ class Probe:
             now.stepped[id(parameter)] = gradient.numel()
             now.gradient_squares += float(gradient.square().sum()) / self._wrapper.copies(parameter)
             if self._is_own_reference():
-                self._keep("applied_gradient", self.step, {name: gradient.contiguous()})
+                self._keep("applied_gradient", self._recorded_step, {name: gradient.contiguous()})
 
     def _keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
         self._tensors.update((tensor_key(kind, step, name), tensor.float()) for name, tensor in tensors.items())
+
+
+def _frozen_checksum(role: str, model: Any) -> int:
+    checksum = 0
+    for parameter in model.parameters():
+        if role in ("reference", "reward") or not parameter.requires_grad:
+            content = local_part(parameter).detach().cpu().reshape(-1)
+            checksum = zlib.crc32(content.view(torch.uint8).numpy(), checksum) if content.numel() else checksum
+    return checksum

@@ -9,13 +9,17 @@ from samestep.worker.compat import accelerate_api
 from samestep.worker.probes.trainer_hooks import TrainerHooks
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.run import Run
-from samestep.worker.trainers import causal_lm, custom, dpo, ppo, reward, sft
+from samestep.worker.trainers import causal_lm, custom, dpo, kto, online, orpo, ppo, reward, sft
 
 Driver = Callable[[Run], Any]
 
 _DRIVERS: dict[str, Driver] = {
     "causal_lm": causal_lm.build,
     "dpo": dpo.build,
+    "grpo": online.build_grpo,
+    "kto": kto.build,
+    "orpo": orpo.build,
+    "rloo": online.build_rloo,
     "ppo": ppo.build,
     "reward": reward.build,
     "sft": sft.build,
@@ -28,14 +32,11 @@ def built_in(name: str) -> Driver:
     return _DRIVERS[name]
 
 
-def train(run: Run) -> None:
+def prepare(run: Run) -> Any:
+    """Whatever the driver returns, hooked up to the probe if it is a Trainer."""
     name = run.job.trainer
     trainer = (custom.load_driver(name) if ":" in name else built_in(name))(run)
     if hasattr(trainer, "add_callback"):
         accelerate_api.start_loss_scale_low(trainer.accelerator)
         trainer.add_callback(TrainerHooks(trainer, run.probe))
-    if hasattr(trainer, "train"):
-        trainer.train()
-    if not run.probe.started:
-        raise Misconfigured(f"{name} neither returned a Trainer nor called run.probe.begin")
-    run.probe.finish()
+    return trainer

@@ -13,13 +13,15 @@ def build(run: Run) -> Any:
     arguments = run.arguments(config_class, remove_unused_columns=False)
     parts = {
         "args": arguments,
-        "model": run.load_model(),
+        "model": run.policy_argument(),
         "ref_model": run.reference_model(),
         "train_dataset": run.dataset("preference"),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }
     # The standard loss is a mean over pairs. Others mix in means over tokens, or compare pairs within a micro-batch.
-    is_mean_over_pairs = arguments.loss_type in ("sigmoid", ["sigmoid"]) and not getattr(arguments, "rpo_alpha", None)
+    is_mean_over_pairs = getattr(arguments, "loss_type", "sigmoid") in ("sigmoid", ["sigmoid"]) and not getattr(
+        arguments, "rpo_alpha", None
+    )
     run.equals("full_batch" if is_mean_over_pairs else "micro_batches")
     return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)

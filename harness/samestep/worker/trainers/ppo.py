@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from samestep.worker.compat import construct, trl_api
+from samestep.worker.compat import accepts, construct, trl_api
 from samestep.worker.run import Run
 
 RESPONSE_LENGTH = 4
@@ -13,7 +13,12 @@ LEARNING_RATE = 0.01
 
 
 def build(run: Run) -> Any:
-    trainer_class, config_class = trl_api.trainer_classes("PPO")
+    return build_looping(run, "PPO")
+
+
+def build_looping(run: Run, name: str, **defaults: Any) -> Any:
+    """For the trainers that sample, score and step in a loop of their own."""
+    trainer_class, config_class = trl_api.trainer_classes(name)
     run.tokenizer.padding_side = "left"
     run.use_keyed_sampling()
     # Advantages are whitened over a rank's own rows, so no single process computes the same.
@@ -30,6 +35,7 @@ def build(run: Run) -> Any:
         num_ppo_epochs=1,
         num_sample_generations=0,
         learning_rate=LEARNING_RATE,
+        **defaults,
     )
     prompts = run.dataset("tokens")
     parts = {
@@ -38,9 +44,10 @@ def build(run: Run) -> Any:
         # Without one, PPO switches the adapter off through an attribute that DDP's wrapper does not pass on.
         "ref_model": run.reference_model(also_with_adapter=True),
         "reward_model": run.load_model("reward"),
-        "value_model": run.load_model("value"),
         "train_dataset": prompts,
         "eval_dataset": prompts,
         "processing_class": run.tokenizer,
     }
+    if accepts(trainer_class.__init__, "value_model"):
+        parts["value_model"] = run.load_model("value")
     return construct(run.with_momentum(trainer_class), parts, trl_api.PPO_RENAMES)

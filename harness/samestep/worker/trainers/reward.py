@@ -10,10 +10,15 @@ from samestep.worker.run import Run
 
 def build(run: Run) -> Any:
     trainer_class, config_class = trl_api.trainer_classes("Reward")
+    pairs = run.dataset("pairs")
+    if not hasattr(trainer_class, "_prepare_dataset"):  # early releases leave tokenizing to the user
+        pairs = pairs.map(
+            lambda pair: {f"{key}_{side}": ids for side in pair for key, ids in run.tokenizer(pair[side]).items()}
+        )
     parts = {
         "args": run.arguments(config_class, remove_unused_columns=False),
-        "model": run.load_model(scorer=True),
-        "train_dataset": run.dataset("pairs"),
+        "model": run.policy_argument(scorer=True),
+        "train_dataset": pairs,
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config("SEQ_CLS"),
     }

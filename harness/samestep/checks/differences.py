@@ -1,0 +1,95 @@
+"""Where two runs that should be equal first differ, as findings of `parity`. Other checks relabel them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from samestep.checks.bounds import Bounds
+from samestep.checks.gaps import Gap, norm, step_gaps, tensor_gaps, updates
+from samestep.checks.patterns import constant_factor
+from samestep.checks.run import FinishedRun
+from samestep.records.finding import Finding
+from samestep.records.job import Job
+
+
+def differences(run: FinishedRun, reference: FinishedRun, bounds: Bounds, name: str) -> list[Finding]:
+    """What differs in the first step that differs. Later steps only inherit it."""
+    if start := different_start(run, reference, name):
+        return [start]
+    for step in range(1, run.job.steps + 1):
+        if data := _different_rows(run, reference, step, name):
+            return [data]
+        if findings := beyond_bounds(step_gaps(run, reference, step, bounds), f"in {name}", run.job):
+            return findings
+    return []
+
+
+def not_training(run: FinishedRun) -> Iterator[Finding]:
+    """Faults that need no comparison, and would make any comparison meaningless."""
+    for trace in run.traces:
+        if len(trace.steps) != run.job.steps:
+            message = f"{len(trace.steps)} steps were taken instead of {run.job.steps}"
+            yield Finding("parity", message, kind="steps", rank=trace.rank)
+            return
+    for step in range(1, run.job.steps + 1):
+        for trace in run.traces:
+            observed, weights = trace.steps[step - 1], run.tensors("weights", step, trace.rank)
+            if observed.loss is None:
+                yield Finding("parity", "no loss was reported", kind="no loss", rank=trace.rank, step=step)
+                return
+            numbers = {"the loss": observed.loss, "the gradient norm": observed.gradient_squares}
+            for what, number in {**numbers, **{name: norm(weight) for name, weight in weights.items()}}.items():
+                if not math.isfinite(number):
+                    message = f"{what} is {'NaN' if math.isnan(number) else 'infinite'}"
+                    yield Finding("parity", message, kind="not finite", rank=trace.rank, step=step)
+                    return
+    if not any(update.any() for step in range(1, run.job.steps + 1) for update in updates(run, step).values()):
+        yield Finding("parity", f"no weight moved in {run.job.steps} steps", kind="no movement")
+
+
+def different_start(run: FinishedRun, reference: FinishedRun, name: str) -> Finding | None:
+    own, expected = run.tensors("weights", 0), reference.tensors("weights", 0)
+    shapes = [{(key, tensor.shape) for key, tensor in side.items()} for side in (own, expected)]
+    if odd := shapes[0] ^ shapes[1]:
+        key, shape = min(odd)
+        side = "here" if (key, shape) in shapes[0] else f"in {name}"
+        return Finding("parity", f"{key} with shape {list(shape)} is trained only {side}", kind="trained parameters")
+    # Modes that keep 16-bit weights round a freshly drawn adapter.
+    rounding = {"fp32": 0.0, "fp16": 2.0**-11, "bf16": 2.0**-8}[run.job.precision]
+    findings = beyond_bounds(tensor_gaps("starting value", 0, own, expected, rounding), f"in {name}", run.job)
+    return findings[0] if findings else None
+
+
+def _different_rows(run: FinishedRun, reference: FinishedRun, step: int, name: str) -> Finding | None:
+    own, expected = Counter(run.rows(step)), Counter(reference.rows(step))
+    if own == expected:
+        return None
+    message = (
+        f"the data differs: {(own - expected).total()} of this run's {own.total()} rows are not among "
+        f"the {expected.total()} in {name}"
+    )
+    return Finding("parity", message, kind="data", step=step)
+
+
+def beyond_bounds(gaps: Iterable[Gap], where: str, job: Job) -> list[Finding]:
+    """One finding per quantity, for its first parameter that differs."""
+    beyond: dict[str, list[Gap]] = {}
+    for gap in gaps:
+        if not gap.is_within_bound:
+            beyond.setdefault(gap.quantity, []).append(gap)
+    return [gap_finding(group[0], where, len(group) - 1, constant_factor(group[0], job)) for group in beyond.values()]
+
+
+def gap_finding(gap: Gap, where: str, others: int = 0, pattern: str | None = None) -> Finding:
+    subject = f"the {gap.quantity} of {gap.parameter} has norm" if gap.parameter else f"the {gap.quantity} is"
+    return Finding(
+        "parity",
+        f"{subject} {gap.value:.7g}, against {gap.expected:.7g} {where}; "
+        f"they differ by {gap.gap:.2g} and the bound is {gap.bound:.2g}" + (f"; it is {pattern}" if pattern else ""),
+        kind=gap.quantity,
+        step=gap.step,
+        details=(("also", f"{others} more parameters"),) if others else (),
+        numbers=gap.numbers,
+    )

@@ -1,0 +1,44 @@
+"""`oracle`: the first step against a textbook implementation. It catches what is equally wrong in every mode."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from samestep.checks.bounds import bounds_for
+from samestep.checks.differences import beyond_bounds, different_start, not_training
+from samestep.checks.gaps import step_gaps
+from samestep.checks.run import Evidence, NotApplicable
+from samestep.records.finding import Finding
+
+_TRAINERS = ("causal_lm", "sft", "dpo")
+#: The starts of `trainer_args` that the textbook follows, or that leave the loss and its gradient as they are.
+_UNDERSTOOD = (
+    *("learning_rate", "beta", "average_tokens_across_devices", "precompute_ref", "pad_to_multiple_of"),
+    *("gradient_checkpointing", "activation_checkpointing", "dataloader_", "ddp_", "logging_", "run_name"),
+)
+#: These change the update alone.
+_OPTIMIZER = ("optim", "adam_", "weight_decay", "lr_scheduler", "warmup_")
+_NAME = "the textbook implementation"
+
+
+def check(evidence: Evidence) -> list[Finding]:
+    run, job = evidence.run, evidence.run.job
+    if job.trainer not in _TRAINERS:
+        raise NotApplicable(f"it knows the losses of {', '.join(_TRAINERS)}")
+    if job.quantization != "none":
+        raise NotApplicable("trainers cast the parts of a quantized model in ways that no textbook defines")
+    if unknown := [name for name in job.trainer_args if not name.startswith(_UNDERSTOOD + _OPTIMIZER)]:
+        raise NotApplicable(f"it does not follow {unknown[0]} of trainer_args")
+    if run.traces[0].reference != "full_batch":
+        run = evidence.companion(job.in_one_process())  # a mean of means is rightly not the textbook's mean
+    if fault := run.ending or next(not_training(run), None):
+        return [dataclasses.replace(fault, check="oracle")]
+    task = dataclasses.replace(job.in_one_process(), precision="fp32", task="oracle", task_input={"rows": run.rows(1)})
+    textbook = evidence.companion(task)
+    if textbook.ending:
+        return [dataclasses.replace(textbook.ending, check="oracle", message=f"in {_NAME}: {textbook.ending.message}")]
+    if start := different_start(run, textbook, _NAME):
+        return [dataclasses.replace(start, check="oracle")]
+    has_own_optimizer = any(name.startswith(_OPTIMIZER) for name in job.trainer_args)
+    gaps = (g for g in step_gaps(run, textbook, 1, bounds_for(job)) if not (has_own_optimizer and g.parameter))
+    return [dataclasses.replace(finding, check="oracle") for finding in beyond_bounds(gaps, f"in {_NAME}", job)]

@@ -1,0 +1,29 @@
+"""Recognising the usual shapes of a fault, so that a finding can name them."""
+
+from __future__ import annotations
+
+import math
+
+from samestep.checks.gaps import Gap
+from samestep.records.job import Job
+
+#: Loose enough for 16-bit runs, and for micro-batches that hold unequal numbers of tokens.
+_NEAR = 0.02
+
+
+def constant_factor(gap: Gap, job: Job) -> str | None:
+    if not gap.value or not gap.expected:
+        return None
+    ratio = gap.value / gap.expected
+    candidates = {
+        "the accumulation": job.grad_accum,
+        "the world size": job.ranks,
+        "the accumulation times the world size": job.grad_accum * job.ranks
+        if 1 not in (job.grad_accum, job.ranks)
+        else 1,
+    }
+    for direction, factor in (("too large", ratio), ("too small", 1 / ratio)):
+        fitting = {name: k for name, k in candidates.items() if k > 1 and math.isclose(factor, k, rel_tol=_NEAR)}
+        if fitting:
+            return f"{direction} by a constant factor of {max(fitting.values())}, which is {' and '.join(fitting)}"
+    return None

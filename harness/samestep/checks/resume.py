@@ -1,0 +1,33 @@
+"""`resume`: a run that is resumed from a checkpoint equals the uninterrupted one, in its batches and its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from samestep.checks.bounds import bounds_for
+from samestep.checks.differences import differences, not_training
+from samestep.checks.run import Evidence
+from samestep.records.finding import Finding
+
+#: With these, the default `resume_at` of 3 is inside the second epoch, and the third begins after it.
+STEPS_PER_EPOCH = 2
+STEPS_AFTER = 2
+
+
+def check(evidence: Evidence) -> list[Finding]:
+    step, job = evidence.resume_at, evidence.run.job
+    job = dataclasses.replace(job, steps=step + STEPS_AFTER, steps_per_epoch=job.steps_per_epoch or STEPS_PER_EPOCH)
+    whole = evidence.companion(dataclasses.replace(job, task="checkpoint", task_input={"step": step}))
+    if fault := whole.ending or next(not_training(whole), None):
+        return [_as_ours(fault, f"in a run that saves a checkpoint after step {step}", 0)]
+    source = {"step": step, "folder": str(whole.folder.output)}
+    resumed = evidence.companion(dataclasses.replace(job, task="resume", task_input=source))
+    resumed = dataclasses.replace(resumed, job=dataclasses.replace(job, steps=STEPS_AFTER))
+    findings = [resumed.ending] if resumed.ending else list(not_training(resumed))
+    findings = findings or differences(resumed, whole.after(step), bounds_for(job), "the uninterrupted run")
+    return [_as_ours(finding, f"after resuming from step {step}", step) for finding in findings]
+
+
+def _as_ours(finding: Finding, when: str, steps_before: int) -> Finding:
+    step = None if finding.step is None else finding.step + steps_before
+    return dataclasses.replace(finding, check="resume", message=f"{when}: {finding.message}", step=step)

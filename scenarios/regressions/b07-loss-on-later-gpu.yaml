@@ -1,0 +1,13 @@
+name: b07-loss-on-later-gpu
+description: >-
+  With a split model, DPO leaves its loss on a later GPU. https://github.com/huggingface/trl/issues/1439
+trainer: dpo
+parallelism: device_map
+adapter: lora
+include:
+  - stack: {packages: [trl==0.7.11]}
+  - stack: {packages: [trl==0.8.0]}
+expect:
+  - versions: [trl<0.8]
+    check: placement
+    reason: the loss is not moved to the Trainer's device

@@ -1,0 +1,14 @@
+name: b10-path-splits-model
+description: >-
+  A model that is given by its path is split across the GPUs, although DDP wants it whole on each.
+  https://github.com/huggingface/trl/issues/3950
+trainer: sft
+parallelism: ddp
+load_by: path
+include:
+  - stack: {packages: [trl==0.26.2]}
+  - stack: {packages: [trl==0.27.0]}
+expect:
+  - versions: [trl==0.26.*]
+    check: placement
+    reason: the trainer loads it with an automatic device map

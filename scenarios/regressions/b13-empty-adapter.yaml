@@ -1,0 +1,14 @@
+name: b13-empty-adapter
+description: >-
+  Under ZeRO-3 without gathering on save, an adapter is saved empty. https://github.com/huggingface/trl/issues/4416
+trainer: sft
+parallelism: configs/zero3_no_gather.json
+adapter: lora
+checks: [placement, engagement, parity, collectives, export]
+include:
+  - stack: {packages: [transformers==4.57.6]}
+  - stack: {packages: [transformers==5.0.0]}
+expect:
+  - versions: [transformers<5]
+    check: export
+    reason: save_model writes the ranks' empty stand-ins
