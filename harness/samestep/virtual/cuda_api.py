@@ -33,7 +33,15 @@ class DeviceProperties:
     shared_memory_per_block_optin: int = 163 << 10
     shared_memory_per_multiprocessor: int = 164 << 10
     L2_cache_size: int = 40 << 20
+    max_threads_per_block: int = 1024
+    clock_rate: int = 1_410_000
+    memory_clock_rate: int = 1_593_000
+    memory_bus_width: int = 5120
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
     warp_size: int = 32
+    xcc_count: int | None = None
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     gcnArchName: str = "Virtual GPU"
@@ -43,7 +51,7 @@ def _properties(device: Any = None) -> DeviceProperties:
     index = devices.index_of(device)
     if not 0 <= index < devices.count():
         raise AssertionError("Invalid device id")
-    return DeviceProperties(uuid.UUID(int=index + 1))
+    return DeviceProperties(uuid.UUID(int=index + 1), pci_bus_id=index)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -89,9 +90,9 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             return _set(operator, args, kwargs, operands)
         present = {operand.device for operand in operands}
         device = next(iter(present), None)
-        if META in present:
-            device = META if len(present) == 1 else None
-        elif len(present) > 1:
+        if len(present) > 1:
+            if META in present:
+                return _run_with_meta(operator, args, kwargs, operands)
             rule = rules.rule_for(operator)
             if rule is None and operator.composite_key is not None and operator.namespace == "aten":
                 return self._decompose(operator, args, kwargs, operands)
@@ -178,6 +179,16 @@ def _run_fake(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     if operator.takes_device and (asked := argument(operator, args, kwargs, "device")) is not None:
         args, kwargs = with_argument(operator, args, kwargs, "device", META if asked.type == "meta" else CPU)
     return operator.call(*args, **kwargs)
+
+
+def _run_with_meta(operator: Operator, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> Any:
+    """C++ can tell meta from the rest, so it applies the rules itself."""
+    result = operator.call(*args, **kwargs)
+    device = rules.leading_device([operand for operand in operands if operand.device is not META])
+    for made in tensors_in(result):
+        if labels.device_of(made) is not META:
+            _label_new(made, Label(device, caller()))
+    return result
 
 
 def _shared_device(operator: Operator, args: Args, kwargs: Kwargs) -> Device | None:
@@ -285,7 +296,16 @@ def _watch_this_thread() -> None:
     torch._C._push_on_torch_dispatch_stack(VirtualDevices())
 
 
+def _skip_custom_rules() -> None:
+    """Before every call, torch asks a registry whether the mode has a special rule for it. This one never has."""
+    registry = sys.modules.get("torch._library.simple_registry")
+    find = getattr(registry, "find_torch_dispatch_rule", None)
+    if find is not None:
+        vars(registry)[find.__name__] = lambda op, mode: None if mode is VirtualDevices else find(op, mode)
+
+
 def install() -> None:
+    _skip_custom_rules()
     _watch_this_thread()
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
     devices.unwatched_threads.update(dict.fromkeys((thread.ident for thread in others), _watch_this_thread))

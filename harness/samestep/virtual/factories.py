@@ -163,6 +163,12 @@ def _new(like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return labels.place(made, device_of(like) if asked is None else devices.resolve(asked))
 
 
+def _after_legacy_constructor(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    """`torch.Tensor(2, 3)` allocates just as C++ does for its helpers, but is on the CPU."""
+    if type(tensor) is torch.Tensor and labels.label_of(tensor).device is None:
+        labels.place(tensor, CPU)
+
+
 class _LegacyType(type):
     """`torch.cuda.FloatTensor` and its kin."""
 
@@ -210,6 +216,7 @@ def install() -> None:
     _patch(torch, "as_tensor asarray", _sharing_data)
     _patch(torch, _SPARSE, _sparse)
     tensors.replace_method("new", _new)
+    torch.Tensor.__init__ = _after_legacy_constructor
     torch.set_default_tensor_type = _set_default_tensor_type
     for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES.split()):
         on_cpu = getattr(torch, name)

@@ -76,14 +76,15 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     copy = kwargs.pop("copy", False)
     if len(args) == (3 if args and isinstance(args[0], torch.Tensor) else 4):
         args, copy = args[:-1], args[-1]
-    asked, dtype, _, memory_format = _parse_move(*args, **kwargs)
+    asked, dtype, non_blocking, memory_format = _parse_move(*args, **kwargs)
     options = {} if memory_format is None else {"memory_format": memory_format}
     if asked is not None:
         target, label = devices.resolve(asked), labels.label_of(tensor)
         if label.device is None and label.presumed is target:
             labels.attach(tensor, labels.Label(target, label.site))
         elif label.device is not target:
-            return gradients.move(tensor, target, dtype, **options)
+            moved = gradients.move(tensor, target, dtype, **options)
+            return labels.pin(moved) if non_blocking and target is CPU and label.device else moved
     return TensorBase.to(tensor, dtype=dtype, copy=copy, **options)
 
 

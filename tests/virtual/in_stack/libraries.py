@@ -28,6 +28,18 @@ def check_an_automatic_device_map_splits_a_model_that_then_generates():
         assert model.generate(prompt, min_new_tokens=2, max_new_tokens=2, **settings).shape == (1, 5)
 
 
+def check_a_mixture_of_experts_trains_and_generates_as_on_the_cpu():
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_attention_heads=8, **sizes))
+    results = []
+    for device in ("cpu", "cuda:1"):
+        prompt = torch.tensor(PROMPT, device=device)
+        loss = model.to(device)(prompt, labels=prompt).loss
+        gradients = [gradient.cpu() for gradient in torch.autograd.grad(loss, list(model.parameters()))]
+        results.append([gradients, model.generate(prompt, max_new_tokens=2).cpu()])
+    torch.testing.assert_close(*results)
+
+
 def check_quantized_models_stay_close_to_the_original():
     expected = saved_model()(torch.tensor(PROMPT)).logits
     for settings in (

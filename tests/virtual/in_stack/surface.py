@@ -4,7 +4,9 @@ import copy
 import io
 import os
 import pickle
+import re
 import threading
+from pathlib import Path
 
 import torch
 import torch._dynamo
@@ -57,11 +59,24 @@ def check_devices_are_spelled_every_way():
     assert {tensor.device for tensor in moved} == {wanted}
 
 
+def check_meta_tensors_stay_on_meta():
+    empty = torch.ones(2, device="cuda").to("meta")
+    assert (empty * torch.tensor(2.0)).device == empty.new_ones(1).device == torch.device("meta")
+    assert torch.empty_like(empty, device="cuda:1").device == torch.device("cuda:1")
+
+
 def check_default_device():
     torch.set_default_device("cuda:1")
     assert nn.Linear(1, 1).weight.device == torch.get_default_device() == torch.device("cuda:1")
     torch.set_default_tensor_type(torch.cuda.DoubleTensor)
     assert torch.ones(1).type() == "torch.cuda.DoubleTensor"
+
+
+def check_devices_have_every_property_that_torch_declares():
+    stub = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+    declared = re.findall(r"^    (\w+):", stub.partition("class _CudaDeviceProperties:")[2].partition("\n\n")[0], re.M)
+    assert "total_memory" in declared
+    assert [name for name in declared if not hasattr(torch.cuda.get_device_properties(1), name)] == []
 
 
 def check_memory_figures_follow_live_tensors():
