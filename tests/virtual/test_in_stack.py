@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from samestep.launch.environment import worker_environment
+from samestep.stacks.provider import StackChoice, StackProvider
 
 FOLDER = Path(__file__).parent / "in_stack"
 CHECKS = [
@@ -21,10 +22,11 @@ CHECKS = [
 @pytest.fixture(scope="module")
 def failures(default_stack, tmp_path_factory):
     @functools.cache
-    def run(file):
+    def run(file, torch=None):
+        stack = StackProvider().get(StackChoice((f"torch=={torch}",)), cuda=True) if torch else default_stack
         results = tmp_path_factory.mktemp(file.stem) / "results.json"
-        command = [default_stack.python, FOLDER / "runner.py", file, results]
-        subprocess.run(command, env=worker_environment(default_stack, "virtual"), check=True, timeout=900)
+        command = [stack.python, FOLDER / "runner.py", file, results]
+        subprocess.run(command, env=worker_environment(stack, "virtual"), check=True, timeout=900)
         return json.loads(results.read_text())
 
     return run
@@ -33,6 +35,14 @@ def failures(default_stack, tmp_path_factory):
 @pytest.mark.parametrize(("file", "name"), CHECKS)
 def test_in_stack(failures, file, name):
     failure = failures(FOLDER / f"{file}.py")[f"check_{name}"]
+    assert not failure, failure
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("file", "name"), [check for check in CHECKS if check[0] != "libraries"])
+@pytest.mark.parametrize("torch", ["2.5.1", "2.16.0"])
+def test_on_a_cuda_build_of_torch(failures, torch, file, name):
+    failure = failures(FOLDER / f"{file}.py", torch)[f"check_{name}"]
     assert not failure, failure
 
 

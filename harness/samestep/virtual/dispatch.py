@@ -29,6 +29,7 @@ _SPARSE_PARTS = ("indices", "crow_indices", "col_indices", "ccol_indices", "row_
 
 # Keyed by id because an overload's hash is computed in Python. Each value keeps its overload alive.
 _operators: dict[int, Operator] = {}
+_thread = threading.local()
 
 
 def _describe(overload: Any) -> Operator:
@@ -293,7 +294,8 @@ def _report(operator: Operator, broken: Broken) -> None:
 
 
 def _watch_this_thread() -> None:
-    torch._C._push_on_torch_dispatch_stack(VirtualDevices())
+    _thread.mode = VirtualDevices()  # older releases free a mode as they pop it, unless something else holds it
+    torch._C._push_on_torch_dispatch_stack(_thread.mode)
 
 
 def _skip_custom_rules() -> None:

@@ -5,6 +5,7 @@ They are patched on the class: a torch function mode would be switched off insid
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -159,6 +160,12 @@ def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
     TensorBase.__setitem__(tensor, index, value)
 
 
+def _as_subclass(tensor: Tensor, cls: type) -> Tensor:
+    """Older releases cannot give a class to a tensor that a dispatch mode has seen. An alias needs no label."""
+    with torch._C._DisableTorchDispatch() if type(tensor) in ORDINARY else contextlib.nullcontext():
+        return TensorBase.as_subclass(tensor, cls)
+
+
 def _from_dlpack(source: Any, *args: Any, **kwargs: Any) -> Tensor:
     if isinstance(source, torch.Tensor) and _is_cuda(source) and not args and not any(kwargs.values()):
         return source.detach()
@@ -188,6 +195,7 @@ def install() -> None:
     torch.Tensor.is_cuda = labels.TensorProperty("is_cuda", _is_cuda)
     torch.Tensor.is_cpu = labels.TensorProperty("is_cpu", lambda tensor: _device(tensor) is CPU)
     torch.Tensor.get_device = _get_device
+    torch.Tensor.as_subclass = _as_subclass
     torch.Tensor.__setitem__ = _set_item
     torch.Tensor._make_wrapper_subclass = staticmethod(_wrapper_subclass(TensorBase._make_wrapper_subclass))
     torch.from_dlpack = torch.utils.dlpack.from_dlpack = _from_dlpack
