@@ -133,3 +133,23 @@ def test_expectations_are_strict(trainer, trl, findings, status):
     }
     (case,) = cases_of(trainer=trainer, expect=[expectation])
     assert judge(findings, case.expectations, {"trl": trl})[0] == status
+
+
+def pairs_of(cases):
+    values = [[(name, getattr(case.settings, name)) for name in AXES] for case in cases]
+    return {pair for point in values for pair in itertools.combinations(point, 2)}
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(MATRICES, EXCLUSIONS)
+def test_pairwise_covers_every_pair_that_can_run_and_is_stable(matrix, exclusions):
+    keys = {"matrix": matrix, "exclude": exclusions, "batch_size": 4}  # too small for an accumulation of 4
+    possible = [case for case in cases_of(**keys) if not case.settings.why_impossible()]
+    covering = cases_of(**keys, coverage="pairwise")
+    assert pairs_of(covering) == pairs_of(possible)
+    assert {case.id for case in covering} <= {case.id for case in cases_of(**keys, coverage="pairwise")}
+    assert not any(case.settings.why_impossible() for case in covering)
+
+
+def test_pairwise_cuts_a_large_matrix():
+    assert len(cases_of(matrix=AXES, coverage="pairwise")) < len(cases_of(matrix=AXES)) / 8

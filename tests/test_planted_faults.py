@@ -1,10 +1,23 @@
 """Each planted fault is caught by the right check, in real multi-process runs."""
 
+from pathlib import Path
+
 import pytest
 
+from samestep.engine.engine import Engine
+from samestep.engine.options import Options
+from samestep.scenario.expectations import judge
+from samestep.scenario.load import load_scenario, make_case
 from samestep.stacks.recipe import FALLBACKS
 
 PPO_STACK = {"packages": list(FALLBACKS["ppo"].packages)}
+OVERCOUNTING = """
+import sys
+if "samestep.worker.server" in sys.orig_argv:
+    import torch.nn.functional as F
+    stock = F.cross_entropy
+    F.cross_entropy = lambda *args, **kwargs: stock(*args, **kwargs) * 0.99
+"""
 
 
 def run_planted(samestep, function, **settings):
@@ -17,10 +30,10 @@ def by_signature(result):
     return {finding.signature: finding for finding in result.findings}
 
 
-def test_an_unused_cpu_buffer_is_found_by_the_audit(samestep):
-    (finding,) = run_planted(samestep, "cpu_buffer").findings
-    assert finding.check == "placement"
-    assert "the reference model has its buffer forgotten on cpu" in finding.message
+@pytest.mark.parametrize("case", load_scenario(Path(__file__).parent / "faults/planted.yaml"), ids=lambda case: case.id)
+def test_each_planted_fault_gives_its_finding_and_none_of_another_check(samestep, case):
+    result = samestep.run(**case.settings.model_dump(mode="json"))
+    assert judge(result.findings, case.expectations, {})[0] == "xfailed", (result.findings, result.reason)
 
 
 def test_a_cpu_buffer_stops_ddp_as_it_would_over_nccl(samestep):
@@ -49,21 +62,22 @@ def test_a_doubled_gradient_fails_parity_in_the_first_step(samestep):
     assert "lm_head.weight" in findings["parity:update"].message
 
 
-def test_unsynchronised_gradients_drive_the_ranks_apart(samestep):
-    findings = by_signature(run_planted(samestep, "unsynchronised"))
-    assert (findings["parity:ranks"].step, findings["parity:ranks"].rank) == (1, 1)
-    assert {finding.check for finding in findings.values()} == {"parity"}
+def test_sound_runs_pass_the_checks_on_request(samestep):
+    result = samestep.check(trainer="dpo", parallelism="fsdp2", adapter="lora", checks=["oracle", "resume", "export"])
+    assert result.notes == []
 
 
-def test_a_nan_fails_parity_at_its_step(samestep):
-    (finding,) = run_planted(samestep, "nan_in_second_step").findings
-    assert (finding.signature, finding.step) == ("parity:not finite", 2)
-
-
-def test_fsdp_that_became_ddp_fails_engagement_alone(samestep):
-    (finding,) = run_planted(samestep, "fsdp_falls_back", parallelism="fsdp2").findings
-    assert finding.check == "engagement"
-    assert finding.message == "fsdp2 was asked for, but the model ran under ddp"
+def test_the_oracle_catches_what_is_equally_wrong_in_every_mode(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(OVERCOUNTING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Engine(Options(use_stored=False)) as engine:
+        settings = {"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "checks": ["parity", "oracle"]}
+        result = engine.run(make_case(settings, tmp_path))
+    assert [finding.signature for finding in result.findings] == [
+        "oracle:loss",
+        "oracle:gradient norm",
+        "oracle:update",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Trainers with a fault planted in them. Each leaves one-process runs alone, so that their reference stays sound."""
+"""Trainers with a fault planted in them. Faults in the arithmetic spare the one-process reference."""
 
 import os
 
@@ -102,3 +102,79 @@ def caught_error(run):
     except RuntimeError:
         return run.build("sft")
     raise AssertionError("the devices should have clashed")
+
+
+def scaled_gradient(factor, only=""):
+    def plant(run):
+        trainer = run.build("sft")
+        for name, parameter in trainer.model.named_parameters():
+            if run.job.ranks > 1 and only in name:
+                parameter.register_hook(lambda gradient: gradient * factor)
+        return trainer
+
+    return plant
+
+
+halved_gradient = scaled_gradient(0.5)
+gradient_off_by_a_hundredth = scaled_gradient(1.01)
+gradient_off_by_a_thousandth = scaled_gradient(1.001)
+one_layer_off_by_a_thousandth = scaled_gradient(1.001, only="layers.1.mlp.down_proj")
+one_norm_never_trains = scaled_gradient(0.0, only="model.norm")
+
+
+def reduced_in_bfloat16(run):
+    return reducing_with(run, "sft", lambda gradients: summed(gradients.bfloat16().float() / run.job.ranks))
+
+
+def loss_not_divided_by_accumulation(run):
+    trainer = run.build("dpo")
+    backward = trainer.accelerator.backward
+    trainer.accelerator.backward = lambda loss, **options: backward(loss * run.job.grad_accum, **options)
+    return trainer
+
+
+def tokens_counted_per_rank(run):
+    trainer = run.build("sft")
+    trainer.args.average_tokens_across_devices = False
+    return trainer
+
+
+def every_rank_reads_the_same_rows(run):
+    trainer = run.build("sft")
+    trainer.accelerator.prepare_data_loader = lambda loader, *args, **kwargs: loader
+    return trainer
+
+
+def reference_drifts(run):
+    trainer = run.build("dpo")
+
+    def drift(layer, inputs):
+        layer.weight.data.mul_(1.0001 if run.job.ranks > 1 else 1.0)
+
+    trainer.ref_model.model.norm.register_forward_pre_hook(drift)
+    return trainer
+
+
+def step_skipped(run):
+    trainer = run.build("sft")
+    trainer.args.max_steps -= run.job.ranks > 1
+    return trainer
+
+
+def resume_forgets_the_optimizer(run):
+    trainer = run.build("causal_lm")
+    trainer._load_optimizer_and_scheduler = lambda checkpoint: None
+    return trainer
+
+
+def saves_untrained_weights(run):
+    trainer = run.build("causal_lm")
+    untrained = {name: tensor.clone() for name, tensor in trainer.model.state_dict().items()}
+    trainer.save_model = lambda folder: trainer._save(folder, untrained) if trainer.args.should_save else None
+    return trainer
+
+
+def saves_nothing(run):
+    trainer = run.build("causal_lm")
+    trainer.save_model = lambda folder: None
+    return trainer

@@ -14,7 +14,6 @@ _NEAR = 0.02
 def constant_factor(gap: Gap, job: Job) -> str | None:
     if not gap.value or not gap.expected:
         return None
-    ratio = gap.value / gap.expected
     candidates = {
         "the accumulation": job.grad_accum,
         "the world size": job.ranks,
@@ -22,7 +21,7 @@ def constant_factor(gap: Gap, job: Job) -> str | None:
         if 1 not in (job.grad_accum, job.ranks)
         else 1,
     }
-    for direction, factor in (("too large", ratio), ("too small", 1 / ratio)):
+    for direction, factor in (("too large", gap.value / gap.expected), ("too small", gap.expected / gap.value)):
         fitting = {name: k for name, k in candidates.items() if k > 1 and math.isclose(factor, k, rel_tol=_NEAR)}
         if fitting:
             return f"{direction} by a constant factor of {max(fitting.values())}, which is {' and '.join(fitting)}"

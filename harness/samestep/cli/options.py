@@ -24,7 +24,7 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+def writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
     """Refuses now what would otherwise fail after the whole run."""
     if path is not None:
         nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
@@ -35,7 +35,7 @@ def _writable(context: click.Context, option: click.Parameter, path: Path | None
 
 def report_option(name: str, what: str) -> Callable[[Function], Function]:
     kind = click.Path(dir_okay=False, path_type=Path)
-    return click.option(f"--{name}", f"{name}_file", type=kind, callback=_writable, help=f"Write {what} here.")
+    return click.option(f"--{name}", f"{name}_file", type=kind, callback=writable, help=f"Write {what} here.")
 
 
 def write_report(path: Path, text: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +63,13 @@ def load_scenario(path: Path) -> list[Case]:
     return cases
 
 
-def make_case(settings: dict[str, Any], folder: Path) -> Case:
+def make_case(settings: dict[str, Any], folder: Path, varying: Collection[str] = ()) -> Case:
     """A case from settings given in Python. Relative paths start at `folder`."""
     try:
         point = Settings.model_validate(settings, context={"folder": folder}).with_implications()
     except ValidationError as error:
         raise UsageError("\n".join(_describe(problem) for problem in error.errors())) from None
-    return Case(case_id(point), point)
+    return Case(case_id(point, varying), point)
 
 
 def _files(name: str) -> list[Path]:

@@ -26,6 +26,11 @@ _tried: set[str] = set()
 
 def preload_stack(devices: str) -> None:
     _load(_SAFE_ON_REAL_GPUS + (_COMMON if devices == "virtual" else ()))
+    if devices == "virtual":
+        # transformers 5 compiles a thousand patterns on its first load, which is a third of a tiny run.
+        with contextlib.suppress(Exception):
+            importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+        gc.freeze()
 
 
 def preload_for(job: Job) -> None:

@@ -1,0 +1,84 @@
+"""Reading users' accelerate and DeepSpeed config files."""
+
+import json
+
+import pytest
+
+from samestep.engine.jobs import job_for
+from samestep.errors import UsageError
+from samestep.launch.configs import write_configs
+from samestep.records.job import RunFolder
+from samestep.scenario.load import load_scenario
+from samestep.scenario.vocabulary import MODES, Mode
+
+ZERO3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "train_batch_size": 512, "scheduler": {}}
+
+
+@pytest.fixture
+def settings_with(tmp_path):
+    def load(content, name="config.yaml", scenario=""):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        (tmp_path / "s.yaml").write_text(f"parallelism: {name}\n{scenario}")
+        return load_scenario(tmp_path / "s.yaml")[0].settings
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("content", "mode"),
+    [
+        ("distributed_type: 'NO'", MODES["single"]),
+        ("distributed_type: multi_gpu", MODES["ddp"]),
+        ("distributed_type: FSDP", MODES["fsdp1"]),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: NO_SHARD}", Mode("fsdp1")),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2, fsdp_offload_params: true}", MODES["fsdp2-offload"]),
+        ("distributed_type: DEEPSPEED\ndeepspeed_config: {offload_optimizer_device: cpu}", MODES["zero2-offload"]),
+        ('{"zero_optimization": {"stage": 0}}', Mode("zero0")),
+    ],
+)
+def test_the_mode_follows_from_the_file(settings_with, content, mode):
+    assert settings_with(content).mode == mode
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(ZERO3),
+        json.dumps(ZERO3, indent="\t"),
+        json.dumps(ZERO3, indent=2).replace("\n", "\r\n").encode("utf-16"),
+        json.dumps(ZERO3, separators=(",", ":")).encode("utf-8-sig"),
+    ],
+)
+def test_a_deepspeed_file_in_any_form_is_fitted_to_the_case(settings_with, tmp_path, content):
+    job = job_for(settings_with(content, "my config.json"), "virtual")
+    write_configs(job, RunFolder(tmp_path))
+    written = json.loads(RunFolder(tmp_path).deepspeed_config.read_text())
+    assert (job.parallelism, job.precision) == ("zero3", "bf16")
+    assert (written["zero_optimization"], written["train_batch_size"]) == ({"stage": 3}, "auto")
+    assert "scheduler" not in written
+
+
+def test_an_accelerate_file_leads_to_its_deepspeed_file_and_the_scenario_overrides_both(settings_with, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(ZERO3))
+    content = "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}"
+    assert settings_with(content).precision == "bf16"
+    assert settings_with(content, scenario="precision: fp32").precision == "fp32"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("a: 1\ndistributed_type: MEGATRON_LM", "config.yaml:2: distributed_type: unknown value"),
+        ('{"zero_optimization": {\n"stage": 2,\n"stage": 3}}', "config.yaml:3: 'stage' is given twice"),
+        ('{"zero_optimization": {"stage": 3,\n"offload_param": {"device": "nvme"}}}', "config.yaml:2: "),
+        (
+            '{"zero_optimization": {},\n"gradient_clipping": "1,0"}',
+            "config.yaml:2: gradient_clipping: must be a number",
+        ),
+        ("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: gone.json}", "no file gone.json"),
+        ("learning_rate: 3", "neither an accelerate config"),
+    ],
+)
+def test_faults_are_reported_in_the_config_file(settings_with, content, words):
+    with pytest.raises(UsageError, match=words):
+        settings_with(content)
