@@ -5,6 +5,8 @@ matrix:
   parallelism: [single, ddp, fsdp1, fsdp2, zero1, zero2, zero3, zero2-offload, zero3-offload, fsdp2-offload, device_map]
   adapter: [none, lora]
   quantization: [none, int8, nf4]
+steps: 2
+checks: [placement, engagement, parity, collectives, oracle, resume, export]
 
 # Upstream faults. The version ranges start at the releases on which each was seen; a fix turns its cases into `xpassed`.
 expect:

@@ -4,9 +4,10 @@ description: >-
 trainer: dpo
 parallelism: device_map
 adapter: lora
+trainer_args: {loss_type: kto_pair}  # the standard loss is moved on the way
 include:
-  - stack: {packages: [trl==0.7.11]}
-  - stack: {packages: [trl==0.8.0]}
+  - stack: {packages: [trl==0.7.11], as_of: 2024-02-20}
+  - stack: {packages: [trl==0.8.0], as_of: 2024-02-20}
 expect:
   - versions: [trl<0.8]
     check: placement

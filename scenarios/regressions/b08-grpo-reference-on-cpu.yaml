@@ -2,7 +2,7 @@ name: b08-grpo-reference-on-cpu
 description: >-
   Under FSDP, GRPO leaves its reference model on the CPU. https://github.com/huggingface/trl/issues/3348
 trainer: grpo
-parallelism: fsdp1
+parallelism: configs/fsdp_unsharded.yaml  # with shards, these releases fail earlier, in generation
 include:
   - stack: {packages: [trl==0.17.0]}
   - stack: {packages: [trl==0.18.0]}

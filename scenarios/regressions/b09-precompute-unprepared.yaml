@@ -2,7 +2,7 @@ name: b09-precompute-unprepared
 description: >-
   Without an explicit reference, DPO precomputes log-probabilities on a model that ZeRO has not placed yet.
   https://github.com/huggingface/trl/issues/6403
-trainer: dpo
+trainer: b09_dpo.py:dpo_from_disk
 parallelism: zero2
 ref_model: implicit
 trainer_args: {precompute_ref_log_probs: true}

@@ -5,6 +5,7 @@ description: >-
 trainer: sft
 parallelism: ddp
 load_by: path
+layers: 8  # an automatic map keeps a smaller model on one GPU
 include:
   - stack: {packages: [trl==0.26.2]}
   - stack: {packages: [trl==0.27.0]}

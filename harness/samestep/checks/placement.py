@@ -23,7 +23,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         for number, step in enumerate(trace.steps, start=1):
             misplaced: dict[str, list[Placement]] = {}
             for found in sorted(step.placements, key=lambda found: _KINDS.index(found.kind)):
-                if found.device not in trace.home_devices and not _is_offloaded(found, evidence.mode):
+                if found.device not in trace.home_devices and not _is_intended(found, evidence.mode):
                     misplaced.setdefault(found.role, []).append(found)
             for role, (first, *others) in misplaced.items():
                 if role not in reported:
@@ -45,7 +45,9 @@ def _describe(found: Placement) -> str:
     return f"{found.kind}{name}{others} on {found.device}"
 
 
-def _is_offloaded(found: Placement, mode: Mode) -> bool:
+def _is_intended(found: Placement, mode: Mode) -> bool:
+    if mode.splits_layers and found.kind in ("batch", "loss"):
+        return found.device.startswith("cuda")  # they pass through the trainer's device, which the map may leave out
     is_meant = (
         mode.offloads_optimizer if found.role == "optimizer" else found.kind == "parameter" and mode.offloads_parameters
     )

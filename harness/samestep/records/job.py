@@ -36,6 +36,7 @@ class Job:
     params: dict[str, Any]
     #: `virtual` or `cuda`.
     devices: str
+    layers: int = 2
     tie_embeddings: bool | None = None
     load_by: str = "instance"
     ragged_rows: bool = True

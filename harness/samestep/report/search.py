@@ -74,10 +74,11 @@ def bisection_json(result: Bisection) -> str:
 def scan_text(scan: Scan) -> str:
     spans = [" to ".join(dict.fromkeys([probes[0].version, probes[-1].version])) for probes in scan.stretches]
     width = max(map(len, spans))
-    lines = [
-        f"{probes[0].verdict:<7} {span:<{width}}  {probe_story(probes[0])}".rstrip()
-        for span, probes in zip(spans, scan.stretches, strict=True)
-    ]
+    lines = []
+    for span, (first, *rest) in zip(spans, scan.stretches, strict=True):
+        lines.append(f"{first.verdict:<7} {span:<{width}}  {probe_story(first)}".rstrip())
+        unlike = (probe for probe in rest if probe.cause != first.cause)
+        lines += [f"{'':<7} {'':<{width}}  but {probe.version}: {probe_story(probe)}" for probe in unlike]
     verdicts = {probe.verdict for probe in scan.probes} - {"unknown"}
     if scan.requirement:
         lines += ["", "To exclude the bad releases:", scan.requirement]

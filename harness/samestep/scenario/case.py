@@ -66,6 +66,7 @@ def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[st
         stack = settings.stack
         on_request = {
             "batch_size": f"batch{settings.batch_size}",
+            "layers": f"layers{settings.layers}",
             "steps": f"steps{settings.steps}",
             "steps_per_epoch": f"epoch{settings.steps_per_epoch}",
             "ragged_rows": "even_rows",

@@ -182,6 +182,7 @@ class Settings(Section):
     adapter: Annotated[str, BeforeValidator(one_of("adapter", vocabulary.ADAPTERS))] = "none"
     precision: Annotated[str, BeforeValidator(one_of("precision", vocabulary.PRECISIONS))] = "fp32"
     model: Annotated[str, BeforeValidator(_model)] = "llama"
+    layers: Annotated[Count, Field(le=64)] = 2
     tie_embeddings: bool | None = None
     load_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.LOADERS))] = "instance"
     ref_model: Annotated[str, BeforeValidator(one_of("ref_model", vocabulary.REF_MODELS))] = "auto"

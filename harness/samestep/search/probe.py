@@ -35,6 +35,10 @@ class Probe:
     reason: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def cause(self) -> str | None:
+        return self.finding.signature if self.finding else self.reason
+
 
 def judge(version: str, seen: Observation, signature: str | None) -> Probe:
     """Bad if a finding's signature starts with `signature`. With none to follow, any finding of code that loads is."""

@@ -17,13 +17,12 @@ class Scan:
 
     @property
     def stretches(self) -> list[list[Probe]]:
-        """Neighbours with the same verdict for the same reason."""
-        alike = itertools.groupby(self.probes, lambda p: (p.verdict, p.finding and p.finding.signature))
-        return [list(stretch) for _, stretch in alike]
+        """Neighbours with the same verdict."""
+        return [list(stretch) for _, stretch in itertools.groupby(self.probes, lambda probe: probe.verdict)]
 
     @property
     def makes_no_difference(self) -> bool:
-        known = [(p.verdict, p.finding and p.finding.signature) for p in self.probes if p.verdict != "unknown"]
+        known = [probe.cause for probe in self.probes if probe.verdict != "unknown"]
         return len(known) > 1 and len(set(known)) == 1
 
     @property

@@ -21,7 +21,9 @@ class Checkpoints:
     def __init__(self, job: Job, folder: Path) -> None:
         self._seed = job.seed
         self._folder = folder
-        self._configs = {kind: tiny.tiny_config(job.model, job.tie_embeddings) for kind in (_GENERATOR, _SCORER)}
+        self._configs = {
+            kind: tiny.tiny_config(job.model, job.layers, job.tie_embeddings) for kind in (_GENERATOR, _SCORER)
+        }
         self._configs[_SCORER].num_labels = 1
         # Made now: once ZeRO-3 is set up, transformers shards even a model without weights among the ranks.
         self._skeletons = {_GENERATOR: tiny.skeleton(self._configs[_GENERATOR], getattr(transformers, _GENERATOR))}

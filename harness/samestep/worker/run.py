@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import typing
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +110,11 @@ class Run:
         config = self.peft_config()
         return model if config is None else importlib.import_module("peft").get_peft_model(model, config)
 
-    def arguments(self, config_class: Any, **defaults: Any) -> Any:
-        """A `TrainingArguments` subclass filled in for this run, then with `defaults`, then with `trainer_args`."""
+    def arguments(self, config_class: Any, *, without: Collection[str] = (), **defaults: Any) -> Any:
+        """A `TrainingArguments` subclass filled in for this run, then with `defaults`, then with `trainer_args`.
+
+        `without` names those of the last that the caller passes on by itself.
+        """
         pinned = {
             "output_dir": str(self.output_dir),
             "per_device_train_batch_size": self.job.micro_batch_size,
@@ -133,7 +137,8 @@ class Run:
             "report_to": [],
             "disable_tqdm": True,
         }
-        return transformers_api.make_config(config_class, {**pinned, **defaults}, self.job.trainer_args)
+        chosen = {name: value for name, value in self.job.trainer_args.items() if name not in without}
+        return transformers_api.make_config(config_class, {**pinned, **defaults}, chosen)
 
     def with_momentum(self, trainer_class: Any) -> Any:
         """The class, with momentum in its default SGD. Without it there would be no optimizer state to audit."""
@@ -142,6 +147,9 @@ class Run:
 
         def create_optimizer(trainer: Any, *args: Any, **kwargs: Any) -> Any:
             optimizer = trainer_class.create_optimizer(trainer, *args, **kwargs)
+            # DeepSpeed drops empty groups behind the scheduler's back, which torch 2.10 and later refuse.
+            # Old stacks get such a torch from us, so they would fail for a pair that their users never had.
+            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
             for group in (optimizer.defaults, *optimizer.param_groups):
                 group["momentum"] = MOMENTUM
             return optimizer

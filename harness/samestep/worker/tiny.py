@@ -21,7 +21,6 @@ _SIZES = {
     "vocab_size": len(data.VOCABULARY),
     "hidden_size": 64,
     "intermediate_size": 128,
-    "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
@@ -38,7 +37,7 @@ _MAX_PARAMETERS = 5_000_000
 _WEIGHT_SPREAD = 0.05
 
 
-def tiny_config(model: str, tied: bool | None) -> Any:
+def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
     if model in _TIED:
         config = transformers.AutoConfig.for_model(model, tie_word_embeddings=_TIED[model])
     else:
@@ -47,14 +46,14 @@ def tiny_config(model: str, tied: bool | None) -> Any:
         except (OSError, ValueError) as error:
             raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
     values = config.to_dict()
-    for name, size in _SIZES.items():
+    for name, size in {**_SIZES, "num_hidden_layers": layers}.items():
         if (field := config.attribute_map.get(name, name)) in values:
             values[field] = size
     for name, value in values.items():
         if ("dropout" in name or name.endswith("drop")) and isinstance(value, float):
             values[name] = 0.0
         elif name == "layer_types" and value:
-            values[name] = [value[0], value[-1]]
+            values[name] = [*value[: layers - 1], *[value[-1]] * layers][:layers]
     for name in ("quantization_config", "dtype", "torch_dtype", "architectures", "auto_map"):
         values.pop(name, None)
     if tied is not None:

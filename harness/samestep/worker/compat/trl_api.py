@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from samestep.worker.compat import accepts
 from samestep.worker.refusals import Unsupported
 
 PPO_RENAMES = {"args": "config", "model": "policy", "ref_model": "ref_policy", "processing_class": "tokenizer"}
@@ -29,3 +30,11 @@ def trainer_classes(prefix: str) -> tuple[Any, Any]:
     if trainer is None:
         raise Unsupported(f"this release of TRL has no {prefix}Trainer")
     return trainer, find_class(f"{prefix}Config", prefix.lower()) or transformers.TrainingArguments
+
+
+def constructor_arguments(trainer_class: Any, config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Those of `values` that a trainer from before its config class takes in its constructor."""
+    fields = config_class.__dataclass_fields__
+    return {
+        name: value for name, value in values.items() if name not in fields and accepts(trainer_class.__init__, name)
+    }

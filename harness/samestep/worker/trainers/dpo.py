@@ -10,8 +10,10 @@ from samestep.worker.run import Run
 
 def build(run: Run) -> Any:
     trainer_class, config_class = trl_api.trainer_classes("DPO")
-    arguments = run.arguments(config_class, remove_unused_columns=False)
+    own = trl_api.constructor_arguments(trainer_class, config_class, run.job.trainer_args)
+    arguments = run.arguments(config_class, without=own, remove_unused_columns=False)
     parts = {
+        **own,
         "args": arguments,
         "model": run.policy_argument(),
         "ref_model": run.reference_model(),
@@ -20,8 +22,7 @@ def build(run: Run) -> Any:
         "peft_config": run.peft_config(),
     }
     # The standard loss is a mean over pairs. Others mix in means over tokens, or compare pairs within a micro-batch.
-    is_mean_over_pairs = getattr(arguments, "loss_type", "sigmoid") in ("sigmoid", ["sigmoid"]) and not getattr(
-        arguments, "rpo_alpha", None
-    )
+    loss_type = getattr(arguments, "loss_type", own.get("loss_type", "sigmoid"))
+    is_mean_over_pairs = loss_type in ("sigmoid", ["sigmoid"]) and not getattr(arguments, "rpo_alpha", None)
     run.equals("full_batch" if is_mean_over_pairs else "micro_batches")
     return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)

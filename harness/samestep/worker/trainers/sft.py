@@ -10,15 +10,17 @@ from samestep.worker.run import Run
 
 def build(run: Run) -> Any:
     trainer_class, config_class = trl_api.trainer_classes("SFT")
+    own = trl_api.constructor_arguments(
+        trainer_class, config_class, {"dataset_text_field": "text", **run.job.trainer_args}
+    )
     parts = {
-        "args": run.arguments(config_class, dataset_text_field="text", loss_type="nll"),
+        **own,
+        "args": run.arguments(config_class, without=own, dataset_text_field="text", loss_type="nll"),
         "model": run.policy_argument(),
         "train_dataset": run.dataset("text"),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }
-    if not hasattr(parts["args"], "dataset_text_field"):
-        parts["dataset_text_field"] = "text"
     trainer = construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)
     run.equals(transformers_api.token_loss_reference(trainer, run.job))
     return trainer
