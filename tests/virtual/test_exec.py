@@ -90,6 +90,12 @@ def test_an_existing_sitecustomize_still_runs_and_nothing_of_the_controller_leak
     assert done.out == "True None\n", done.err
 
 
+def test_triton_is_refused_by_name(run_exec):
+    done = run_exec("python", "-c", "import triton.language")
+    assert (done.status, done.findings) == (1, [])
+    assert "Triton kernels cannot run on samestep's virtual GPUs" in done.err
+
+
 def test_a_broken_rule_is_reported_even_if_a_wrapper_hides_the_status(run_exec):
     done = run_exec("sh", "-c", "python train.py; true", files={"train.py": MISPLACED})
     (finding,) = done.findings
@@ -172,6 +178,11 @@ def test_ranks_that_disagree_are_reported_with_their_lines(run_ranks, second, ki
     assert (done.status, finding["check"], finding["kind"]) == (1, "collectives", kind)
     assert rows["rank 0"].endswith("train.py:8") and re.search(words, rows["rank 1"])
     assert waited < 15
+
+
+def test_ranks_that_wait_for_each_other_in_two_groups_are_reported(run_ranks):
+    done = run_ranks("dist.new_group([0, 1]); dist.all_reduce(x)", "dist.all_reduce(x, group=dist.new_group([0, 1]))")
+    assert [finding["kind"] for finding in done.findings] == ["order mismatch"]
 
 
 def test_a_rank_that_never_joins_is_reported(run_exec, torchrun):

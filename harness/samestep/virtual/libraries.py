@@ -74,6 +74,14 @@ def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
     package.functional.get_paged = refuse("A paged optimizer", "Use its plain twin: adamw_8bit for paged_adamw_8bit.")
 
 
+def explain(error: BaseException) -> str | None:
+    """Why a program failed, if that was for want of Triton. Python's own message for a hidden module tells nothing."""
+    hidden = sys.modules.get("triton", True) is None
+    if hidden and isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "triton":
+        return "Triton kernels cannot run on samestep's virtual GPUs. Turn off the option that needs them."
+    return None
+
+
 @functools.cache
 def prepare() -> None:
     """The part that does not need torch, and must come before any library, even one that is imported first."""

@@ -103,6 +103,8 @@ def _watch_endings(reporter: _Reporter) -> None:
 
     def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         main_hook(kind, error, traceback)
+        if explanation := libraries.explain(error):
+            print(explanation, file=sys.stderr)
         if not hasattr(sys, "ps1"):
             reporter.failed(error)
 
