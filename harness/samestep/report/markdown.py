@@ -1,0 +1,175 @@
+"""The Markdown that `--markdown` writes, for job summaries and bug reports.
+
+Every text of the user's goes into a code span or a fence: only there does GitHub leave @names, #numbers and HTML alone.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from samestep.records.finding import Finding
+from samestep.report import page_run, page_search
+from samestep.report.search import short
+from samestep.report.stored import (
+    ExploreReport,
+    ProbeReport,
+    RunReport,
+    ScanReport,
+    StoredCase,
+    parse_report,
+)
+from samestep.report.text import finding_rows, headline, labelled
+
+#: GitHub drops a step's summary beyond 1 MiB, and a step may write more than one page.
+_PAGE_BYTES = 400_000
+#: Failures get one line each beyond this, so that a usual page also fits the 65,536 characters of an issue.
+_DETAIL_BYTES = 45_000
+_LIST_BYTES = 100_000
+_SPAN_CHARACTERS = 300
+_BLOCK_CHARACTERS = 6000
+_MARKS = {"failed": "❌", "xpassed": "❌", "error": "⚠️", "xfailed": "🟡", "passed": "✅", "skipped": "⏭️"}
+_VERDICT_MARKS = {"good": "✅", "bad": "❌", "unknown": "❔"}
+
+
+def markdown_page(report: dict[str, Any]) -> str:
+    parsed = parse_report(report)
+    blocks = list(_run_blocks(parsed) if isinstance(parsed, RunReport) else _search_blocks(parsed))
+    kept = _fitting(blocks, _PAGE_BYTES)
+    if len(kept) < len(blocks):
+        kept.append("The rest is left out for its size. The JSON and HTML reports have it.")
+    return "\n\n".join(filter(None, kept)) + "\n"
+
+
+def _run_blocks(report: RunReport) -> Iterator[str]:
+    yield f"## samestep: {page_run.run_title(report)}"
+    yield from (f"> **{sentence}**" for sentence in page_run.shortfalls(report))
+    yield " · ".join(page_run.run_facts(report))
+    if isinstance(report, ExploreReport):
+        yield _list(f"{_code(found.file)}: {_code(headline(found.finding))}" for found in report.failures)
+    if report.cases:
+        yield _grid(report.cases)
+    failures = [case for case in page_run.worst_first(report.cases) if not case.as_expected]
+    detailed = _fitting(map(_failure, failures), _DETAIL_BYTES)
+    yield from detailed
+    if further := failures[len(detailed) :]:
+        yield f"### {page_run.counted(len(further), 'more failure')}"
+        yield _list(map(_one_line, further))
+    for status, heading in (("xfailed", "Expected failures"), ("skipped", "Skipped")):
+        if lines := [_one_line(case) for case in report.cases if case.status == status]:
+            yield f"<details><summary>{heading}: {len(lines)}</summary>\n\n{_list(lines)}\n\n</details>"
+    if stacks := page_run.stacks_used(report.cases):
+        yield "### Stacks"
+        yield _list(f"{_code(stack)}: {page_run.counted(count, 'case')}" for stack, count in stacks)
+    if notes := dict.fromkeys(note for case in report.cases for note in case.notes):
+        yield "### Notes"
+        yield _list(map(_code, notes))
+
+
+def _grid(cases: Sequence[StoredCase]) -> str:
+    grid = page_run.case_grid(cases)
+
+    def cell(trainer: str, mode: str) -> str:
+        counts = page_run.status_counts(cases[index] for index in grid.cells.get((trainer, mode), ()))
+        return "<br>".join(f"{_MARKS[status]} {count} {status}" for status, count in counts)
+
+    rows = ([_code(mode), *(cell(trainer, mode) for trainer in grid.trainers)] for mode in grid.modes)
+    return _table(["", *map(_code, grid.trainers)], rows)
+
+
+def _failure(case: StoredCase) -> str:
+    lines = [line for finding in case.findings for line in _finding_lines(finding)]
+    blocks = [f"### {_MARKS[case.status]} {_code(case.id)} {case.status}"]
+    if lines:
+        blocks.append(_fence("\n".join(lines)))
+    if rows := page_run.case_rows(case):
+        blocks.append(_fence("\n".join(f"{label:<7} {text}" for label, text in rows)))
+    if scenario := page_run.scenario_text(case):
+        blocks += ["As a scenario:", _fence(scenario, "yaml")]
+    if case.rerun:
+        blocks += ["To rerun:", _fence(case.rerun, "sh")]
+    return "\n\n".join(blocks)
+
+
+def _finding_lines(finding: Finding) -> list[str]:
+    return [headline(finding), *labelled(finding_rows(finding))]
+
+
+def _one_line(case: StoredCase) -> str:
+    why = headline(case.findings[0]) if case.findings and not case.as_expected else case.reason
+    return f"{_code(case.id)} {case.status}" + (f": {_code(why)}" if why else "")
+
+
+def _search_blocks(report: ProbeReport) -> Iterator[str]:
+    yield f"## samestep {page_search.search_name(report)}: {page_search.search_title(report, _code)}"
+    yield " ".join(page_search.search_remarks(report, _code))
+    if isinstance(report, ScanReport) and report.requirement:
+        yield "To exclude the bad releases:"
+        yield _fence(report.requirement)
+    yield from _fitting(
+        (
+            _fence("\n".join([*_finding_lines(seen.finding), *labelled(seen.rows)]))
+            for seen in page_search.evidence(report)
+        ),
+        _DETAIL_BYTES,
+    )
+    yield " · ".join(page_search.search_facts(report)) + ":"
+    groups = page_search.stretches(report) if isinstance(report, ScanReport) else [[probe] for probe in report.probes]
+    rows = (
+        [
+            " to ".join(dict.fromkeys(_code(short(probe.version)) for probe in (group[0], group[-1]))),
+            f"{_VERDICT_MARKS[group[0].verdict]} {group[0].verdict}",
+            _code(page_search.probe_remark(group[0])),
+        ]
+        for group in groups
+    )
+    yield _table(["Version", "Verdict", "Why"], rows)
+
+
+def _code(text: str) -> str:
+    line = _clipped(" ".join(text.split()), _SPAN_CHARACTERS)
+    ticks = "`" * (_longest_ticks(line) + 1)
+    padding = " " if "`" in line else ""
+    return f"{ticks}{padding}{line}{padding}{ticks}" if line else ""
+
+
+def _fence(text: str, language: str = "text") -> str:
+    text = _clipped(text, _BLOCK_CHARACTERS)
+    ticks = "`" * max(_longest_ticks(text) + 1, 3)
+    return f"{ticks}{language}\n{text}\n{ticks}"
+
+
+def _longest_ticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+def _clipped(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[: characters - 1] + "…"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    # A table is cut into cells before code spans are read, so a pipe needs its backslash even there.
+    cells = [header, ["---"] * len(header), *rows]
+    return _lines(["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in cells])
+
+
+def _list(items: Iterable[str]) -> str:
+    return _lines([f"- {item}" for item in items])
+
+
+def _lines(lines: Sequence[str]) -> str:
+    kept = _fitting(lines, _LIST_BYTES)
+    rest = [f"\nAnd {len(lines) - len(kept)} more, left out for size."] if len(kept) < len(lines) else []
+    return "\n".join([*kept, *rest])
+
+
+def _fitting(texts: Iterable[str], budget: int) -> list[str]:
+    """The first of the texts, as many as fit in `budget` bytes."""
+    kept = []
+    for text in texts:
+        budget -= len(text.encode()) + 2
+        if budget < 0:
+            break
+        kept.append(text)
+    return kept

@@ -1,0 +1,83 @@
+"""Several stored reports as one, and the exit status that goes with a report."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import CannotRun, UsageError
+from samestep.report.json_report import SCHEMA
+from samestep.report.stored import BisectReport, ExploreReport, Report, RunReport, Shard, parse_report
+
+
+def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, Any]:
+    """Cases are carried over as they were written. The result can be merged again, with a shard that came late."""
+    runs: list[tuple[Path, RunReport]] = []
+    for file, report in reports:
+        parsed = parse_report(report)
+        if isinstance(parsed, RunReport) and not isinstance(parsed, ExploreReport):
+            runs.append((file, parsed))
+        elif len(reports) == 1:
+            return report
+        else:
+            raise UsageError(f"{file}: only reports of run and compare can be merged; give this one alone")
+    shards = _shards(runs)
+    _refuse_repeated_cases(runs)
+    in_order = sorted(range(len(runs)), key=lambda index: runs[index][1].shards)
+    return {
+        "schema": SCHEMA,
+        "shard": None,
+        "merged_shards": [list(shard) for shard in shards],
+        "selected": sum(len(run.cases) + run.unfinished for _, run in runs),
+        "cases": [case for index in in_order for case in reports[index][1]["cases"]],
+    }
+
+
+def _shards(runs: Sequence[tuple[Path, RunReport]]) -> list[Shard]:
+    files: dict[Shard, Path] = {}
+    for file, run in runs:
+        for index, count in run.shards:
+            if (index, count) in files:
+                raise UsageError(f"shard {index}/{count} is given twice: in {files[index, count]} and in {file}")
+            (first_index, first_count), first_file = next(iter(files.items()), ((index, count), file))
+            if count != first_count:
+                raise UsageError(
+                    f"{first_file} has shard {first_index}/{first_count} and {file} has shard {index}/{count}: "
+                    "they are not parts of one run"
+                )
+            files[index, count] = file
+    return sorted(files)
+
+
+def _refuse_repeated_cases(runs: Sequence[tuple[Path, RunReport]]) -> None:
+    """The same case on another stack or other devices is another result, unless shards were to split them."""
+    files: dict[Hashable, Path] = {}
+    for file, run in runs:
+        own: dict[Hashable, Path] = {}
+        for case in run.cases:
+            venue = (case.devices, *sorted(case.versions.items()))
+            if case.devices is None and not run.shards:
+                continue  # it never reached a stack, so nothing tells two runs of it apart
+            key = (case.file, case.scenario, case.id, None if run.shard else venue)
+            if key in files:
+                raise UsageError(f"case {case.id} is given twice: in {files[key]} and in {file}")
+            own[key] = file
+        files |= own
+
+
+def report_status(report: Report) -> int:
+    """As the command that made the report ends, with cases that are missing counted as unable to run."""
+    if isinstance(report, BisectReport):
+        return 0
+    if not isinstance(report, RunReport):
+        verdicts = {probe.verdict for probe in report.probes}
+        return 1 if "bad" in verdicts else 0 if "good" in verdicts else CannotRun.exit_status
+    statuses = {case.status for case in report.cases}
+    if isinstance(report, ExploreReport):
+        return 1 if report.failures else 0 if statuses & {"passed", "failed"} else CannotRun.exit_status
+    if statuses & {"failed", "xpassed"}:
+        return 1
+    if "error" in statuses or report.missing_shards or report.unfinished:
+        return CannotRun.exit_status
+    return 0 if statuses - {"skipped"} else UsageError.exit_status

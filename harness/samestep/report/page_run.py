@@ -1,0 +1,131 @@
+"""What the HTML and Markdown pages say about cases."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from samestep.report.grid import STATUSES
+from samestep.report.stored import RunReport, StoredCase
+from samestep.report.text import describe_changes
+from samestep.results import Status
+from samestep.scenario.case import mode_label, trainer_label
+from samestep.scenario.settings import Settings
+from samestep.scenario.vocabulary import MODES
+
+_DEFAULTS = Settings().model_dump(mode="json")
+_DEVICE_WORDS = {"virtual": "virtual GPUs", "cuda": "real GPUs"}
+
+
+@dataclass(frozen=True)
+class CaseGrid:
+    trainers: list[str]
+    modes: list[str]
+    #: By trainer and mode, the indexes of the cases.
+    cells: dict[tuple[str, str], list[int]]
+
+
+def case_grid(cases: Sequence[StoredCase]) -> CaseGrid:
+    cells: dict[tuple[str, str], list[int]] = {}
+    for index, case in enumerate(cases):
+        trainer, mode = (str(case.settings.get(name, "?")) for name in ("trainer", "parallelism"))
+        cells.setdefault((trainer_label(trainer), mode_label(mode)), []).append(index)
+    used = dict.fromkeys(mode for _, mode in cells)
+    modes = [mode for mode in dict.fromkeys([*MODES, *used]) if mode in used]
+    return CaseGrid(list(dict.fromkeys(trainer for trainer, _ in cells)), modes, cells)
+
+
+def worst_first(cases: Iterable[StoredCase]) -> list[StoredCase]:
+    return sorted(cases, key=lambda case: STATUSES.index(case.status))
+
+
+def status_counts(cases: Iterable[StoredCase]) -> list[tuple[Status, int]]:
+    counts = Counter(case.status for case in cases)
+    return [(status, counts[status]) for status in STATUSES if counts[status]]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def run_title(report: RunReport) -> str:
+    tally = ", ".join(f"{count} {status}" for status, count in status_counts(report.cases)) or "no cases"
+    return f"Incomplete: {tally}" if report.missing_shards or report.unfinished else tally
+
+
+def shortfalls(report: RunReport) -> list[str]:
+    """Why the cases in the report are not the whole story."""
+    sentences = []
+    if missing := report.missing_shards:
+        subject = f"Shard{'s' * (len(missing) > 1)} {', '.join(map(str, missing))} of {report.merged_shards[0][1]}"
+        sentences.append(f"{subject} {'are' if len(missing) > 1 else 'is'} missing.")
+    if report.unfinished:
+        sentences.append(f"The run was cut short: {report.unfinished} of {report.selected} cases did not finish.")
+    if not report.shard and all(case.status == "skipped" for case in report.cases):
+        sentences.append("Nothing ran.")
+    return sentences
+
+
+def device_words(devices: str) -> str:
+    return _DEVICE_WORDS.get(devices, "unknown devices")
+
+
+def run_facts(report: RunReport) -> list[str]:
+    """They hold no text of the user's."""
+    kinds = Counter(device_words(case.devices) for case in report.cases if case.devices)
+    facts = [f"{counted(count, 'case')} on {words}" for words, count in kinds.items()]
+    if cached := sum(case.cached for case in report.cases):
+        facts.append(f"{cached} cached")
+    if report.shard:
+        facts.append(f"shard {report.shard[0]} of {report.shard[1]}")
+    elif report.merged_shards:
+        facts.append(f"merged from {counted(len(report.merged_shards), 'shard')}")
+    return facts
+
+
+def describe_versions(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def stacks_used(cases: Iterable[StoredCase]) -> list[tuple[str, int]]:
+    return Counter(describe_versions(case.versions) for case in cases if case.versions).most_common()
+
+
+def case_rows(case: StoredCase) -> list[tuple[str, str]]:
+    """The labelled lines under a case's findings."""
+    rows = [("reason", case.reason), *(("note", note) for note in case.notes)]
+    if case.comparison:
+        gaps = case.comparison.largest_gaps.items()
+        rows += [
+            ("changed", describe_changes(case.comparison.changed_packages)),
+            ("gaps", ", ".join(f"{name} {'not finite' if gap is None else f'{gap:.1e}'}" for name, gap in gaps)),
+        ]
+    if case.devices:
+        rows.append(("devices", device_words(case.devices) + (", from a stored run" if case.cached else "")))
+    rows.append(("stack", describe_versions(case.versions)))
+    return [(label, text) for label, text in rows if text]
+
+
+def scenario_text(case: StoredCase) -> str:
+    """A scenario of this case alone, with the settings that differ from the defaults."""
+    defaults = dict(_DEFAULTS, trainer=None, parallelism=None)
+    parallelism = case.settings.get("parallelism")
+    if parallelism == "single":
+        defaults["gpus"] = 1
+    chosen: dict[str, Any] = {name: value for name, value in case.settings.items() if value != defaults.get(name)}
+    if isinstance(parallelism, str) and parallelism not in MODES:
+        # A config file of the user's has defaults of its own for these.
+        chosen |= {name: case.settings[name] for name in ("gpus", "grad_accum", "precision") if name in case.settings}
+    if isinstance(chosen.get("stack"), dict):
+        chosen["stack"] = {key: value for key, value in chosen["stack"].items() if value}
+    if not chosen:
+        return ""
+    writer, text = YAML(), io.StringIO()
+    writer.width = 1000
+    writer.dump(chosen, text)
+    return text.getvalue().rstrip("\n")

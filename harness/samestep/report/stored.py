@@ -1,0 +1,200 @@
+"""JSON reports, read back and validated. Keys that are not named here are ignored, so newer reports still load."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError, model_validator
+
+from samestep.errors import UsageError
+from samestep.records.finding import Finding
+from samestep.report.json_report import SCHEMA
+from samestep.results import Status
+from samestep.search.probe import Verdict
+from samestep.stacks.stack import PackageChanges
+
+MAX_SHARDS = 10_000
+
+#: Control characters, marks that reorder text, and what UTF-8 cannot hold. Tabs and newlines stay.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def _without_numbers(entry: Any) -> Any:
+    """They may be null, which a `Finding` does not allow, and its message repeats them."""
+    return {key: value for key, value in entry.items() if key != "numbers"} if isinstance(entry, dict) else entry
+
+
+StoredFinding = Annotated[Finding, BeforeValidator(_without_numbers)]
+#: None stands for a number that was not finite.
+Numbers = list[FiniteFloat | None]
+ShardNumber = Annotated[int, Field(ge=1, le=MAX_SHARDS)]
+#: Its index, from 1, and the number of shards.
+Shard = tuple[ShardNumber, ShardNumber]
+#: One rank's device for each module of each role.
+Placement = dict[str, dict[str, str]]
+
+
+class StoredCurves(BaseModel):
+    loss: Numbers = []
+    gradient_norm: Numbers = []
+
+
+class StoredComparison(BaseModel):
+    changed_packages: PackageChanges = {}
+    largest_gaps: dict[str, float | None] = {}
+    base_curves: StoredCurves | None = None
+
+
+class StoredCase(BaseModel):
+    id: str
+    status: Status
+    findings: list[StoredFinding]
+    scenario: str = ""
+    file: str | None = None
+    reason: str | None = None
+    devices: str | None = None
+    versions: dict[str, str] = {}
+    notes: list[str] = []
+    settings: dict[str, Any] = {}
+    curves: StoredCurves | None = None
+    reference_curves: StoredCurves | None = None
+    comparison: StoredComparison | None = None
+    modules: list[Placement] = []
+    logs: str | None = None
+    rerun: str | None = None
+    cached: bool = False
+    seconds: FiniteFloat = 0.0
+
+    @property
+    def as_expected(self) -> bool:
+        return self.status in ("passed", "xfailed", "skipped")
+
+
+class RunReport(BaseModel):
+    """Of `run` or `compare`, or several of them merged."""
+
+    cases: list[StoredCase]
+    shard: Shard | None = None
+    merged_shards: list[Shard] = []
+    selected: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _shards_exist(self) -> RunReport:
+        for index, count in self.shards:
+            if index > count:
+                raise ValueError(f"there is no shard {index} of {count}")
+        return self
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [self.shard] if self.shard else self.merged_shards
+
+    @property
+    def missing_shards(self) -> list[int]:
+        """A shard's own report misses nothing: only a merge claims to be the whole."""
+        count = max((count for _, count in self.merged_shards), default=0)
+        return sorted(set(range(1, count + 1)) - {index for index, _ in self.merged_shards})
+
+    @property
+    def unfinished(self) -> int:
+        return max(self.selected - len(self.cases), 0)
+
+
+class StoredDiscovery(BaseModel):
+    file: str
+    finding: StoredFinding
+    shrunk: bool = True
+
+
+class ExploreReport(RunReport):
+    failures: list[StoredDiscovery]
+
+
+class StoredProbe(BaseModel):
+    version: str
+    verdict: Verdict
+    reason: str | None = None
+    case: str | None = None
+    finding: StoredFinding | None = None
+    devices: str | None = None
+    versions: dict[str, str] = {}
+
+
+class ProbeReport(BaseModel):
+    probes: list[StoredProbe] = Field(min_length=1)
+    package: str | None = None
+    devices: str | None = None
+
+
+class ScanReport(ProbeReport):
+    requirement: str | None
+    makes_no_difference: bool = False
+
+
+class BisectReport(ProbeReport):
+    last_good: str
+    first_bad: str
+    unit: str = "release"
+    is_fix: bool = False
+    #: From the good end to the bad one.
+    unknown_between: list[str] = []
+    blamed: list[str] = []
+    changed: PackageChanges = {}
+    finding: StoredFinding | None = None
+
+
+Report = RunReport | ProbeReport
+
+#: Each kind, by a key that the later ones lack.
+_KINDS: dict[str, type[Report]] = {
+    "failures": ExploreReport,
+    "cases": RunReport,
+    "first_bad": BisectReport,
+    "requirement": ScanReport,
+    "probes": ProbeReport,
+}
+
+
+def parse_report(report: Any) -> Report:
+    """Every text in the result is printable."""
+    if not isinstance(report, dict) or "schema" not in report:
+        raise UsageError('not a samestep report: it has no "schema" key')
+    if report["schema"] != SCHEMA:
+        raise UsageError(f"it has schema {report['schema']!r}, and this samestep reads schema {SCHEMA}")
+    kind = next((kind for key, kind in _KINDS.items() if key in report), None)
+    if kind is None:
+        raise UsageError("not a report of run, compare, explore, bisect, scan or probe")
+    try:
+        return kind.model_validate(_printable(report))
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
+        raise UsageError(": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))) from None
+
+
+def read_report(file: Path) -> dict[str, Any]:
+    """The report as it was written, once it is known to be valid."""
+    try:
+        report: dict[str, Any] = json.loads(file.read_bytes())
+        parse_report(report)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        cause = error.msg if error.doc.strip() else "the file is empty"
+        raise UsageError(f"{file}:{error.lineno}:{error.colno}: not JSON: {cause}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file}: not JSON: {error}") from None
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+    return report
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_printable(key): _printable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_printable(item) for item in value]
+    return _UNPRINTABLE.sub("\ufffd", value.replace("\r\n", "\n")) if isinstance(value, str) else value
