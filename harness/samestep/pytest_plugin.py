@@ -51,6 +51,17 @@ def pytest_configure(config: pytest.Config) -> None:
         _options(config)  # a wrong option should stop the session, not fail each case
 
 
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    """Each case has several processes. A session with other tests in it keeps xdist's own count."""
+    files = [Path(argument.partition("::")[0]) for argument in config.args]
+    if not files or any(file.suffix.lower() not in vocabulary.SUFFIXES for file in files):
+        return None
+    from samestep.launch.capacity import cases_at_once
+
+    return cases_at_once(config.getoption("samestep_devices"))
+
+
 def pytest_unconfigure(config: pytest.Config) -> None:
     if _ENGINE in config.stash:
         config.stash[_ENGINE].close()
@@ -96,6 +107,7 @@ class CaseItem(pytest.Item):
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.user_properties += [("devices", self.result.devices), *self.result.versions.items()]
         self.user_properties += [("note", note) for note in self.result.notes]
+        self.user_properties += [("cached", self.result.cached)]
         if self.result.status == "error":
             pytest.fail(self._description(), pytrace=False)
 
@@ -122,6 +134,10 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     properties = [item for r in reports if "samestep" in getattr(r, "keywords", ()) for item in r.user_properties]
     if devices := sorted({value for name, value in properties if name == "devices" and value}):
         terminalreporter.write_line(f"samestep: cases ran on {' and '.join(devices)} devices")
+    if cached := len(
+        {report.nodeid for report in reports if ("cached", True) in getattr(report, "user_properties", ())}
+    ):
+        terminalreporter.write_line(f"samestep: {cached} cached; --samestep-no-cache runs them again")
     for note in sorted({value for name, value in properties if name == "note"}):
         terminalreporter.write_line(f"samestep: {note}")
 

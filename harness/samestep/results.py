@@ -51,11 +51,15 @@ class CaseResult:
     curves: Curves | None = None
     reference_curves: Curves | None = None
     comparison: Comparison | None = None
+    #: For each rank, the device of each part of each model.
+    modules: list[dict[str, dict[str, str]]] = field(default_factory=list)
     #: The folder with each rank's log.
     logs: Path | None = None
     #: The run was made by an earlier session; its checks were not.
     cached: bool = False
     seconds: float = 0.0
+    #: It is an error because of its own settings, which only the stack could tell.
+    is_misconfigured: bool = False
 
     @property
     def as_expected(self) -> bool:
@@ -67,5 +71,5 @@ def exit_status(results: Sequence[CaseResult]) -> int:
     if statuses & {"failed", "xpassed"}:
         return 1
     if "error" in statuses:
-        return 3
+        return 2 if any(result.is_misconfigured for result in results) else 3
     return 0 if statuses - {"skipped"} else 2

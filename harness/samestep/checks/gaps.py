@@ -45,6 +45,8 @@ def step_gaps(run: FinishedRun, reference: FinishedRun, step: int, bounds: Bound
     yield Gap("loss", step, loss, expected, abs(loss - expected), bounds.loss * max(1.0, abs(expected)))
     size, expected = run.curves.gradient_norm[step - 1], reference.curves.gradient_norm[step - 1]
     yield Gap("gradient norm", step, size, expected, abs(size - expected), bounds.gradient_norm * expected)
+    if not run.job.has_smooth_updates:
+        return  # the next step's loss and gradient still show what the update did
     # An update is read off the stored weights, so it carries each side's rounding of them.
     rounding = run.traces[0].weight_rounding + reference.traces[0].weight_rounding
     floors = {name: rounding * norm(weight) for name, weight in reference.tensors("weights", step).items()}

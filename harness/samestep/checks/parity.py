@@ -12,7 +12,7 @@ import numpy
 from samestep.checks.bounds import bounds_for
 from samestep.checks.differences import beyond_bounds, differences, gap_finding, not_training
 from samestep.checks.gaps import norm, tensor_gaps
-from samestep.checks.run import Evidence, FinishedRun, Tensors
+from samestep.checks.run import Evidence, FinishedRun, NotApplicable, Tensors
 from samestep.records.finding import Finding
 
 
@@ -21,6 +21,8 @@ def check(evidence: Evidence) -> list[Finding]:
     if broken := list(not_training(run)):
         return broken
     findings = list(_inconsistent(run))
+    if not findings and run.job.trainer_args.get("neftune_noise_alpha"):
+        raise NotApplicable("NEFTune draws noise for each micro-batch, so no other run equals this one")
     reference = evidence.reference
     if reference is run:
         return findings

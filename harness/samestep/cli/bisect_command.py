@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import write_report
+from samestep.cli.options import page_options, write_reports
 from samestep.cli.searching import SubjectCommand, package_option, search_session, subject_options
 from samestep.errors import UsageError
 from samestep.report.search import bisection_json, bisection_text
@@ -22,6 +22,7 @@ from samestep.search.repository import Repository
 @click.option("--repo", metavar="PATH_OR_URL", help="Search this git repository's commits.")
 @click.option("--numbers", is_flag=True, help="Count numbers that differ from the good end's as bad.")
 @subject_options
+@page_options
 def command(package: str | None, good: str, bad: str, repo: str | None, numbers: bool, **options: Any) -> None:
     """Find the release, commit or day at which a scenario or a command changed."""
     with search_session(options) as (call, session):
@@ -30,8 +31,7 @@ def command(package: str | None, good: str, bad: str, repo: str | None, numbers:
         prober = session.prober(_line(package, good, bad, repo))
         result = Bisector(prober, session.show_probe, signature=call.signature, numbers=numbers).run()
     session.conclude(bisection_text(result))
-    if call.json_file:
-        write_report(call.json_file, bisection_json(result))
+    write_reports(bisection_json(result), call.json_file, call.html_file, call.markdown_file)
 
 
 def _line(package: str | None, good: str, bad: str, repo: str | None) -> Line:

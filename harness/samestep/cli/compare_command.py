@@ -22,6 +22,8 @@ def command(base: tuple[str, ...], head: tuple[str, ...], **options: Any) -> Non
     A side that is left out is the stack that `run` would take.
     """
     call = Call(**options)
+    if call.devices == "both":
+        raise UsageError("compare varies the stack; to vary the devices, use `samestep run --devices both`")
     if not base and not head:
         raise UsageError("give --base or --head, or there is nothing to compare")
 

@@ -7,21 +7,28 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import selection_options, shared_options, write_report
+from samestep.cli.options import selection_options, shard_option, shared_options, write_report
 from samestep.report.json_report import to_json
 from samestep.scenario.load import load_cases
-from samestep.scenario.selection import select
+from samestep.scenario.selection import select, shard_of
 
 
 @click.command("list")
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @selection_options
+@shard_option
 @shared_options
 def command(
-    files: tuple[str, ...], expression: str | None, ids: tuple[str, ...], json_file: Path | None, **_: Any
+    files: tuple[str, ...],
+    expression: str | None,
+    ids: tuple[str, ...],
+    shard: tuple[int, int] | None,
+    json_file: Path | None,
+    **_: Any,
 ) -> None:
     """Print the id of each case, without running any. The stack options do not change the list."""
     cases = select(load_cases(files), expression, ids)
+    cases = shard_of(cases, *shard) if shard else cases
     reasons = [case.settings.why_impossible() for case in cases]
     lines = (
         f"{case.id}  (skipped: {reason})" if reason else case.id for case, reason in zip(cases, reasons, strict=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,20 +48,55 @@ def write_report(path: Path, text: str) -> None:
         raise CannotRun(f"cannot write {path}: {error.strerror}") from None
 
 
+def write_reports(text: str, json_file: Path | None, html_file: Path | None, markdown_file: Path | None) -> None:
+    """The pages are made from the JSON `text`."""
+    if json_file:
+        write_report(json_file, text)
+    if html_file:
+        from samestep.report.html import html_page  # slow to import
+
+        write_report(html_file, html_page(json.loads(text)))
+    if markdown_file:
+        from samestep.report.markdown import markdown_page
+
+        write_report(markdown_file, markdown_page(json.loads(text)))
+
+
+def _shard(context: click.Context, option: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    parts = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise UsageError(f"--shard: expected I/N with I from 1 to N, such as 1/4, not {text!r}")
+    return int(parts[1]), int(parts[2])
+
+
+shard_option = click.option("--shard", metavar="I/N", callback=_shard, help="Only every Nth case, from the Ith on.")
+
+page_options = together(
+    report_option("html", "the results as one offline HTML page"),
+    report_option("markdown", "the results as Markdown"),
+)
+
 selection_options = together(
     click.option("-k", "expression", metavar="EXPR", help="Only cases whose id matches, as in pytest."),
     click.option("--case", "ids", metavar="ID", multiple=True, help="Only the case with exactly this id. Repeatable."),
 )
 
-shared_options = together(
-    click.option(
-        "--with", "requirements", metavar="REQ", multiple=True, help="A pin, git URL or checkout. Repeatable."
-    ),
-    click.option("--as-of", metavar="DATE", help="Resolve the other packages as of this day."),
-    click.option("--python", metavar="PATH", help="Test an existing environment as it is."),
-    click.option("--devices", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True),
-    report_option("json", "the results as JSON"),
-)
+
+def shared_options_with(devices: Sequence[str]) -> Callable[[Function], Function]:
+    return together(
+        click.option(
+            "--with", "requirements", metavar="REQ", multiple=True, help="A pin, git URL or checkout. Repeatable."
+        ),
+        click.option("--as-of", metavar="DATE", help="Resolve the other packages as of this day."),
+        click.option("--python", metavar="PATH", help="Test an existing environment as it is."),
+        click.option("--devices", type=click.Choice(devices, case_sensitive=False), default="auto", show_default=True),
+        report_option("json", "the results as JSON"),
+    )
+
+
+shared_options = shared_options_with(DEVICES)
 
 launch_options = together(
     click.option("--launcher", type=click.Choice(LAUNCHERS, case_sensitive=False), default="warm", show_default=True),

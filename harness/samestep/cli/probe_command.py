@@ -26,6 +26,9 @@ class _ProbeCommand(SubjectCommand):
         except click.UsageError as error:
             error.show()
             sys.exit(_ABORT_STATUS)
+        except UsageError as error:
+            error.exit_status = _ABORT_STATUS
+            raise
 
 
 @click.command("probe", cls=_ProbeCommand)

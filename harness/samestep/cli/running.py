@@ -14,30 +14,53 @@ import click
 from samestep.cli.options import (
     Function,
     launch_options,
+    page_options,
     report_option,
     selection_options,
-    shared_options,
+    shard_option,
+    shared_options_with,
     together,
     write_report,
+    write_reports,
 )
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options, stack_choice
 from samestep.errors import UsageError
+from samestep.launch.capacity import cases_at_once
 from samestep.report.json_report import cases_json
 from samestep.report.junit import junit_xml
-from samestep.report.terminal import Terminal
+from samestep.report.terminal import Terminal, printable
 from samestep.report.text import rerun_command
 from samestep.results import CaseResult, exit_status
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases
-from samestep.scenario.selection import select
+from samestep.scenario.selection import select, shard_of
+from samestep.scenario.vocabulary import DEVICES
+
+
+def _jobs(context: click.Context, option: click.Parameter, text: str) -> int | None:
+    if text == "auto":
+        return None
+    if not text.isdecimal() or not int(text):
+        raise UsageError(f"-j: expected a number from 1, or auto, not {text!r}")
+    return int(text)
+
 
 case_options: Callable[[Function], Function] = together(
     click.argument("files", metavar="[FILE]...", nargs=-1),
     selection_options,
-    click.option("-j", "jobs", metavar="N", type=click.IntRange(min=1), default=1, help="Run this many cases at once."),
+    shard_option,
+    click.option(
+        "-j",
+        "jobs",
+        metavar="N|auto",
+        default="auto",
+        callback=_jobs,
+        help="Run this many cases at once. [default: auto]",
+    ),
     launch_options,
-    shared_options,
+    shared_options_with((*DEVICES, "both")),
+    page_options,
     report_option("junit", "the results as JUnit XML"),
 )
 
@@ -49,7 +72,8 @@ class Call:
     files: tuple[str, ...]
     expression: str | None
     ids: tuple[str, ...]
-    jobs: int
+    #: None: as many as the machine has room for.
+    jobs: int | None
     launcher: str
     no_cache: bool
     requirements: tuple[str, ...]
@@ -58,6 +82,9 @@ class Call:
     devices: str
     json_file: Path | None
     junit_file: Path | None
+    html_file: Path | None = None
+    markdown_file: Path | None = None
+    shard: tuple[int, int] | None = None
 
     @property
     def options(self) -> Options:
@@ -69,6 +96,8 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
     """`command`: the subcommand and its own options, for the line that reruns a case."""
     options, every_case = call.options, load_cases(call.files)
     cases = select(every_case, call.expression, call.ids)
+    cases = shard_of(cases, *call.shard) if call.shard else cases
+    jobs = call.jobs or cases_at_once(options.devices)
     finished: dict[int, CaseResult] = {}
     terminal = Terminal(len(cases))
 
@@ -82,20 +111,23 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
 
     try:
         with terminal, Engine(options, terminal.notify) as engine:
-            _for_each(run_one, len(cases), call.jobs, engine.close)
+            _for_each(run_one, len(cases), jobs, engine.close)
     finally:
         # Also after an interruption: what has finished is worth having.
         results = [finished[index] for index in sorted(finished)]
-        if results:
+        if results or not cases:
             terminal.summary(results, rerun)
-            if call.json_file:
-                write_report(call.json_file, cases_json(results))
+            report = cases_json(results, rerun, selected=len(cases), shard=call.shard)
+            write_reports(report, call.json_file, call.html_file, call.markdown_file)
             if call.junit_file:
                 write_report(call.junit_file, junit_xml(results, rerun))
-    status = exit_status(results)
-    if status == UsageError.exit_status:
+    if misconfigured := next((result for result in results if result.is_misconfigured), None):
+        click.echo(f"error: {misconfigured.case.id}: {printable(misconfigured.reason or '')}", err=True)
+    if all(result.status == "skipped" for result in results):
+        if call.shard and call.shard[1] > 1:
+            sys.exit(0)  # other shards may hold the cases that can run, which their merged report tells
         raise UsageError("nothing ran: every selected case was skipped")
-    sys.exit(status)
+    sys.exit(exit_status(results))
 
 
 def _for_each(work: Callable[[int], None], count: int, threads: int, abort: Callable[[], None]) -> None:

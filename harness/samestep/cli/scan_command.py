@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import write_report
+from samestep.cli.options import page_options, write_reports
 from samestep.cli.searching import SubjectCommand, package_option, search_session, subject_options
 from samestep.errors import CannotRun
 from samestep.report.search import scan_json, scan_text
@@ -20,13 +20,13 @@ from samestep.search.scan import scan
 @click.option("--from", "start", metavar="V", required=True, help="The first release.")
 @click.option("--to", "end", metavar="V", required=True, help="The last release.")
 @subject_options
+@page_options
 def command(package: str, start: str, end: str, **options: Any) -> None:
     """Try every release in a range, and print the good and the bad stretches. Exits with 1 if any is bad."""
     with search_session(options) as (call, session):
         result = scan(session.prober(release_line(package, start, end)), session.show_probe, call.signature)
     session.conclude(scan_text(result))
-    if call.json_file:
-        write_report(call.json_file, scan_json(result))
+    write_reports(scan_json(result), call.json_file, call.html_file, call.markdown_file)
     verdicts = {probe.verdict for probe in result.probes}
     if verdicts == {"unknown"}:
         raise CannotRun("no release gave a verdict")

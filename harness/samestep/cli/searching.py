@@ -69,6 +69,8 @@ class Call:
     python: str | None
     devices: str
     json_file: Path | None
+    html_file: Path | None = None
+    markdown_file: Path | None = None
 
 
 class Session:

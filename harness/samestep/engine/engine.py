@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import shutil
-import threading
+import functools
 import time
 import uuid
 from types import TracebackType
 
-from samestep.checks.comparison import compare, why_incomparable
+from samestep.checks.comparison import compare, compare_verdicts, why_incomparable
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
-from samestep.engine.jobs import job_for, optional_libraries, required_libraries
 from samestep.engine.options import Options
 from samestep.engine.store import RunStore, prune_runs
+from samestep.engine.venue import Venue, choose_venue, why_not_on_real_gpus
 from samestep.errors import CannotRun
-from samestep.launch.configs import write_configs
+from samestep.launch.execution import Executor
 from samestep.launch.gpus import real_gpus
-from samestep.launch.launcher import Launcher
-from samestep.launch.real import RealLauncher
-from samestep.launch.supervisor import Supervisor
-from samestep.launch.warm import WarmLauncher
-from samestep.records import codec
-from samestep.records.finding import Finding
-from samestep.records.job import Job, RunFolder
+from samestep.records.job import Job
 from samestep.results import CaseResult, Comparison
 from samestep.scenario.case import Case
 from samestep.scenario.expectations import judge
@@ -34,18 +27,12 @@ from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.stack import Stack, package_changes
 
 
-@dataclasses.dataclass(frozen=True)
-class Venue:
-    """Where a case runs."""
+class _Misconfigured(CannotRun):
+    """The stack refuses the case's own settings."""
 
-    stack: Stack
-    devices: str
-    notes: list[str]
 
-    def described_in(self, result: CaseResult) -> CaseResult:
-        return dataclasses.replace(
-            result, devices=self.devices, versions=self.stack.versions, packages=self.stack.packages, notes=self.notes
-        )
+class _Skip(Exception):
+    """Nothing about the case can be checked."""
 
 
 class Engine:
@@ -54,11 +41,8 @@ class Engine:
     def __init__(self, options: Options, notify: Notify = lambda _: None, session: str | None = None) -> None:
         self.options = options
         self.stacks = StackProvider(notify)
-        self._launcher: Launcher = (
-            WarmLauncher(notify) if options.launcher == "warm" else RealLauncher(options.launcher)
-        )
+        self._executor = Executor(options.launcher, notify)
         self._store = RunStore(session or uuid.uuid4().hex, use_stored=options.use_stored)
-        self._stopping = threading.Event()
 
     def __enter__(self) -> Engine:
         return self
@@ -68,8 +52,7 @@ class Engine:
 
     def close(self) -> None:
         """Ends every process. Cases that other threads are running raise `Interrupted`."""
-        self._stopping.set()
-        self._launcher.close()
+        self._executor.close()
         try:
             prune_runs()
         except CannotRun:
@@ -77,94 +60,98 @@ class Engine:
 
     def run(self, case: Case, stack: StackChoice | None = None, base: StackChoice | None = None) -> CaseResult:
         """`stack` takes the place of the session's choice. The case's numbers are also compared with `base`'s."""
-        started = time.monotonic()
-        result = CaseResult(case, "skipped", reason=case.settings.why_impossible())
-        if result.reason is None:
-            try:
-                choice = stack or self.options.stack
-                venue = self.venue(case.settings, choice)
-                result = venue.described_in(result)
-                result = self._check(case, venue, self._base_venue(case, choice, base), result)
-            except CannotRun as error:
-                result = dataclasses.replace(result, status="error", reason=str(error))
-            except OSError as error:
-                result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {error}")
+        started, choice = time.monotonic(), stack or self.options.stack
+        result = CaseResult(case, "skipped")
+        try:
+            self._skip_if_impossible(case.settings)
+            venue = self.venue(case.settings, choice)
+            result = venue.described_in(result)
+            result, run = self._check(result, venue)
+            if self.options.devices == "both":
+                result = self._compare_devices(result, run, venue)
+            elif base_venue := self._base_venue(case, choice, base):
+                result = self._compare_stacks(result, run, base_venue, is_asked_for=base is not None)
+            status, reason = judge(result.findings, case.expectations, venue.stack.packages)
+            result = dataclasses.replace(result, status=status, reason=reason)
+        except _Skip as skip:
+            result = dataclasses.replace(result, reason=str(skip))
+        except CannotRun as error:
+            is_misconfigured = isinstance(error, _Misconfigured)
+            result = dataclasses.replace(result, status="error", reason=str(error), is_misconfigured=is_misconfigured)
+        except OSError as error:
+            result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {error}")
         return dataclasses.replace(result, seconds=time.monotonic() - started)
 
     def venue(self, settings: Settings, choice: StackChoice) -> Venue:
-        wanted, available = self.options.devices, 0 if self.options.devices == "virtual" else len(real_gpus())
-        gpus = settings.first_gpu + settings.gpus
-        if wanted == "cuda" and available < gpus:
-            raise CannotRun(f"--devices cuda: the case needs {gpus} GPU(s), and this machine offers {available}")
-        stack, note = self.stacks.for_trainer(
-            settings.trainer,
-            choice.over(settings.stack.packages, settings.stack.as_of),
-            optional_libraries(settings, self.options.launcher),
-            cuda=available >= gpus,
-        )
-        if missing := [n for n in required_libraries(settings, self.options.launcher) if n not in stack.packages]:
-            raise CannotRun(f"{stack.description} lacks {', '.join(missing)}")
-        if wanted == "cuda" and not stack.has_cuda_torch:
-            raise CannotRun(f"--devices cuda: the torch of {stack.description} was built without CUDA")
-        devices = "cuda" if available >= gpus and stack.has_cuda_torch else "virtual"
-        return Venue(stack, devices, [note] if note else [])
+        devices = "cuda" if self.options.devices == "both" else self.options.devices
+        return choose_venue(settings, choice, self.stacks, devices, self.options.launcher)
 
     def execute(self, stack: Stack, job: Job, timeout: float) -> FinishedRun:
-        def launch(folder: RunFolder) -> tuple[Finding | None, float]:
-            folder.scratch.mkdir(parents=True)
-            codec.write(folder.job, job)
-            write_configs(job, folder)
-            started = self._launcher.start(stack, job, folder)
-            ending = Supervisor(folder, job.ranks, started, self._stopping).watch(timeout)
-            shutil.rmtree(folder.scratch, ignore_errors=True)
-            return ending, started.born
-
+        launch = functools.partial(self._executor.run, stack, job, timeout)
         run = self._store.get(stack, job, self.options.launcher, launch)
         if run.misconfigured:
-            raise CannotRun(run.misconfigured)
+            raise _Misconfigured(run.misconfigured)
         return run
 
-    def _check(self, case: Case, venue: Venue, base: Venue | None, result: CaseResult) -> CaseResult:
-        settings = case.settings
-        run = self.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
+    def _skip_if_impossible(self, settings: Settings) -> None:
+        reason = settings.why_impossible()
+        if not reason and self.options.devices == "both" and real_gpus():
+            reason = why_not_on_real_gpus(settings, len(real_gpus()))
+        if reason:
+            raise _Skip(reason)
+
+    def _check(self, result: CaseResult, venue: Venue) -> tuple[CaseResult, FinishedRun]:
+        settings = result.case.settings
+        execute = functools.partial(self.execute, venue.stack, timeout=settings.timeout)
+        run = execute(venue.job(settings))
         if run.unsupported:
-            return dataclasses.replace(result, reason=run.unsupported)
-        evidence = Evidence(
-            settings.mode, run, lambda job: self.execute(venue.stack, job, settings.timeout), settings.resume_at
-        )
-        findings, notes = run_checks(settings.checks, evidence)
+            raise _Skip(run.unsupported)
+        evidence = Evidence(settings.mode, run, execute, settings.resume_at)
+        findings, unchecked = run_checks(settings.checks, evidence)
+        if unchecked and len(unchecked) == len(set(settings.checks)):
+            raise _Skip("; ".join(unchecked))
         reference: FinishedRun | None = vars(evidence).get("reference")  # if a check asked for it
-        result = dataclasses.replace(
+        checked = dataclasses.replace(
             result,
             findings=findings,
-            notes=[*result.notes, *notes],
+            notes=[*result.notes, *unchecked],
             curves=run.curves,
             reference_curves=reference.curves if reference else None,
+            modules=[trace.modules for trace in run.traces],
             logs=run.folder.path,
             cached=run.cached,
         )
-        if base:
-            result = self._compare(result, run, base)
-        status, reason = judge(result.findings, case.expectations, venue.stack.packages)
-        return dataclasses.replace(result, status=status, reason=reason)
+        return checked, run
 
     def _base_venue(self, case: Case, choice: StackChoice, base: StackChoice | None) -> Venue | None:
         if base:
             return self.venue(case.settings, base)
         return self.venue(case.settings.model_copy(update={"stack": case.baseline}), choice) if case.baseline else None
 
-    def _compare(self, result: CaseResult, run: FinishedRun, venue: Venue) -> CaseResult:
+    def _compare_stacks(self, result: CaseResult, run: FinishedRun, venue: Venue, *, is_asked_for: bool) -> CaseResult:
+        """Where the comparison `is_asked_for`, a case cannot pass without it."""
         settings = result.case.settings
-        base = self.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
+        base = self.execute(venue.stack, venue.job(settings), settings.timeout)
         obstacle = why_incomparable(base)
-        findings, gaps = ([], {}) if obstacle else compare(run, base)
         changes = package_changes(venue.stack.packages, result.packages)
-        notes = [f"on the base stack, {note}" for note in venue.notes]
-        notes += [f"{result.case.id} has no numbers on the base stack to compare with: {obstacle}"] if obstacle else []
-        notes += [] if changes else ["the base stack has the same packages as the one under test"]
+        remarks = [f"{result.case.id} has no numbers on the base stack to compare with: {obstacle}"] if obstacle else []
+        remarks += ["both sides ran on the same stack"] if base.folder == run.folder else []
+        if remarks and is_asked_for and not result.findings:
+            raise (CannotRun if obstacle and not base.unsupported else _Skip)(remarks[0])
+        findings, gaps = ([], {}) if obstacle else compare(run, base)
         return dataclasses.replace(
             result,
             findings=[*findings, *result.findings],
-            notes=[*result.notes, *notes],
+            notes=[*result.notes, *(f"on the base stack, {note}" for note in venue.notes), *remarks],
             comparison=Comparison(changes, gaps, base.curves),
+        )
+
+    def _compare_devices(self, result: CaseResult, run: FinishedRun, venue: Venue) -> CaseResult:
+        virtual, base = self._check(result, Venue(venue.stack, "virtual", []))
+        findings, gaps = ([], {}) if why_incomparable(base) else compare(run, base, "the run on virtual devices")
+        return dataclasses.replace(
+            result,
+            findings=[*compare_verdicts(result.findings, virtual.findings), *findings, *result.findings],
+            notes=[*result.notes, "compared with the same case on virtual devices"],
+            comparison=Comparison({}, gaps, base.curves),
         )

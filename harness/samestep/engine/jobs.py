@@ -1,4 +1,4 @@
-"""From a case's settings to the job that ranks run, and from a job to its reference."""
+"""From a case's settings to the job that ranks run, and the libraries that it needs."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from samestep.records.job import Job
 from samestep.scenario.settings import Settings
 
 
-def job_for(settings: Settings, devices: str) -> Job:
+def job_for(settings: Settings, devices: str, *, shares_gpu: bool = False) -> Job:
     names = {field.name for field in fields(Job)} & {*Settings.model_fields, "ranks"}
-    job = Job(**{name: getattr(settings, name) for name in names}, devices=devices)
+    job = Job(**{name: getattr(settings, name) for name in names}, devices=devices, shares_gpu=shares_gpu)
     config = settings.user_config
     if config is None:
         return job

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 import os
-import re
 import shutil
 import time
 import uuid
@@ -20,13 +19,12 @@ import filelock
 import samestep
 from samestep.cache import cache_folder, keep_in_use
 from samestep.checks.run import FinishedRun
+from samestep.launch.environment import environment_state
 from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.stack import Stack
 
-#: Variables that differ from shell to shell and mean nothing to training.
-_INCIDENTAL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(PYTEST|TERM|SSH|TMUX|VSCODE|XDG_SESSION).*")
 _MAX_BYTES = 1 << 30
 #: Runs younger than this are never removed: another session may be reading them.
 _IN_USE_SECONDS = 6 * 3600
@@ -106,9 +104,8 @@ def _changed(path: Path, existed: bool, since: float) -> bool:
 
 
 def _key(stack: Stack, job: Job, launcher: str) -> str:
-    environment = sorted(item for item in os.environ.items() if not _INCIDENTAL.fullmatch(item[0]))
     code = [_tree_state(folder) for folder in (Path(samestep.__file__).parent, *stack.folders.values())]
-    parts = [codec.dumps(job), launcher, str(stack.python), sorted(stack.packages.items()), code, environment]
+    parts = [codec.dumps(job), launcher, str(stack.python), sorted(stack.packages.items()), code, environment_state()]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 

@@ -19,7 +19,17 @@ _STEERING = re.compile(
     r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM|OMPI|PMI|PMIX|MV2|SLURM)_.*"
     r"|MPI_LOCAL(RANKID|NRANKS)|DS_ACCELERATOR|TORCH_DISTRIBUTED_DEBUG"
 )
+#: Variables that differ from shell to shell and mean nothing to training.
+_INCIDENTAL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(PYTEST|TERM|SSH|TMUX|VSCODE|XDG_SESSION).*")
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def environment_state() -> str:
+    """Changes with any variable that ranks would inherit and could heed."""
+    heeded = (
+        item for item in os.environ.items() if not (_INCIDENTAL.fullmatch(item[0]) or _STEERING.fullmatch(item[0]))
+    )
+    return hashlib.sha256(repr(sorted(heeded)).encode()).hexdigest()
 
 
 def stack_environment(stack: Stack) -> dict[str, str]:

@@ -1,30 +1,40 @@
-"""The machine's real GPUs, counted without torch."""
+"""The machine's real GPUs, found without torch."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import os
+import re
 import subprocess
+
+_LISTED = re.compile(r"^\s*(GPU|MIG) .*\(UUID: ([^)]+)\)", re.MULTILINE)
 
 
 def real_gpus() -> list[str]:
     """Their names as CUDA_VISIBLE_DEVICES takes them, less those that it hides."""
-    count = _installed_count()
+    return list(gpu_identities())
+
+
+def gpu_identities() -> dict[str, str]:
+    """For each name, one that is the same in every process, whatever each of them sees."""
+    listed = [(kind, uuid.replace("/", "-")) for kind, uuid in _LISTED.findall(_listing(os.environ.get("PATH")))]
+    whole = {str(index): uuid for index, uuid in enumerate(uuid for kind, uuid in listed if kind == "GPU")}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not count:
-        return [str(index) for index in range(count)]
-    # CUDA ignores everything from the first entry that names no device.
-    entries = (entry.strip() for entry in visible.split(","))
-    return list(
-        itertools.takewhile(lambda e: e.startswith(("GPU-", "MIG-")) or (e.isdigit() and int(e) < count), entries)
-    )
+    if visible is None:
+        return whole
+    found: dict[str, str] = {}
+    for entry in (entry.strip() for entry in visible.split(",")):
+        by_uuid = [uuid for _, uuid in listed if entry.startswith(("GPU-", "MIG-")) and uuid.startswith(entry)]
+        identity = whole.get(entry) or next(iter(by_uuid), None)
+        if identity is None or identity in found.values():
+            break  # CUDA ignores everything from the first entry that names no further device
+        found[entry] = identity
+    return found
 
 
 @functools.cache
-def _installed_count() -> int:
+def _listing(search_path: str | None) -> str:
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
+        return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+        return ""

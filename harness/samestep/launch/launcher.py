@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
-from samestep.launch.gpus import real_gpus
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.stack import Stack
 
@@ -28,14 +28,17 @@ class Launch(Protocol):
 
 
 class Launcher(Protocol):
-    def start(self, stack: Stack, job: Job, folder: RunFolder) -> Launch: ...
+    def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
+        """`gpus` are those that the job may use, as CUDA_VISIBLE_DEVICES takes them, node after node."""
 
     def close(self) -> None: ...
 
 
-def run_environment(job: Job, folder: RunFolder) -> dict[str, str]:
-    names = real_gpus() if job.devices == "cuda" else [str(index) for index in range(job.machine_gpus)]
+def run_environment(job: Job, folder: RunFolder, gpus: Sequence[str], node: int = 0) -> dict[str, str]:
+    names = gpus if job.shares_gpu else gpus[node * job.machine_gpus :]
     environment = {"CUDA_VISIBLE_DEVICES": ",".join(names[position] for position in job.visible_gpus)}
+    if job.nodes > 1:
+        environment["NCCL_HOSTID"] = f"node{node}"  # so that NCCL goes between the nodes as over a network
     if len(str(folder.scratch)) <= _LONGEST_TEMPORARY_FOLDER:
         environment["TMPDIR"] = str(folder.scratch)  # which is removed however the run ends
     return environment

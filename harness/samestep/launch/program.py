@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from samestep.checks.journals import JournalWatch
 from samestep.errors import UsageError
 from samestep.launch.environment import stack_environment
 from samestep.launch.gpus import real_gpus
+from samestep.launch.leases import lease_gpus
 from samestep.launch.process import KeptProcess
 from samestep.launch.program_events import ProgramEvents
 from samestep.records import codec
@@ -46,8 +49,13 @@ class Outcome:
 
 
 def run_program(program: Program) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="samestep-exec-", ignore_cleanup_errors=True) as folder:
-        environment = _environment(program, folder)
+    with (
+        lease_gpus(program.gpus, threading.Event())
+        if program.devices == "cuda"
+        else contextlib.nullcontext([]) as gpus,
+        tempfile.TemporaryDirectory(prefix="samestep-exec-", ignore_cleanup_errors=True) as folder,
+    ):
+        environment = _environment(program, folder, gpus)
         if shutil.which(program.command[0], path=environment["PATH"]) is None:
             raise UsageError(f"cannot run {program.command[0]}: no such program in {program.stack.bin} or on PATH")
         process = KeptProcess(program.command, environment, stdin=None)
@@ -57,7 +65,7 @@ def run_program(program: Program) -> Outcome:
             process.stop()
 
 
-def _environment(program: Program, folder: str) -> dict[str, str]:
+def _environment(program: Program, folder: str, gpus: Sequence[str]) -> dict[str, str]:
     environment = stack_environment(program.stack)
     startup = Path(samestep.__file__).parent / "worker/startup"
     environment["PYTHONPATH"] = os.pathsep.join([str(startup), environment["PYTHONPATH"]])
@@ -65,7 +73,7 @@ def _environment(program: Program, folder: str) -> dict[str, str]:
         Instructions(folder, program.devices, program.gpus, program.keep_going)
     )
     if program.devices == "cuda":
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(real_gpus()[: program.gpus])
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     elif not _chooses_virtual_devices(environment.get("CUDA_VISIBLE_DEVICES", ""), program.gpus):
         environment.pop("CUDA_VISIBLE_DEVICES", None)
     return environment

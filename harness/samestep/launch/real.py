@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from samestep.errors import CannotRun
 from samestep.launch.environment import worker_environment
@@ -19,23 +19,24 @@ _RANK = "samestep.worker.rank"
 _HOST = "127.0.0.1"
 
 
-def _accelerate(job: Job, folder: RunFolder, port: int) -> list[str]:
+def _accelerate(job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
     options = [f"--config_file={folder.accelerate_config}", f"--main_process_ip={_HOST}", f"--main_process_port={port}"]
     return ["accelerate.commands.launch", *options, "--module", _RANK, str(folder.path), "--configured"]
 
 
-def _torchrun(job: Job, folder: RunFolder, port: int) -> list[str]:
-    options = [f"--nproc-per-node={job.ranks}", f"--master-addr={_HOST}", f"--master-port={port}"]
-    return ["torch.distributed.run", *options, "--module", _RANK, str(folder.path)]
+def _torchrun(job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
+    ranks = [f"--nnodes={job.nodes}", f"--node-rank={node}", f"--nproc-per-node={job.ranks // job.nodes}"]
+    rendezvous = [f"--master-addr={_HOST}", f"--master-port={port}"]
+    return ["torch.distributed.run", *ranks, *rendezvous, "--module", _RANK, str(folder.path)]
 
 
-def _deepspeed(job: Job, folder: RunFolder, port: int) -> list[str]:
+def _deepspeed(job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
     # It starts a rank per visible GPU. An empty host file keeps it from the machines of a cluster's default one.
     options = [f"--master_addr={_HOST}", f"--master_port={port}", f"--hostfile={os.devnull}"]
     return ["deepspeed.launcher.runner", *options, "--no_local_rank", "--module", _RANK, str(folder.path)]
 
 
-_COMMANDS: dict[str, Callable[[Job, RunFolder, int], list[str]]] = {
+_COMMANDS: dict[str, Callable[[Job, RunFolder, int, int], list[str]]] = {
     "accelerate": _accelerate,
     "torchrun": _torchrun,
     "deepspeed": _deepspeed,
@@ -43,41 +44,57 @@ _COMMANDS: dict[str, Callable[[Job, RunFolder, int], list[str]]] = {
 
 
 class _RealLaunch:
-    def __init__(self, name: str, command: list[str], environment: dict[str, str], folder: RunFolder) -> None:
+    """One launcher process for each node."""
+
+    def __init__(self, name: str) -> None:
         self.born = time.time()
         self._name = name
+        self._processes: list[KeptProcess] = []
+
+    def add(self, command: list[str], environment: dict[str, str], folder: RunFolder) -> None:
         with folder.launcher_log.open("ab") as log:
-            self._process = KeptProcess(command, environment, cwd=folder.scratch, stdout=log, stderr=subprocess.STDOUT)
+            process = KeptProcess(command, environment, cwd=folder.scratch, stdout=log, stderr=subprocess.STDOUT)
+        self._processes.append(process)
 
     def why_over(self) -> str | None:
-        status = self._process.status()
-        return None if status is None else f"{self._name} ended with status {status}"
+        statuses = [process.status() for process in self._processes]
+        if None in statuses and not any(statuses):
+            return None
+        return f"{self._name} ended with status {next(filter(None, statuses), 0)}"
 
     def stop(self) -> None:
-        self._process.stop()
+        for process in self._processes:
+            process.stop()
 
 
 class RealLauncher:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def start(self, stack: Stack, job: Job, folder: RunFolder) -> Launch:
-        if job.ranks == 1 and self._name != "accelerate":
-            # These two would make a process group of one. Their users start a single process with Python itself.
-            arguments = [_RANK, str(folder.path)]
-        elif self._name == "deepspeed" and "deepspeed" not in stack.packages:
-            raise CannotRun(f"the deepspeed launcher is not installed in {stack.description}")
-        else:
-            arguments = [
-                "samestep.worker.launcher",
-                str(folder.path),
-                *_COMMANDS[self._name](job, folder, _free_port()),
-            ]
-        environment = {**worker_environment(stack, job.devices), **run_environment(job, folder)}
-        return _RealLaunch(self._name, [str(stack.python), "-m", *arguments], environment, folder)
+    def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
+        if self._name == "deepspeed" and job.ranks > 1:
+            if "deepspeed" not in stack.packages:
+                raise CannotRun(f"the deepspeed launcher is not installed in {stack.description}")
+            if job.shares_gpu:
+                raise CannotRun("the deepspeed launcher starts one rank per GPU, so its ranks cannot share one")
+        launch, port = _RealLaunch(self._name), _free_port()
+        try:
+            for node in range(job.nodes):
+                environment = {**worker_environment(stack, job.devices), **run_environment(job, folder, gpus, node)}
+                launch.add([str(stack.python), "-m", *self._arguments(job, folder, port, node)], environment, folder)
+        except BaseException:
+            launch.stop()
+            raise
+        return launch
 
     def close(self) -> None:
         """Nothing outlives a launch."""
+
+    def _arguments(self, job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
+        if job.ranks == 1 and self._name != "accelerate":
+            # These two would make a process group of one. Their users start a single process with Python itself.
+            return [_RANK, str(folder.path)]
+        return ["samestep.worker.launcher", str(folder.path), *_COMMANDS[self._name](job, folder, port, node)]
 
 
 def _free_port() -> int:

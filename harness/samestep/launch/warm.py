@@ -7,11 +7,12 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from samestep.cache import cache_folder
 from samestep.errors import CannotRun
-from samestep.launch.environment import worker_environment
+from samestep.launch.environment import environment_state, worker_environment
 from samestep.launch.launcher import START_SECONDS, Launch, run_environment
 from samestep.launch.process import KeptProcess
 from samestep.records.job import Job, RunFolder
@@ -39,8 +40,9 @@ class _Server:
             stderr=self._log,
         )
 
-    def fork(self, job: Job, folder: RunFolder) -> None:
-        ranks = [{**run_environment(job, folder), **_rank_variables(rank, job.ranks)} for rank in range(job.ranks)]
+    def fork(self, job: Job, folder: RunFolder, gpus: Sequence[str]) -> None:
+        shared = run_environment(job, folder, gpus)
+        ranks = [{**shared, **_rank_variables(rank, job.ranks)} for rank in range(job.ranks)]
         request = json.dumps({"folder": str(folder.path), "environments": ranks})
         pipes = self.process.popen
         assert pipes.stdin and pipes.stdout
@@ -87,14 +89,14 @@ class WarmLauncher:
     def __init__(self, notify: Notify) -> None:
         self._notify = notify
         #: Least recently used first.
-        self._servers: dict[tuple[Path, str], _Server] = {}
+        self._servers: dict[tuple[Path, str, str], _Server] = {}
         self._lock = threading.Lock()
 
-    def start(self, stack: Stack, job: Job, folder: RunFolder) -> Launch:
+    def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
         server = self._server(stack, job.devices)
         launch = _WarmLaunch(server, self._lock)
         try:
-            server.fork(job, folder)
+            server.fork(job, folder, gpus)
         except BaseException:
             launch.stop()
             raise
@@ -106,7 +108,7 @@ class WarmLauncher:
                 self._servers.popitem()[1].stop()
 
     def _server(self, stack: Stack, devices: str) -> _Server:
-        key = (stack.python, devices)
+        key = (stack.python, devices, environment_state())
         with self._lock:
             server = self._servers.pop(key, None)
             if server and server.process.status() is not None:

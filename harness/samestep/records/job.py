@@ -36,6 +36,10 @@ class Job:
     params: dict[str, Any]
     #: `virtual` or `cuda`.
     devices: str
+    #: Each has `gpus` of its own, and its own torchrun agent.
+    nodes: int = 1
+    #: Every rank runs on the same GPU.
+    shares_gpu: bool = False
     layers: int = 2
     tie_embeddings: bool | None = None
     load_by: str = "instance"
@@ -50,16 +54,21 @@ class Job:
 
     def reference(self, kind: Reference) -> Job:
         if kind == "same_ranks" and self.ranks > 1:
-            return replace(self, parallelism="ddp", user_config=None, zero3_init=True)
+            return replace(self, parallelism="ddp", user_config=None, zero3_init=True, nodes=1, gpus=self.ranks)
         return self.in_one_process(1 if kind == "full_batch" else self.grad_accum * self.ranks)
 
     def in_one_process(self, grad_accum: int = 1) -> Job:
         plain = replace(self, parallelism="single", user_config=None, zero3_init=True, grad_accum=grad_accum)
-        return replace(plain, gpus=1, first_gpu=0, ranks=1)
+        return replace(plain, gpus=1, first_gpu=0, ranks=1, nodes=1, shares_gpu=False)
 
     @property
     def machine_gpus(self) -> int:
-        return self.first_gpu + self.gpus
+        """Those of one node."""
+        return 1 if self.shares_gpu else self.first_gpu + self.gpus
+
+    @property
+    def gpus_in_all(self) -> int:
+        return 1 if self.shares_gpu else self.nodes * self.machine_gpus
 
     @property
     def visible_gpus(self) -> range:
@@ -70,6 +79,13 @@ class Job:
     def used_indices(self) -> list[int]:
         """As torch counts them, among the visible GPUs."""
         return list(range(len(self.visible_gpus)))[-self.gpus :]
+
+    @property
+    def has_smooth_updates(self) -> bool:
+        """An optimizer that takes signs or rounds its state turns noise in a gradient into a whole step."""
+        optimizer = str(self.trainer_args.get("optim", "sgd"))
+        is_plain_adam = optimizer in ("adamw_torch", "adamw_torch_fused", "adamw_hf")
+        return optimizer == "sgd" or (is_plain_adam and "adam_epsilon" not in self.trainer_args)
 
     @property
     def micro_batch_size(self) -> int:

@@ -94,6 +94,8 @@ class Trace:
     weight_rounding: float = 2.0**-24
     steps: list[Step] = field(default_factory=list)
     engagement: Engagement | None = None
+    #: By role, the device of each part of the model: after the first step, or when the rank failed before it.
+    modules: dict[str, dict[str, str]] = field(default_factory=dict)
     failure: Failure | None = None
     #: Why this stack has no way to run the job, or why the job's own settings are wrong.
     unsupported: str | None = None

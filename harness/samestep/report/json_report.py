@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.results import CaseResult
+from samestep.scenario.case import Case
 
 SCHEMA = 1
 
@@ -23,10 +24,11 @@ def read_finding(entry: dict[str, Any]) -> Finding:
     return codec.loads(Finding, json.dumps({key: value for key, value in entry.items() if key != "signature"}))
 
 
-def case_entry(result: CaseResult) -> dict[str, Any]:
+def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
     return {
         "id": result.case.id,
         "scenario": result.case.scenario,
+        "file": result.case.file and str(result.case.file),
         "status": result.status,
         "reason": result.reason,
         "devices": result.devices,
@@ -37,14 +39,24 @@ def case_entry(result: CaseResult) -> dict[str, Any]:
         "curves": result.curves and dataclasses.asdict(result.curves),
         "reference_curves": result.reference_curves and dataclasses.asdict(result.reference_curves),
         "comparison": result.comparison and dataclasses.asdict(result.comparison),
+        "modules": result.modules,
+        "rerun": rerun,
         "logs": result.logs and str(result.logs),
         "cached": result.cached,
         "seconds": round(result.seconds, 3),
     }
 
 
-def cases_json(results: Sequence[CaseResult]) -> str:
-    return to_json(cases=[case_entry(result) for result in results])
+def cases_json(
+    results: Sequence[CaseResult],
+    rerun: Callable[[Case], str | None] = lambda _: None,
+    *,
+    selected: int | None = None,
+    shard: tuple[int, int] | None = None,
+) -> str:
+    """`selected` counts the cases that were to run, which is more than `results` after an interruption."""
+    cases = [case_entry(result, rerun(result.case)) for result in results]
+    return to_json(shard=shard, selected=len(cases) if selected is None else selected, cases=cases)
 
 
 def to_json(**keys: Any) -> str:

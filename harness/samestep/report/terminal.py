@@ -93,7 +93,8 @@ class Terminal:
         for note in dict.fromkeys(note for result in results for note in result.notes):
             self.notify(note)
         for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
-            self.notify(f"from base to head: {changes or 'no package changes'}")
+            if changes:
+                self.notify(f"from base to head: {changes}")
         devices = " and ".join(sorted({result.devices for result in results if result.devices}))
         where = f" on {devices} devices" if devices else ""
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")

@@ -58,6 +58,7 @@ def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[st
         "load_by": "by_path",
         "ref_model": f"{settings.ref_model}_ref",
         "gpus": f"gpus{settings.gpus}" if settings.mode.distributed or settings.mode.splits_layers else "",
+        "nodes": f"nodes{settings.nodes}",
         "first_gpu": f"from{settings.first_gpu}",
         "choose_gpus_by": f"by_{settings.choose_gpus_by}",
         "grad_accum": f"accum{settings.grad_accum}",

@@ -17,9 +17,9 @@ MAX_PAIRS = 5_000
 
 
 #: The settings that decide whether a case is possible.
-_FEASIBILITY = ("parallelism", "gpus", "first_gpu", "choose_gpus_by", "grad_accum", "batch_size")
+_FEASIBILITY = ("parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by", "grad_accum", "batch_size")
 #: What the implications read. An exclusion may name a value that is only implied.
-_IMPLYING = {"adapter": "quantization", "gpus": "parallelism", "precision": "parallelism", "grad_accum": "parallelism"}
+_IMPLYING = {"adapter": "quantization", **dict.fromkeys(("gpus", "nodes", "precision", "grad_accum"), "parallelism")}
 
 
 def why_too_large(scenario: ScenarioFile) -> str | None:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import UsageError
-from samestep.scenario import vocabulary
+from samestep.scenario import user_config, vocabulary
 from samestep.scenario.document import read_document, read_text
 from samestep.scenario.names import known_name, nearest_name
 from samestep.scenario.schema import ScenarioFile
 from samestep.scenario.settings import as_list
 
 _TELLING_KEYS: dict[str, Collection[str]] = {"trainer": vocabulary.TRAINERS, "parallelism": vocabulary.MODES}
-_TELLING_WORD = re.compile(r"trainer|parallelism", re.IGNORECASE)
+_TELLING_WORD = re.compile(r"trainer|parallelism|quantization|grad_accum", re.IGNORECASE)
 _KEY_AT_MARGIN = re.compile(r"^([A-Za-z_][\w-]*) *:", re.MULTILINE)
 
 
@@ -40,15 +40,18 @@ def looks_like_scenario(path: Path, *, named: bool = False) -> bool:
     try:
         data = read_document(path).data
     except UsageError:
-        return "matrix" in keys and all(map(_is_scenario_key, keys))
+        return bool({"matrix", "include", "parallelism"} & set(keys)) and all(map(_is_scenario_key, keys))
     if not isinstance(data, dict):
         return False
     top = {key.lower(): value for key, value in data.items()}
     known = sum(map(_is_scenario_key, top))
     if any(map(_names_a_run, [top.get("matrix"), *as_list(top.get("include"))])):
         return 2 * known >= len(top)
-    # Without a matrix, many training configs look alike, so every key has to be ours.
-    return _names_a_run(top) and known == len(top)
+    if isinstance(matrix := top.get("matrix"), dict) and matrix and known == len(top):
+        return all(map(_is_scenario_key, matrix))
+    # Without a matrix, many training configs look alike. Few of them name a mode as we do.
+    slips = int(len(top) > 2 and _names_a_run({"parallelism": top.get("parallelism")}))
+    return _names_a_run(top) and known >= len(top) - slips
 
 
 def _is_scenario_key(key: str) -> bool:
@@ -57,8 +60,13 @@ def _is_scenario_key(key: str) -> bool:
 
 def _names_a_run(section: Any) -> bool:
     return isinstance(section, dict) and any(
-        isinstance(value, str) and (".py:" in value or known_name(value, names) or nearest_name(value, names, 0.65))
+        isinstance(value, str)
+        and (_is_own_file(key, value) or known_name(value, names) or nearest_name(value, names, 0.65))
         for key, values in section.items()
         if (names := _TELLING_KEYS.get(key.lower()))
         for value in as_list(values)
     )
+
+
+def _is_own_file(key: str, value: str) -> bool:
+    return ".py:" in value if key.lower() == "trainer" else value.lower().endswith(user_config.SUFFIXES)

@@ -25,6 +25,11 @@ def select(cases: Sequence[Case], expression: str | None = None, ids: Sequence[s
     return chosen
 
 
+def shard_of(cases: Sequence[Case], index: int, count: int) -> list[Case]:
+    """Dealt out in turn, so that slow modes and trainers are spread evenly. `index` starts at 1."""
+    return list(cases[index - 1 :: count])
+
+
 def searched_text(case: Case) -> str:
     return f"{case.file.name if case.file else ''} {case.id}".lower()
 

@@ -187,6 +187,7 @@ class Settings(Section):
     load_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.LOADERS))] = "instance"
     ref_model: Annotated[str, BeforeValidator(one_of("ref_model", vocabulary.REF_MODELS))] = "auto"
     gpus: Annotated[Count, Field(le=MAX_RANKS)] = 2
+    nodes: Annotated[Count, Field(le=MAX_RANKS)] = 1
     first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), BeforeValidator(_number)] = 0
     choose_gpus_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.GPU_CHOICES))] = "visible_devices"
     grad_accum: Count = 1
@@ -213,7 +214,7 @@ class Settings(Section):
 
     @property
     def ranks(self) -> int:
-        return self.gpus if self.mode.distributed else 1
+        return self.gpus * self.nodes if self.mode.distributed else 1
 
     def with_implications(self) -> Settings:
         from_file = self.user_config.implied if self.user_config else {}
@@ -222,10 +223,14 @@ class Settings(Section):
             implied["adapter"] = "lora"
         if not self.mode.distributed and not self.mode.splits_layers:
             implied["gpus"] = 1
+        if not self.mode.distributed and self.nodes > 1:
+            implied["nodes"] = 1
         return self.model_copy(update=implied) if implied else self
 
     def why_impossible(self) -> str | None:
-        if self.gpus < 2 and (self.mode.distributed or self.mode.splits_layers):
+        if self.ranks > MAX_RANKS:
+            return f"{self.nodes} nodes of {self.gpus} GPUs are more than the limit of {MAX_RANKS} ranks"
+        if self.gpus * self.nodes < 2 and (self.mode.distributed or self.mode.splits_layers):
             return f"{Path(self.parallelism).name} needs at least 2 GPUs"
         if self.first_gpu and self.choose_gpus_by == "index" and self.mode.distributed:
             return "each rank takes the GPU of its own number, so only visible_devices can choose others"

@@ -41,6 +41,8 @@ class Bisector:
         self._prober = prober
         self._listener = listener
         self._signature = signature
+        #: The user gave no start of a signature, so one is taken whole from the bad end.
+        self._is_whole = signature is None
         self._line = prober.line
         #: With `numbers`, every probe is compared with the good end.
         self._base = self._line.candidates[0] if numbers else None
@@ -121,7 +123,7 @@ class Bisector:
         return Boundary(probes[low], probes[high], [candidate.name for candidate in candidates[low + 1 : high]])
 
     def _judge(self, candidate: Candidate, seen: Observation) -> Probe:
-        return judge(candidate.name, seen, self._signature)
+        return judge(candidate.name, seen, self._signature, whole=self._is_whole)
 
     def _blame(self, older: Probe, newer: Probe, changes: PackageChanges) -> list[str]:
         """Upgrades the older day's stack one package at a time, the libraries after what they depend on."""

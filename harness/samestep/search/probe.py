@@ -40,11 +40,15 @@ class Probe:
         return self.finding.signature if self.finding else self.reason
 
 
-def judge(version: str, seen: Observation, signature: str | None) -> Probe:
-    """Bad if a finding's signature starts with `signature`. With none to follow, any finding of code that loads is."""
+def judge(version: str, seen: Observation, signature: str | None, *, whole: bool = False) -> Probe:
+    """Bad if a finding's signature starts with `signature`, or is the `whole` of it.
+
+    With none to follow, any finding of code that loads is.
+    """
     found = [(case, finding) for case, findings in seen.findings.items() for finding in findings]
     for case, finding in found:
-        if finding.signature.startswith(signature) if signature else not _does_not_load(finding):
+        is_followed = finding.signature == signature if whole else finding.signature.startswith(signature or "")
+        if is_followed if signature else not _does_not_load(finding):
             return Probe(version, "bad", finding, case, packages=seen.packages)
     if found:
         case, finding = found[0]

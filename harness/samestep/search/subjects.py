@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -48,7 +49,13 @@ class Cases:
     def __init__(self, engine: Engine, cases: Sequence[Case]) -> None:
         self._engine = engine
         # A search asks what happens, whatever the scenario expects or compares itself with.
-        self._cases = [dataclasses.replace(case, expectations=(), baseline=None) for case in cases]
+        uses = Counter(case.id for case in cases)
+        self._cases = [
+            dataclasses.replace(
+                case, id=case.id if uses[case.id] == 1 else f"{case.file}::{case.id}", expectations=(), baseline=None
+            )
+            for case in cases
+        ]
 
     @property
     def own_date(self) -> datetime.date | None:

@@ -15,9 +15,11 @@ from pathlib import Path
 
 import filelock
 import uv
+from packaging.requirements import Requirement
 
 from samestep.cache import cache_folder, keep_in_use
-from samestep.errors import CannotRun
+from samestep.errors import CannotRun, UsageError
+from samestep.launch.process import KeptProcess
 from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
@@ -84,7 +86,7 @@ def _date(recipe: Recipe, sources: Sources) -> datetime.date | None:
     """None where nothing dates the recipe, or the index keeps no dates to resolve by."""
     if sources.no_index:
         return None
-    days = [newest_match(pin, sources).day for pin in recipe.pins]
+    days = [_day_of(pin, sources) for pin in recipe.pins]
     if not recipe.as_of:
         return max(filter(None, days), default=None)
     if any(days) or any(release.day for release in list_releases("transformers", sources)):
@@ -92,6 +94,15 @@ def _date(recipe: Recipe, sources: Sources) -> datetime.date | None:
     if recipe.pins:
         return None
     raise CannotRun("the package index records no upload dates, so a stack cannot be resolved by date; pin versions")
+
+
+def _day_of(pin: Requirement, sources: Sources) -> datetime.date | None:
+    try:
+        return newest_match(pin, sources).day
+    except UsageError:
+        if sources.may_hold_undated(pin):
+            return None
+        raise
 
 
 def _install(
@@ -124,24 +135,20 @@ def _uv(arguments: list[str], sources: Sources, description: str, notify: Notify
     # DeepSpeed would otherwise compile its kernels at installation wherever it finds a compiler setting.
     environment = {**os.environ, **sources.uv_environment(), "DS_BUILD_OPS": "0", "NO_COLOR": "1"}
     output: list[str] = []
-    with subprocess.Popen(
+    process = KeptProcess(
         [uv.find_uv_bin(), *arguments],
-        stdin=subprocess.DEVNULL,
+        environment,
+        cwd=cache_folder("stacks"),  # away from the settings of whatever project the user is in
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        cwd=cache_folder("stacks"),  # away from the settings of whatever project the user is in
-        env=environment,
-        text=True,
-        errors="replace",
-    ) as process:
-        try:
-            for line in process.stdout or ():
-                if line.strip().startswith(("Resolved", "Downloading", "Building", "Installed")):
-                    notify(f"  {line.strip()}")
-                elif not line.startswith("warning:"):
-                    output.append(line)
-        except BaseException:
-            process.kill()
-            raise
-    if process.returncode:
+    )
+    try:
+        for line in (raw.decode(errors="replace") for raw in process.popen.stdout or ()):
+            if line.strip().startswith(("Resolved", "Downloading", "Building", "Installed")):
+                notify(f"  {line.strip()}")
+            elif not line.startswith("warning:"):
+                output.append(line)
+    finally:
+        process.stop()
+    if process.status():
         raise BuildFailed(f"cannot build {description}:\n{''.join(output[-25:]).rstrip()}")

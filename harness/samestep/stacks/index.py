@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import configparser
+import contextlib
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from samestep.errors import CannotRun
 
@@ -28,6 +32,17 @@ class Sources:
         arguments += [f"--find-links={place}" for place in self.find_links]
         arguments += [f"--allow-insecure-host={host}" for host in self.trusted_hosts]
         return arguments + (["--no-index"] if self.no_index else [])
+
+    def may_hold_undated(self, requirement: Requirement) -> bool:
+        """Whether a `find-links` place could meet it. A remote one is left for uv to ask."""
+        if any("://" in place and not place.startswith("file:") for place in self.find_links):
+            return True
+        for file in (file for place in self.find_links for file in Path(place.removeprefix("file://")).glob("*.whl")):
+            with contextlib.suppress(InvalidWheelFilename):
+                name, version, *_ = parse_wheel_filename(file.name)
+                if name == requirement.name and requirement.specifier.contains(version, prereleases=True):
+                    return True
+        return False
 
     def uv_environment(self) -> dict[str, str]:
         return {"SSL_CERT_FILE": self.certificates} if self.certificates else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +33,10 @@ def make_tokenizer() -> Any:
     )
 
 
-def row_text(tokens: list[int]) -> str:
-    return " ".join(str(token) for token in tokens if token != PAD)
+def row_texts(tokens: list[int]) -> list[str]:
+    """One row, or those that were packed into it. Each of those goes up to an end token."""
+    text = " ".join(str(token) for token in tokens if token != PAD)
+    return re.split(rf"(?<=\b{EOS}) (?!{EOS}\b)", text)
 
 
 def row_tokens(text: str) -> list[int]:

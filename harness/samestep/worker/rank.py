@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import faulthandler
 import os
 import signal
@@ -28,6 +29,8 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
     _take_over_output(folder, rank)
     os.chdir(folder.scratch)
     opened = sources.watch_opened_files()
+    if job.shares_gpu:
+        os.environ.update(_posing_as_a_host(rank))
     homes = job.used_indices if job.ranks == 1 else [int(os.environ["LOCAL_RANK"])]
     trace = Trace(rank, [f"cuda:{index}" for index in homes])
     models: dict[str, object] = {}
@@ -42,8 +45,10 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
         trace.misconfigured = str(reason)
     except BaseException as error:
         trace.failure = describe_failure(error, trace, models)
-        traceback.print_exc()
-    trace.sources = sources.outside_the_stack(opened, folder)
+        with contextlib.suppress(Exception):  # neither a full disk nor a half-built model may hide the failure
+            traceback.print_exc()
+            trace.modules = trace.modules or sys.modules["samestep.worker.probes.audit"].module_devices(models)
+    trace.sources = sources.outside_the_stack(opened, job, folder)
     sys.stdout.flush()
     sys.stderr.flush()
     codec.write(folder.trace(rank), trace)
@@ -65,6 +70,11 @@ def _train(folder: RunFolder, job: Job, trace: Trace, models: dict[str, object],
     if not configured:
         os.environ.update(accelerate_api.launch_environment(folder.accelerate_config))
     tasks.perform(Run(job, folder, trace, models))
+
+
+def _posing_as_a_host(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks of one host on one GPU, but cannot tell that two hosts have the same."""
+    return {"NCCL_HOSTID": f"rank{rank}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_IB_DISABLE": "1"}
 
 
 def _take_over_output(folder: RunFolder, rank: int) -> None:

@@ -6,4 +6,4 @@ class Unsupported(Exception):
 
 
 class Misconfigured(Exception):
-    """The job's own settings are wrong. The case is an error."""
+    """The job's own settings are wrong. The case is an error, and the call a wrong one."""

@@ -20,6 +20,8 @@ from samestep.worker.refusals import Misconfigured
 
 LEARNING_RATE = 0.1
 MOMENTUM = 0.5
+#: Adam moves every weight by about its learning rate. With the usual epsilon, even one whose gradient is only noise.
+_ADAPTIVE = {"learning_rate": 1e-3, "adam_epsilon": 1e-3}
 
 
 class Run:
@@ -138,7 +140,8 @@ class Run:
             "disable_tqdm": True,
         }
         chosen = {name: value for name, value in self.job.trainer_args.items() if name not in without}
-        return transformers_api.make_config(config_class, {**pinned, **defaults}, chosen)
+        adaptive = {} if chosen.get("optim", "sgd") == "sgd" else _ADAPTIVE
+        return transformers_api.make_config(config_class, {**pinned, **defaults, **adaptive}, chosen)
 
     def with_momentum(self, trainer_class: Any) -> Any:
         """The class, with momentum in its default SGD. Without it there would be no optimizer state to audit."""

@@ -24,7 +24,13 @@ def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any
             nearest = difflib.get_close_matches(name, fields, n=1)
             hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
             raise Misconfigured(f"trainer_args: this stack's {config_class.__name__} has no field {name!r}{hint}")
-    return config_class(**{**{name: value for name, value in pinned.items() if name in fields}, **chosen})
+    try:
+        return config_class(**{**{name: value for name, value in pinned.items() if name in fields}, **chosen})
+    except (ValueError, TypeError) as error:
+        for name, value in chosen.items():
+            if name in str(error) or (isinstance(value, str) and value and value in str(error)):
+                raise Misconfigured(f"trainer_args: {config_class.__name__} refuses {name}: {error}") from None
+        raise
 
 
 def dtype_argument(dtype: Any) -> dict[str, Any]:

@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from samestep.records.trace import Placement
 from samestep.worker.probes.wrappers import local_part, plain_name
+
+#: A numbered layer, or else the module that holds the tensor, without what PEFT puts around it.
+_PART = re.compile(
+    r"(?:base_model\.model\.)?(.*?\.\d+(?=\.)|.*?(?=\.(?:base_layer|lora_|modules_to_save|original_module|\w+$))|.*)"
+)
+
+
+def module_devices(models: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """By role and part. A part that is itself split has its devices joined by a plus."""
+    found: dict[str, dict[str, set[str]]] = {}
+    for role, model in models.items():
+        for prefix, module in model.named_modules():
+            own = (*module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False))
+            for name, tensor in own:
+                if (local := local_part(tensor)).numel() and (part := _PART.match(plain_name(name))):
+                    found.setdefault(role, {}).setdefault(part[1], set()).add(str(local.device))
+    return {role: {part: "+".join(sorted(on)) for part, on in parts.items()} for role, parts in found.items()}
 
 
 class Audit:

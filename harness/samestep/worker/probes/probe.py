@@ -15,7 +15,7 @@ from samestep.records import codec
 from samestep.records.job import Job, RunFolder
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
 from samestep.worker import data
-from samestep.worker.probes.audit import Audit
+from samestep.worker.probes.audit import Audit, module_devices
 from samestep.worker.probes.engagement import EngagementProbe
 from samestep.worker.probes.wrappers import find_wrapper, local_part, plain_name
 from samestep.worker.refusals import Misconfigured
@@ -114,6 +114,7 @@ class Probe:
         if self._trace.engagement is None:
             trainable = sum(weight.numel() for weight in weights.values())
             self._trace.engagement = self._engagement.result(trainable, sum(now.stepped.values()))
+            self._trace.modules = module_devices(self._models)
         frozen = {role: _frozen_checksum(role, module) for role, module in self._models.items()}
         loss = sum(now.losses) if now.losses else None
         self._trace.steps.append(Step(loss, now.gradient_squares, now.rows, now.audit.placements(), frozen))
@@ -144,7 +145,8 @@ class Probe:
         self._now.audit.note(role, "batch", "input_ids", tokens)
         # Seen at the embeddings and without padding, rows look the same under every collator and release.
         if role == "policy" and torch.is_grad_enabled():
-            self._now.rows += map(data.row_text, tokens.reshape(-1, tokens.shape[-1]).tolist())
+            for packed in tokens.reshape(-1, tokens.shape[-1]).tolist():
+                self._now.rows += data.row_texts(packed)
 
     def _note_gradients(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         now = self._now

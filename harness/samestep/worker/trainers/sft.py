@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from samestep.worker.compat import construct, transformers_api, trl_api
 from samestep.worker.run import Run
+
+#: Short enough for a tiny dataset to fill whole batches of packed rows.
+_PACKED_LENGTH = 40
+_ROWS_PER_PACK = 8
 
 
 def build(run: Run) -> Any:
@@ -13,11 +18,16 @@ def build(run: Run) -> Any:
     own = trl_api.constructor_arguments(
         trainer_class, config_class, {"dataset_text_field": "text", **run.job.trainer_args}
     )
+    defaults: dict[str, Any] = {"dataset_text_field": "text", "loss_type": "nll"}
+    rows_per_step = run.job.batch_size
+    if run.job.trainer_args.get("packing"):
+        defaults.update(max_length=_PACKED_LENGTH, max_seq_length=_PACKED_LENGTH, dataloader_drop_last=True)
+        rows_per_step *= _ROWS_PER_PACK * math.ceil(run.job.trainer_args.get("max_length", 1) / _PACKED_LENGTH)
     parts = {
         **own,
-        "args": run.arguments(config_class, without=own, dataset_text_field="text", loss_type="nll"),
+        "args": run.arguments(config_class, without=own, **defaults),
         "model": run.policy_argument(),
-        "train_dataset": run.dataset("text"),
+        "train_dataset": run.dataset("text", rows_per_step),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }
