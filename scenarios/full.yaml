@@ -54,3 +54,18 @@ expect:
     check: placement
     match: in the reference model
     reason: PPO moves the split reference model to the first GPU, while its hooks still send activations to the last
+
+  - when: {trainer: [sft, dpo], parallelism: fsdp1, adapter: lora, quantization: [none, nf4]}
+    check: resume
+    match: the starting value
+    reason: PEFT misreads FSDP1's parameter names, and silently loads none of the checkpoint's adapter
+
+  - when: {trainer: ppo, parallelism: ddp}
+    check: export
+    match: share memory
+    reason: PPO does not find the policy inside DDP's wrapper, and saves the value model twice along with it
+
+  - when: {trainer: ppo, parallelism: [zero1, zero2, zero3, zero2-offload, zero3-offload]}
+    check: export
+    match: no attribute 'get'
+    reason: PPO puts the policy in the place of the DeepSpeed engine, whose config the Trainer then reads

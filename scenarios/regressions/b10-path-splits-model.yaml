@@ -11,5 +11,6 @@ include:
   - stack: {packages: [trl==0.27.0]}
 expect:
   - versions: [trl==0.26.*]
-    check: placement
+    check: crash
+    match: loaded with `device_map='auto'`
     reason: the trainer loads it with an automatic device map

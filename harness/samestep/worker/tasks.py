@@ -74,8 +74,9 @@ def _reload(run: Run) -> None:
 
 def _logits(model: Any, device: Any) -> Any:
     tokens = torch.arange(data.UNKNOWN + 1, len(data.VOCABULARY), device=device).view(4, -1)
+    model.eval()  # DeepSpeed's returns nothing
     with torch.no_grad():
-        output = model.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens), output_hidden_states=True)
+        output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), output_hidden_states=True)
     return (output[0] if isinstance(output, tuple) else output).logits  # PPO's wrapper adds the values
 
 
