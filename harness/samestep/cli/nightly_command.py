@@ -1,0 +1,127 @@
+"""`samestep nightly`."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from samestep.cli.options import writable, write_report
+from samestep.cli.running import Call, case_options, run_and_report
+from samestep.engine.engine import Engine
+from samestep.engine.options import Options, stack_choice
+from samestep.errors import CannotRun, UsageError
+from samestep.report.json_report import to_json
+from samestep.report.nightly import failure_entry, failure_text, nightly_markdown
+from samestep.report.search import probe_story, short
+from samestep.report.terminal import printable
+from samestep.results import CaseResult
+from samestep.scenario.case import Case
+from samestep.search.nightly import Failure, Investigator, distinct_failures
+from samestep.search.nightly_stacks import HEADS, base_stack, head_stack
+from samestep.search.probe import Probe
+from samestep.search.subjects import Cases
+from samestep.stacks.provider import StackChoice
+
+
+@click.command("nightly")
+@click.option("--stack", type=click.Choice(HEADS), help="The stack under test. [default: newest, without --head]")
+@click.option("--head", metavar="REQ", multiple=True, help="A requirement of the stack under test. Repeatable.")
+@click.option("--base", metavar="REQ", multiple=True, help="One of the stack that is known to be good. Repeatable.")
+@click.option("--base-as-of", metavar="DATE", help="Resolve the base as of this day.")
+@click.option(
+    "--budget", metavar="SECONDS", type=click.IntRange(min=0), default=3600, show_default=True, help="For all searches."
+)
+@click.option(
+    "--summary", type=click.Path(dir_okay=False, path_type=Path), callback=writable, help="Append Markdown here."
+)
+@case_options
+def command(
+    stack: str | None,
+    head: tuple[str, ...],
+    base: tuple[str, ...],
+    base_as_of: str | None,
+    budget: int,
+    summary: Path | None,
+    **options: Any,
+) -> None:
+    """Run scenarios, and trace each failure that the base does not have to a release or a commit.
+
+    The base is the pinned default stack unless you name another. The exit status is that of `run`.
+    """
+    call = Call(**options)
+    if call.python:
+        raise UsageError("a search builds a stack for each probe, so it cannot take --python")
+    if call.devices == "both":
+        raise UsageError("a search runs on one kind of device; `samestep run --devices both` compares the two")
+    shared = stack_choice(call.requirements, None, None)
+    good = base_stack(shared, stack_choice(base, _checked_date(base_as_of), None, "--base"))
+    today = datetime.datetime.now(datetime.timezone.utc).date()
+    tested = head_stack(stack, shared, stack_choice(head, call.as_of, None, "--head"), today)
+    call = dataclasses.replace(call, requirements=tested.packages, as_of=str(tested.as_of) if tested.as_of else None)
+
+    failures: list[Failure] = []
+    with tempfile.TemporaryDirectory() as folder:
+        run_file = Path(folder, "run.json")
+        try:
+            status, results = _run(dataclasses.replace(call, json_file=run_file))
+            failures = distinct_failures(results)
+            _investigate(failures, good, call.options, time.monotonic() + budget)
+        finally:  # a job that is cancelled in the middle of a search still tells what it found
+            run = json.loads(run_file.read_text(encoding="utf-8")) if run_file.exists() else None
+            if summary:
+                _append(summary, nightly_markdown(failures, good, call.options, run))
+            if run and call.json_file:
+                write_report(call.json_file, to_json(**run, culprits=list(map(failure_entry, failures))))
+    sys.exit(status)
+
+
+def _checked_date(text: str | None) -> str | None:
+    try:
+        return text and str(datetime.date.fromisoformat(text))
+    except ValueError:
+        raise UsageError(f"--base-as-of: expected a date written YYYY-MM-DD, not {text!r}") from None
+
+
+def _run(call: Call) -> tuple[str | int | None, list[CaseResult]]:
+    """All that `samestep run` does, short of exiting."""
+    results: list[CaseResult] = []
+
+    def run_case(engine: Engine, case: Case) -> CaseResult:
+        results.append(result := engine.run(case))
+        return result
+
+    try:
+        run_and_report(call, run_case, ["run"])
+    except SystemExit as ending:
+        return ending.code, sorted(results, key=lambda result: result.case.id)
+
+
+def _investigate(failures: list[Failure], base: StackChoice, head: Options, deadline: float) -> None:
+    def show(probe: Probe) -> None:
+        click.echo(printable(f"{probe.verdict:<7} {short(probe.version)}  {probe_story(probe)}".rstrip()))
+
+    with Engine(head) as engine:
+        investigator = Investigator(lambda case: Cases(engine, [case]), base, head.stack, deadline, show)
+        for number, failure in enumerate(failures, 1):
+            click.echo(
+                printable(f"\nsearching for the cause of {failure.finding.signature} ({number}/{len(failures)})")
+            )
+            investigator.investigate(failure)
+            click.echo(printable(f"\n{failure_text(failure, head)}"))
+
+
+def _append(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+    except OSError as error:
+        raise CannotRun(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,167 @@
+"""`samestep submit`."""
+
+from __future__ import annotations
+
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from samestep.cli.options import write_report, write_reports
+from samestep.cli.running import Call, case_options
+from samestep.errors import CannotRun, UsageError
+from samestep.launch.slurm import Ending, JobArray, require_slurm
+from samestep.launch.supervisor import tail
+from samestep.report.json_report import case_entry, to_json
+from samestep.report.junit import junit_xml
+from samestep.report.merge import merge_reports
+from samestep.report.stored import MAX_SHARDS, StoredCase, read_report
+from samestep.report.terminal import Terminal
+from samestep.report.text import rerun_command
+from samestep.results import CaseResult, exit_status
+from samestep.scenario.case import Case
+from samestep.scenario.load import load_cases
+from samestep.scenario.selection import select, shard_of
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command("submit")
+@click.option("--shards", metavar="N", type=click.IntRange(1, MAX_SHARDS), default=1, help="Split over N jobs.")
+@click.option("--partition", metavar="NAME", help="Slurm's partition.")
+@click.option("--gpus-per-node", metavar="N", type=_COUNT, help="GPUs for each job. Virtual devices need none.")
+@click.option("--cpus", metavar="N", type=_COUNT, default=2, show_default=True, help="Cores for each job.")
+@click.option("--mem", metavar="SIZE", help="Memory for each job, such as 16G.")
+@click.option("--time", "minutes", metavar="MINUTES", type=_COUNT, default=60, show_default=True, help="For each job.")
+@click.option("--sbatch", metavar="NAME[=VALUE]", multiple=True, help="Any other option of sbatch. Repeatable.")
+@click.option(
+    "--folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="samestep-jobs",
+    show_default=True,
+    help="For logs and reports. The nodes must share it.",
+)
+@case_options
+def command(
+    shards: int,
+    partition: str | None,
+    gpus_per_node: int | None,
+    cpus: int,
+    mem: str | None,
+    minutes: int,
+    sbatch: tuple[str, ...],
+    folder: Path,
+    **options: Any,
+) -> None:
+    """Run scenarios as Slurm jobs, wait for them, and report as `run` does."""
+    call = Call(**options)
+    if call.shard:
+        raise UsageError("submit runs every shard; give their number with --shards")
+    every_case, run = load_cases(call.files), _run_command(call)
+    cases = select(every_case, call.expression, call.ids)
+    shards = min(shards, len(cases))
+    named = {"partition": partition, "gpus-per-node": gpus_per_node, "cpus-per-task": cpus, "mem": mem}
+    resources = _sbatch_options([*(f"{name}={value}" for name, value in named.items() if value), *sbatch])
+    require_slurm()
+    folder = _new_folder(folder)
+    files = [folder / f"shard-{number}.json" for number in range(1, shards + 1)]
+    commands = [[*run, f"--shard={number}/{shards}", f"--json={file}"] for number, file in enumerate(files, 1)]
+
+    reports: list[tuple[Path, dict[str, Any]]] = []
+    results: list[CaseResult] = []
+    terminal = Terminal(len(cases))
+
+    def rerun(case: Case) -> str | None:
+        return rerun_command(case, every_case, call.options)
+
+    try:
+        with terminal, JobArray(folder, minutes, resources) as jobs:
+            terminal.notify(f"submitted job {jobs.submit(commands)}; its logs are in {folder}")
+            for ending in jobs.endings(terminal.notify):
+                shard = (ending.index + 1, shards)
+                own_cases = shard_of(cases, *shard)
+                entries = _entries(own_cases, files[ending.index], ending)
+                reports.append((files[ending.index], {"schema": 1, "shard": shard, "cases": entries}))
+                for case, entry in zip(own_cases, entries, strict=True):
+                    results.append(_result(case, entry, ending))
+                    terminal.case_started(case)
+                    terminal.case_finished(results[-1])
+    finally:
+        if results:
+            terminal.summary(results, rerun)
+            write_reports(to_json(**merge_reports(reports)), call.json_file, call.html_file, call.markdown_file)
+            if call.junit_file:
+                write_report(call.junit_file, junit_xml(results, rerun))
+    if all(result.status == "skipped" for result in results):
+        raise UsageError("nothing ran: every selected case was skipped")
+    sys.exit(exit_status(results))
+
+
+def _run_command(call: Call) -> list[str]:
+    words = [f"./{file}" if file.startswith("-") else file for file in call.files]
+    words += [*(["-k", call.expression] if call.expression else []), *(f"--case={name}" for name in call.ids)]
+    words += ["-j", str(call.jobs or "auto"), *(["--no-cache"] if call.no_cache else [])]
+    return [sys.executable, "-m", "samestep", "run", *words, *call.options.as_arguments()]
+
+
+def _sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
+    options: dict[str, str | bool] = {}
+    for text in texts:
+        # Each becomes one line of a shell script.
+        parts = re.fullmatch(r"(?:--)?([a-z][a-z-]*)(?:=(.+))?", text)
+        if not parts or not text.isprintable():
+            raise UsageError(f"{text!r} is not an option of sbatch; write it like account=research")
+        if parts[1] in ("array", "nodes", "ntasks", "ntasks-per-node", "output", "error", "time"):
+            raise UsageError(f"--sbatch: samestep sets {parts[1]} itself")
+        options[parts[1]] = parts[2] or True
+    return options
+
+
+def _new_folder(parent: Path) -> Path:
+    parent = parent.absolute()
+    if "%" in str(parent) or not str(parent).isprintable():
+        raise UsageError(f"--folder: Slurm cannot write to {str(parent)!r}, for its % or control character")
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+    except OSError as error:
+        raise CannotRun(f"cannot make a folder in {parent}: {error.strerror}") from None
+
+
+def _entries(cases: Sequence[Case], file: Path, ending: Ending) -> list[dict[str, Any]]:
+    """A job's report on each of its cases. Those that it did not finish are errors."""
+    try:
+        reported = {(entry["file"], entry["id"]): entry for entry in read_report(file)["cases"]}
+    except UsageError:  # missing, or cut off
+        reported = {}
+    how = "died" if ending.status is None else f"exited with status {ending.status}"
+    log = tail(ending.log)
+    reason = f"job {ending.job_id} {how} without a result for this case. " + (
+        f"The end of {ending.log}:\n{log}" if log else f"It wrote nothing to {ending.log}; do the nodes share it?"
+    )
+    return [
+        reported.get((str(case.file), case.id)) or case_entry(CaseResult(case, "error", reason=reason))
+        for case in cases
+    ]
+
+
+def _result(case: Case, entry: dict[str, Any], ending: Ending) -> CaseResult:
+    stored = StoredCase.model_validate(entry)
+    return CaseResult(
+        case,
+        stored.status,
+        stored.findings,
+        stored.reason,
+        stored.devices,
+        stored.versions,
+        notes=stored.notes,
+        logs=Path(stored.logs) if stored.logs else None,
+        cached=stored.cached,
+        seconds=stored.seconds,
+        is_misconfigured=ending.status == UsageError.exit_status,
+    )
