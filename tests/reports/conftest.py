@@ -127,7 +127,7 @@ def scan(verdicts=None, **keys):
 def reports_saying(text):
     """One of each kind, with `text` wherever a user's words can appear."""
     finding = finding_entry(Finding(text, text, text, text, text, details=((text, text),)))
-    spoken = {name: text for name in ("id", "scenario", "file", "reason", "logs", "rerun")} | {
+    spoken = dict.fromkeys(("id", "scenario", "file", "reason", "logs", "rerun"), text) | {
         "findings": [finding],
         "notes": [text],
         "devices": text,

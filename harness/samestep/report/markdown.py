@@ -81,10 +81,10 @@ def _grid(cases: Sequence[StoredCase]) -> str:
 def _failure(case: StoredCase) -> str:
     lines = [line for finding in case.findings for line in _finding_lines(finding)]
     blocks = [f"### {_MARKS[case.status]} {_code(case.id)} {case.status}"]
-    if lines:
-        blocks.append(_fence("\n".join(lines)))
-    if rows := page_run.case_rows(case):
-        blocks.append(_fence("\n".join(f"{label:<7} {text}" for label, text in rows)))
+    # Clipped apart, so that a long finding does not push out the versions.
+    parts = [_clipped("\n".join(part), _BLOCK_CHARACTERS) for part in (lines, labelled(page_run.case_rows(case)))]
+    if any(parts):
+        blocks.append(_fence("\n".join(filter(None, parts)), characters=2 * _BLOCK_CHARACTERS + 1))
     if scenario := page_run.scenario_text(case):
         blocks += ["As a scenario:", _fence(scenario, "yaml")]
     if case.rerun:
@@ -134,8 +134,8 @@ def _code(text: str) -> str:
     return f"{ticks}{padding}{line}{padding}{ticks}" if line else ""
 
 
-def _fence(text: str, language: str = "text") -> str:
-    text = _clipped(text, _BLOCK_CHARACTERS)
+def _fence(text: str, language: str = "text", characters: int = _BLOCK_CHARACTERS) -> str:
+    text = _clipped(text, characters)
     ticks = "`" * max(_longest_ticks(text) + 1, 3)
     return f"{ticks}{language}\n{text}\n{ticks}"
 

@@ -51,14 +51,14 @@ def _shards(runs: Sequence[tuple[Path, RunReport]]) -> list[Shard]:
 
 
 def _refuse_repeated_cases(runs: Sequence[tuple[Path, RunReport]]) -> None:
-    """The same case on another stack or other devices is another result, unless shards were to split them."""
+    """The same case with another stack, device or launcher is another result, unless shards were to split them."""
     files: dict[Hashable, Path] = {}
     for file, run in runs:
         own: dict[Hashable, Path] = {}
         for case in run.cases:
-            venue = (case.devices, *sorted(case.versions.items()))
-            if case.devices is None and not run.shards:
+            if case.devices is None and not run.shard:
                 continue  # it never reached a stack, so nothing tells two runs of it apart
+            venue = (case.devices, case.rerun, *sorted(case.versions.items()))
             key = (case.file, case.scenario, case.id, None if run.shard else venue)
             if key in files:
                 raise UsageError(f"case {case.id} is given twice: in {files[key]} and in {file}")
@@ -78,6 +78,8 @@ def report_status(report: Report) -> int:
         return 1 if report.failures else 0 if statuses & {"passed", "failed"} else CannotRun.exit_status
     if statuses & {"failed", "xpassed"}:
         return 1
+    if any(case.misconfigured for case in report.cases):
+        return UsageError.exit_status
     if "error" in statuses or report.missing_shards or report.unfinished:
         return CannotRun.exit_status
     return 0 if statuses - {"skipped"} else UsageError.exit_status

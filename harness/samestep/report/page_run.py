@@ -19,6 +19,7 @@ from samestep.scenario.settings import Settings
 from samestep.scenario.vocabulary import MODES
 
 _DEFAULTS = Settings().model_dump(mode="json")
+_NAMED_SHARDS = 20
 _DEVICE_WORDS = {"virtual": "virtual GPUs", "cuda": "real GPUs"}
 
 
@@ -62,7 +63,8 @@ def shortfalls(report: RunReport) -> list[str]:
     """Why the cases in the report are not the whole story."""
     sentences = []
     if missing := report.missing_shards:
-        subject = f"Shard{'s' * (len(missing) > 1)} {', '.join(map(str, missing))} of {report.merged_shards[0][1]}"
+        named = ", ".join(map(str, missing[:_NAMED_SHARDS])) + ", …" * (len(missing) > _NAMED_SHARDS)
+        subject = f"Shard{'s' * (len(missing) > 1)} {named} of {report.merged_shards[0][1]}"
         sentences.append(f"{subject} {'are' if len(missing) > 1 else 'is'} missing.")
     if report.unfinished:
         sentences.append(f"The run was cut short: {report.unfinished} of {report.selected} cases did not finish.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,7 @@ from samestep.results import Status
 from samestep.search.probe import Verdict
 from samestep.stacks.stack import PackageChanges
 
-MAX_SHARDS = 10_000
+MAX_SHARDS = 1_000_000
 
 #: Control characters, marks that reorder text, and what UTF-8 cannot hold. Tabs and newlines stay.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -66,6 +67,8 @@ class StoredCase(BaseModel):
     logs: str | None = None
     rerun: str | None = None
     cached: bool = False
+    #: It is an error because of its own settings.
+    misconfigured: bool = False
     seconds: FiniteFloat = 0.0
 
     @property
@@ -168,7 +171,7 @@ def parse_report(report: Any) -> Report:
     if kind is None:
         raise UsageError("not a report of run, compare, explore, bisect, scan or probe")
     try:
-        return kind.model_validate(_printable(report))
+        return kind.model_validate(_cleaned(report))
     except ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
@@ -192,9 +195,11 @@ def read_report(file: Path) -> dict[str, Any]:
     return report
 
 
-def _printable(value: Any) -> Any:
+def _cleaned(value: Any) -> Any:
     if isinstance(value, dict):
-        return {_printable(key): _printable(item) for key, item in value.items()}
+        return {_cleaned(key): _cleaned(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_printable(item) for item in value]
+        return [_cleaned(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # other tools write NaN where samestep writes null
     return _UNPRINTABLE.sub("\ufffd", value.replace("\r\n", "\n")) if isinstance(value, str) else value
