@@ -37,6 +37,8 @@ def test_list_defaults_to_the_smoke_scenario(cli):
         (["--python", "/no/such/python"], "neither a Python interpreter"),
         (["--python", "python3", "--with", "trl"], "cannot be combined"),
         (["--junit", "bad.yaml/report.xml"], "cannot write"),
+        (["--shard", "3/2"], "expected I/N"),
+        (["-j", "0"], "expected a number from 1"),
         (["--launcher", "slurm"], "Invalid value"),
     ],
 )
@@ -130,3 +132,14 @@ def test_json_is_strict_json(results):
     assert report["schema"] == 1
     assert report["cases"][0]["curves"]["loss"] == [None]
     assert report["cases"][0]["findings"][0]["message"] == AWKWARD
+
+
+def test_shards_hold_every_case_once(cli):
+    shards = [cli("list", "--shard", f"{index}/3").out.split() for index in (1, 2, 3)]
+    assert sorted(name for shard in shards for name in shard) == sorted(cli("list").out.split())
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
+
+
+def test_an_empty_shard_leaves_a_report_to_merge(cli):
+    done = cli("run", "-k", "dpo-ddp", "--shard", "2/2")
+    assert (done.status, done.report["shard"], done.report["cases"]) == (0, [2, 2], [])

@@ -1,11 +1,14 @@
 """The fork server is only a short cut: the real launchers give the same numbers, to the last bit."""
 
+import socket
+
 import numpy
 import pytest
 import safetensors.numpy
 
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.launch import real
 from samestep.scenario.load import make_case
 
 LAUNCHERS = ("accelerate", "torchrun", "deepspeed")
@@ -23,10 +26,23 @@ def test_same_numbers_as_the_warm_launcher(samestep, tmp_path, launcher, trainer
     settings = {"trainer": trainer, "parallelism": parallelism, "grad_accum": 2, "checks": ["placement", "engagement"]}
     warm = samestep.check(**settings)
     with Engine(Options(launcher=launcher, use_stored=False)) as engine:
-        real = engine.run(make_case(settings, tmp_path))
-    assert real.status == "passed", (real.reason, real.findings)
-    assert (real.logs / "launcher.log").exists()
-    assert real.curves == warm.curves
-    weights = [safetensors.numpy.load_file(result.logs / "rank-0.safetensors") for result in (warm, real)]
+        launched = engine.run(make_case(settings, tmp_path))
+    assert launched.status == "passed", (launched.reason, launched.findings)
+    assert (launched.logs / "launcher.log").exists()
+    assert launched.curves == warm.curves
+    weights = [safetensors.numpy.load_file(result.logs / "rank-0.safetensors") for result in (warm, launched)]
     assert weights[0]
     numpy.testing.assert_equal(*weights)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", *(pytest.param(n, marks=pytest.mark.long) for n in LAUNCHERS[::2])])
+def test_a_port_that_is_taken_before_the_launcher_binds_it_is_given_up(tmp_path, monkeypatch, launcher):
+    case = make_case({"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "checks": ["engagement"]}, tmp_path)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        Engine(Options(launcher=launcher, use_stored=False)) as engine,
+    ):
+        ports = [real._free_port(), taken.getsockname()[1]]
+        monkeypatch.setattr(real, "_free_port", ports.pop)
+        result = engine.run(case)
+    assert (result.status, ports) == ("passed", []), (result.reason, result.findings)

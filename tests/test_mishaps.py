@@ -1,16 +1,12 @@
-"""Ranks and servers that die or hang: the case fails with the cause, and nothing is left behind."""
+"""Ranks and servers that die or hang: the case fails with the cause, and the session goes on."""
 
-import os
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
+from samestep.checks.journals import is_running
 from samestep.launch.supervisor import MAX_LOG_BYTES
+from samestep.results import exit_status
 
 MISHAPS = Path(__file__).parent / "faults" / "mishaps.py"
 
@@ -41,7 +37,7 @@ def test_a_hang_ends_at_the_timeout_with_the_line_of_each_rank(samestep):
     finding, logs = only_finding(samestep, "hangs", timeout=3)
     assert finding.check == "timeout"
     assert [label for label, text in finding.details if "mishaps.py" in text] == ["rank 0", "rank 1"]
-    assert not any(is_alive(int(file.read_text())) for file in logs.glob("*.pid"))
+    assert not any(is_running(int(file.read_text())) for file in logs.glob("*.pid"))
 
 
 @pytest.mark.parametrize(
@@ -65,53 +61,17 @@ def test_the_session_outlives_its_fork_server(samestep):
     samestep.check(trainer="causal_lm")
 
 
-def test_a_misspelt_trainer_argument_is_an_error_and_not_a_finding(samestep):
-    result = samestep.run(trainer_args={"weight_decy": 0.1})
-    assert result.status == "error"
-    assert "did you mean 'weight_decay'" in result.reason
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [({"weight_decy": 0.1}, "did you mean 'weight_decay'"), ({"lr_scheduler_type": "cosinee"}, "refuses lr_scheduler")],
+)
+def test_a_wrong_trainer_argument_is_a_wrong_call_and_not_a_finding(samestep, arguments, words):
+    result = samestep.run(trainer_args=arguments)
+    assert (result.status, exit_status([result])) == ("error", 2)
+    assert words in result.reason
 
 
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
-
-
-STOPS = [
-    pytest.param(launcher, stop, marks=[] if (launcher, stop.name) in quick else pytest.mark.long)
-    for quick in [{("warm", "SIGINT"), ("warm", "SIGKILL"), ("torchrun", "SIGKILL")}]
-    for launcher in ("warm", "accelerate", "torchrun", "deepspeed")
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
-]
-
-
-@pytest.mark.parametrize(("launcher", "stop"), STOPS)
-def test_nothing_outlives_the_command_or_listens_beyond_loopback(default_stack, tmp_path, launcher, stop):
-    scenario = tmp_path / "s.yaml"
-    scenario.write_text(f"trainer: {MISHAPS}:announces_and_hangs\nparallelism: ddp\n")
-    strays = {"RANK": "5", "WORLD_SIZE": "9", "MASTER_PORT": "1", "ACCELERATE_USE_CPU": "true"}
-    command = subprocess.Popen(
-        [sys.executable, "-m", "samestep", "run", scenario, "--launcher", launcher],
-        env={**os.environ, **strays, "ANNOUNCE_IN": str(tmp_path)},
-    )
-    try:
-        assert wait_until(lambda: sum(f.read_text().endswith("\n") for f in tmp_path.glob("*.pids")) == 2, 300)
-        family = psutil.Process(command.pid).children(recursive=True)
-        announced = {int(pid) for file in tmp_path.glob("*.pids") for pid in file.read_text().split()}
-        assert announced <= {process.pid for process in family}
-        listening = {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
-        assert listening == {"127.0.0.1"}
-        command.send_signal(stop)
-        assert wait_until(lambda: not any(is_alive(process.pid) for process in family), 10)
-        assert command.wait(10) == (-signal.SIGKILL if stop == signal.SIGKILL else 130)
-    finally:
-        command.kill()
-        command.wait()
+def test_a_full_disk_is_an_error_and_not_a_finding(samestep):
+    result = samestep.run(trainer=f"{MISHAPS}:finds_the_disk_full", parallelism="ddp")
+    assert (result.status, exit_status([result])) == ("error", 3)
+    assert "No space left on device" in result.reason

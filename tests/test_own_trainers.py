@@ -1,13 +1,9 @@
-"""Users' own trainers and config files, and the stored runs that depend on them."""
+"""Users' own trainers and config files, and their trainer arguments."""
 
 import json
 from pathlib import Path
 
 import pytest
-
-from samestep.engine.engine import Engine
-from samestep.engine.options import Options
-from samestep.scenario.load import make_case
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -57,16 +53,23 @@ def test_a_models_own_config_is_shrunk(samestep, tmp_path):
     samestep.check(model=str(tmp_path), parallelism="fsdp2", tie_embeddings=True, steps=1)
 
 
-def test_a_stored_run_is_reused_until_a_file_that_it_read_changes(tmp_path):
-    (tmp_path / "driver.py").write_text("import helper\ndef go(run):\n    return helper.build(run)\n")
-    (tmp_path / "helper.py").write_text("def build(run):\n    return run.build('causal_lm')\n")
-    case = make_case({"trainer": "driver.py:go", "steps": 1}, tmp_path)
+@pytest.mark.parametrize(
+    "arguments",
+    [{"optim": "adamw_torch"}, {"optim": "adafactor"}, {"packing": True}, {"padding_free": True, "max_length": None}],
+    ids=str,
+)
+def test_usual_trainer_arguments_raise_no_false_alarm(samestep, arguments):
+    """qwen2 has biases whose true gradient is next to nothing."""
+    assert samestep.check(parallelism="ddp", model="qwen2", trainer_args=arguments, steps=2).notes == []
 
-    def in_new_session():
-        with Engine(Options()) as engine:
-            return engine.run(case)
 
-    first, second = in_new_session(), in_new_session()
-    assert (first.status, first.cached, second.cached, second.curves) == ("passed", False, True, first.curves)
-    (tmp_path / "helper.py").write_text("def build(run):\n    raise KeyError\n")
-    assert in_new_session().status == "failed"
+def test_a_case_is_skipped_if_none_of_its_checks_applies(samestep):
+    result = samestep.run(trainer_args={"neftune_noise_alpha": 5}, checks=["parity", "oracle"], steps=1)
+    assert result.status == "skipped"
+    assert "NEFTune" in result.reason
+
+
+def test_the_result_maps_each_module_to_its_device(samestep):
+    (modules,) = samestep.check(trainer="causal_lm", parallelism="device_map", adapter="lora", steps=1).modules
+    parts = ("model.embed_tokens", "model.layers.0", "model.layers.1", "lm_head")
+    assert [modules["policy"][part] for part in parts] == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]

@@ -129,7 +129,7 @@ def test_limits_refuse_quickly(write, content, words):
 
 def test_shipped_scenarios_load_by_name_and_are_recognized():
     assert len(load_cases(["full"])) >= 3 * 11 * 4
-    files = list(shipped_folder().rglob("*.yaml"))
+    files = [file for file in shipped_folder().rglob("*.yaml") if file.parent.name != "configs"]
     assert all(looks_like_scenario(file) and load_scenario(file) for file in files)
     with pytest.raises(UsageError, match="did you mean 'smoke'"):
         load_cases(["smoek"])
@@ -142,6 +142,11 @@ def test_shipped_scenarios_load_by_name_and_are_recognized():
         ("trainer: dpo\nparallelism: fsdp1\n", True),
         ("matrix:\n  trainer: [sft]\ngrad_acum: 2\n", True),
         ("name: x\nmatrix:\n  trainer: [sft\n", True),
+        ("matrix:\n  parallelism: [configs/zero3.json]\n", True),
+        ("matrix:\n  quantization: [none, nf4]\n", True),
+        ("include:\n  - {trainer: sft\n", True),
+        ("trainer: sft\nparallelism: ddp\ntrainer: dpo\n", True),
+        ("trainer: sft\nparallelism: ddp\nepochs: 2\n", True),
         ("name: CI\non: push\njobs:\n  test:\n    strategy:\n      matrix:\n        trainer: [sft]\n", False),
         ("trainer:\n  max_epochs: 3\nmodel: gpt2\n", False),
         ("trainer: sft\nmodel: gpt2\nlearning_rate: 1e-4\n", False),

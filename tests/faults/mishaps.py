@@ -70,6 +70,16 @@ def leaves_early(run):
     wait_for_peer()
 
 
+def finds_the_disk_full(run):
+    if joined(run):
+        pathlib.Path("/dev/full").write_text("a checkpoint")
+    wait_for_peer()
+
+
+def ends_at_once(run):
+    raise KeyError("done")
+
+
 def announces_and_hangs(run):
     """Leaves the ids of itself and of a child in a session of its own, for a test to follow."""
     joined(run)

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from samestep.records.finding import Finding
 from samestep.search.halving import find_boundary
+from samestep.search.probe import Observation, judge
 
 GOOD, BAD, BROKEN = "", "raise ValueError('the bug')", "import missing_module"
 IMPORT_TOY = ["--", "python", "-c", "import toy"]
@@ -163,4 +165,11 @@ def test_git_bisect_can_drive_samestep(index, repository):
 
 
 def test_a_wrong_call_stops_git_bisect_instead_of_counting_as_bad(cli):
-    assert [cli("probe", wrong).status for wrong in ("missing.yaml", "--no-such-option")] == [128, 128]
+    wrong_calls = ("missing.yaml", "--no-such-option", "--json=/dev/null/report.json")
+    assert {cli("probe", wrong).status for wrong in wrong_calls} == {128}
+
+
+def test_a_signature_from_the_bad_end_is_followed_whole():
+    seen = Observation({"case": [Finding("parity", "", kind="gradient norm")]})
+    assert judge("1.0", seen, "parity:gradient", whole=True).verdict == "unknown"
+    assert judge("1.0", seen, "parity:gradient").verdict == "bad"

@@ -47,6 +47,15 @@ def test_a_bare_torch_is_the_torch_of_the_date(history):
     assert build("trl==0.2", "torch").versions["torch"] == "2.10.0"
 
 
+def test_a_pin_may_come_from_a_folder_of_wheels(history, tmp_path, monkeypatch):
+    history.publish("private", "1.0+local", "2026-03-01")
+    del history.pages["private"]
+    (name,) = (name for name in history.wheels if name.startswith("private"))
+    (tmp_path / name).write_bytes(history.wheels[name])
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    assert build("trl==0.2", "private==1.0+local").packages["private"] == "1.0+local"
+
+
 def test_a_built_stack_needs_no_index(history):
     first = build("trl==0.2")
     history.pages.clear()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -92,6 +95,32 @@ class Call:
         return Options(choice, self.devices, self.launcher, use_stored=not self.no_cache)
 
 
+class _InterimReport:
+    """Keeps the JSON on disk nearly current, so that even SIGKILL leaves the finished cases."""
+
+    #: Each writing takes longer than the last, so a long run would otherwise slow down.
+    _SHARE_OF_TIME = 0.02
+
+    def __init__(self, file: Path, text: Callable[[], str]) -> None:
+        self._file = file
+        self._text = text
+        self._due = 0.0
+        self._lock = threading.Lock()
+
+    def update(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # the last writing reports it
+            started = time.monotonic()
+            is_ordinary = not self._file.is_symlink() and (self._file.is_file() or not self._file.exists())
+            if is_ordinary and started > self._due:
+                partial = self._file.with_name(f".{self._file.name}.partial")
+                try:
+                    partial.write_text(self._text(), encoding="utf-8")
+                    partial.replace(self._file)
+                finally:
+                    partial.unlink(missing_ok=True)
+                self._due = started + (time.monotonic() - started) / self._SHARE_OF_TIME
+
+
 def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], command: Sequence[str]) -> NoReturn:
     """`command`: the subcommand and its own options, for the line that reruns a case."""
     options, every_case = call.options, load_cases(call.files)
@@ -99,16 +128,26 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
     cases = shard_of(cases, *call.shard) if call.shard else cases
     jobs = call.jobs or cases_at_once(options.devices)
     finished: dict[int, CaseResult] = {}
+    reruns: dict[int, str | None] = {}
     terminal = Terminal(len(cases))
 
     def run_one(index: int) -> None:
         terminal.case_started(cases[index])
         finished[index] = run_case(engine, cases[index])
         terminal.case_finished(finished[index])
+        if interim:
+            interim.update()
 
     def rerun(case: Case) -> str | None:
-        return rerun_command(case, every_case, options, command)
+        if id(case) not in reruns:
+            reruns[id(case)] = rerun_command(case, every_case, options, command)
+        return reruns[id(case)]
 
+    def report_so_far() -> str:
+        results = [finished[index] for index in sorted(finished)]
+        return cases_json(results, rerun, selected=len(cases), shard=call.shard)
+
+    interim = _InterimReport(call.json_file, report_so_far) if call.json_file else None
     try:
         with terminal, Engine(options, terminal.notify) as engine:
             _for_each(run_one, len(cases), jobs, engine.close)
@@ -117,8 +156,7 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
         results = [finished[index] for index in sorted(finished)]
         if results or not cases:
             terminal.summary(results, rerun)
-            report = cases_json(results, rerun, selected=len(cases), shard=call.shard)
-            write_reports(report, call.json_file, call.html_file, call.markdown_file)
+            write_reports(report_so_far(), call.json_file, call.html_file, call.markdown_file)
             if call.junit_file:
                 write_report(call.junit_file, junit_xml(results, rerun))
     if misconfigured := next((result for result in results if result.is_misconfigured), None):

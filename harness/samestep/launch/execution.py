@@ -23,8 +23,8 @@ _PORT_TAKEN = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
 _PORT_ATTEMPTS = 3
 #: Errors that are the machine's fault, and no finding about the libraries.
 _MACHINE_FAULT = re.compile(
-    r"No space left on device|Disk quota exceeded|Read-only file system|no NVIDIA driver|No CUDA GPUs are available"
-    r"|NVIDIA driver on your system is too old|CUDA-capable device\(s\) is/are busy"
+    r"No space left on device|Disk quota exceeded|Read-only file system|torch finds no GPU"
+    r"|CUDA-capable device\(s\) is/are busy"
 )
 #: With less, a rank may have died for want of room even to say so.
 _LEAST_FREE_BYTES = 1 << 20

@@ -17,7 +17,7 @@ import filelock
 import uv
 from packaging.requirements import Requirement
 
-from samestep.cache import cache_folder, keep_in_use
+from samestep.cache import cache_folder, cache_root, keep_in_use
 from samestep.errors import CannotRun, UsageError
 from samestep.launch.process import KeptProcess
 from samestep.stacks.bytecode import share_bytecode
@@ -59,6 +59,10 @@ def ensure_built(recipe: Recipe, description: str, notify: Notify) -> Stack:
     with contextlib.suppress(OSError):
         os.utime(folder)  # pruning goes by the last use
     return survey(folder / "bin" / "python", description)
+
+
+def is_built(recipe: Recipe) -> bool:
+    return _is_whole(cache_root() / "stacks" / recipe.key())
 
 
 def _is_whole(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from samestep.errors import CannotRun
 from samestep.scenario.vocabulary import TRAINERS
-from samestep.stacks.build import Notify, ensure_built
+from samestep.stacks.build import Notify, ensure_built, is_built
 from samestep.stacks.recipe import CORE, DEFAULT, FALLBACKS, Recipe
 from samestep.stacks.requirements import overlay, package_name
 from samestep.stacks.stack import Stack, survey
@@ -34,11 +34,16 @@ class StackChoice:
         return replace(self, packages=overlay(packages, self.packages), as_of=self.as_of or as_of)
 
 
+class NotBuilt(Exception):
+    """Names a stack that a provider would have had to build."""
+
+
 class StackProvider:
     """Finds or builds each stack once, and remembers those that failed."""
 
-    def __init__(self, notify: Notify = lambda _: None) -> None:
+    def __init__(self, notify: Notify = lambda _: None, *, may_build: bool = True) -> None:
         self._notify = notify
+        self._may_build = may_build
         self._known: dict[object, Stack | CannotRun] = {}
         self._lock = threading.Lock()
 
@@ -77,6 +82,8 @@ class StackProvider:
         else:
             name = f"the stack of {recipe.describe()}"
             recipe = recipe.adding(*CORE, *needs)
+        if not self._may_build and not is_built(recipe):
+            raise NotBuilt(name)
         return self._once(recipe, lambda: ensure_built(recipe, name, self._notify))
 
     def _existing(self, python: Path, description: str) -> Stack:

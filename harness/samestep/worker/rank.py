@@ -65,6 +65,7 @@ def _train(folder: RunFolder, job: Job, trace: Trace, models: dict[str, object],
     from samestep.worker.compat import accelerate_api
     from samestep.worker.run import Run
 
+    devices.require_gpus(len(job.visible_gpus))
     accelerate_api.require_support(job)
     journal.start(folder.journals)
     if not configured:

@@ -1,0 +1,125 @@
+"""A JSON Schema of scenario files, for editors. It knows each name's plain spelling; the loader takes more."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from samestep.scenario import vocabulary
+from samestep.scenario.settings import Settings
+
+Schema = dict[str, Any]
+
+_DESCRIPTIONS = {
+    "trainer": "A built-in trainer, or path.py:function.",
+    "parallelism": "A mode, or an accelerate or DeepSpeed config file.",
+    "quantization": "With bitsandbytes. Implies adapter: lora.",
+    "adapter": "LoRA of rank 4, on every linear layer but the head.",
+    "precision": "The type that layers compute in.",
+    "model": "An architecture, or a folder or hub id whose config is shrunk.",
+    "layers": "The number of layers of the tiny model.",
+    "tie_embeddings": "Whether the head shares its weight with the embeddings.",
+    "load_by": "Whether the trainer is given a model or its path.",
+    "ref_model": "Whether a separate reference model is passed.",
+    "gpus": "GPUs per node.",
+    "nodes": "The number of torchrun agents.",
+    "first_gpu": "The number of GPUs to pass over.",
+    "choose_gpus_by": "Whether the GPUs before first_gpu are hidden or left visible.",
+    "grad_accum": "Micro-batches per step.",
+    "batch_size": "Rows per step, over all ranks and micro-batches.",
+    "steps": "Optimizer steps.",
+    "steps_per_epoch": "By default the run is one epoch.",
+    "ragged_rows": "Whether rows vary in length.",
+    "resume_at": "The step after which the resume check stops and resumes.",
+    "seed": "For weights, data and sampling.",
+    "timeout": "Seconds for each run.",
+    "checks": "The checks to apply.",
+    "trainer_args": "Passed to the trainer's config class.",
+    "params": "Anything, for a trainer of your own.",
+    "stack": "The packages under test, and the day that the others are resolved as of.",
+}
+_TEXT: Schema = {"type": ["string", "number"]}
+
+
+def scenario_schema() -> Schema:
+    settings = _settings()
+    one = {name: {"$ref": f"#/definitions/{name}"} for name in settings}
+    choices = _mapping({name: _described(_one_or_more(one[name]), name) for name in settings})
+    expectation = _mapping(
+        {
+            "check": _names((*vocabulary.CHECKS, "crash", "timeout")),
+            "reason": _TEXT,
+            "match": _TEXT,
+            "when": {"$ref": "#/definitions/choices"},
+            "versions": _requirements(),
+        }
+    )
+    own = {
+        "name": _TEXT,
+        "description": _TEXT,
+        "coverage": _names(vocabulary.COVERAGES),
+        "matrix": {"$ref": "#/definitions/choices"},
+        "exclude": _one_or_more({"$ref": "#/definitions/choices"}),
+        "include": _one_or_more({"$ref": "#/definitions/case"}),
+        "expect": _one_or_more({"$ref": "#/definitions/expectation"}),
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "samestep scenario",
+        **_mapping(own | one),
+        "definitions": {
+            **{name: _described(schema, name) for name, schema in settings.items()},
+            "case": _mapping(one),
+            "choices": choices,
+            "expectation": {**expectation, "required": ["check", "reason"]},
+        },
+    }
+
+
+def _settings() -> dict[str, Schema]:
+    """pydantic knows the numbers and their limits, but not the names that validators accept."""
+    named = {
+        "trainer": _names(vocabulary.TRAINERS, r"\.py:\w+$"),
+        "parallelism": _names(vocabulary.MODES, r"\.(json|ya?ml)$"),
+        "quantization": _names(vocabulary.QUANTIZATIONS),
+        "adapter": _names(vocabulary.ADAPTERS),
+        "precision": _names(vocabulary.PRECISIONS),
+        "model": _names(vocabulary.MODELS, "/"),
+        "load_by": _names(vocabulary.LOADERS),
+        "ref_model": _names(vocabulary.REF_MODELS),
+        "choose_gpus_by": _names(vocabulary.GPU_CHOICES),
+        "checks": _one_or_more(_names(vocabulary.CHECKS)),
+        "trainer_args": {"type": "object"},
+        "params": {"type": "object"},
+        "stack": _mapping({"packages": _requirements(), "as_of": {"type": "string", "pattern": r"^\d{4}-\d\d-\d\d$"}}),
+    }
+    defaults, derived = Settings().model_dump(mode="json"), Settings.model_json_schema()["properties"]
+    return {name: {**named.get(name, _with_limits(derived[name])), "default": defaults[name]} for name in derived}
+
+
+def _with_limits(derived: Schema) -> Schema:
+    """pydantic keeps its own words for a limit that stands behind a validator."""
+    words = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+    schema = {words.get(key, key): value for key, value in derived.items() if key != "title"}
+    return {**schema, "anyOf": list(map(_with_limits, schema["anyOf"]))} if "anyOf" in schema else schema
+
+
+def _names(names: Collection[str], or_pattern: str | None = None) -> Schema:
+    listed = {"enum": list(names)}
+    return {"anyOf": [listed, {"type": "string", "pattern": or_pattern}]} if or_pattern else listed
+
+
+def _requirements() -> Schema:
+    return _one_or_more({"type": ["string", "object"]})
+
+
+def _one_or_more(item: Schema) -> Schema:
+    return {"anyOf": [item, {"type": "array", "items": item}]}
+
+
+def _mapping(properties: dict[str, Schema]) -> Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _described(schema: Schema, name: str) -> Schema:
+    return {"description": _DESCRIPTIONS[name], **schema}

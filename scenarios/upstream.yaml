@@ -1,0 +1,89 @@
+name: upstream
+description: The smallest case of each upstream bug that is still open. All were seen on virtual devices only.
+steps: 1
+include:
+  # Silent
+  - {trainer: causal_lm, model: gpt2, checks: [oracle]}
+  - {trainer: causal_lm, parallelism: fsdp1, adapter: lora, checks: [resume]}
+  - {trainer: grpo, checks: [resume]}
+  - {trainer: grpo, parallelism: ddp, model: gpt2, steps: 2}
+  # Misplaced tensors
+  - {trainer: sft, parallelism: device_map}
+  - {trainer: dpo, parallelism: device_map}
+  - {trainer: sft, parallelism: fsdp2-offload, adapter: lora}
+  - {trainer: grpo, parallelism: fsdp1}
+  - {trainer: grpo, parallelism: fsdp2-offload}
+  - {trainer: ppo, parallelism: device_map}
+  # Crashes
+  - {trainer: causal_lm, parallelism: fsdp1, quantization: int8}
+  - {trainer: causal_lm, parallelism: fsdp2, quantization: int8}
+  - {trainer: dpo, parallelism: ddp, trainer_args: {precompute_ref_log_probs: true}}
+  - {trainer: ppo, parallelism: fsdp2}
+  - {trainer: ppo, parallelism: ddp, adapter: lora, ref_model: implicit}
+  - {trainer: ppo, parallelism: ddp, checks: [export]}
+  - {trainer: ppo, parallelism: zero2, checks: [export]}
+expect:
+  - when: {trainer: causal_lm, model: gpt2}
+    check: oracle
+    match: the loss is
+    reason: GPT-2 has no loss type, so the Trainer counts the label that its loss shifts away
+  - when: {trainer: causal_lm, parallelism: fsdp1, quantization: none}
+    check: resume
+    match: the starting value
+    reason: PEFT misreads FSDP1's parameter names, and silently loads none of the checkpoint's adapter
+  - when: {trainer: grpo, parallelism: single}
+    check: resume
+    match: the data differs
+    reason: the sampler has no set_epoch, so a later epoch is resumed in the first one's order
+  - when: {trainer: grpo, model: gpt2}
+    check: parity
+    match: the gradient norm
+    reason: completions are scored without position ids, so left padding shifts GPT-2's absolute positions
+  - when: {trainer: [sft, dpo], parallelism: device_map}
+    check: placement
+    match: got tensors on cuda:1 and cuda:0
+    reason: TRL's fused head leaves its outputs on the last GPU
+  - when: {trainer: sft, parallelism: fsdp2-offload}
+    check: placement
+    match: cpu
+    reason: TRL's fused head reads a weight that FSDP2 has not gathered, and follows it to the CPU
+  - when: {trainer: grpo, parallelism: fsdp1}
+    check: crash
+    match: Inconsistent compute device
+    reason: under FSDP the reference model is loaded with an automatic device map, onto the first GPU in every rank
+  - when: {trainer: grpo, parallelism: fsdp2-offload}
+    check: placement
+    match: embedding got tensors
+    reason: generate moves its inputs to the model's device, which is the CPU while the weights are offloaded
+  - when: {trainer: ppo, parallelism: device_map}
+    check: placement
+    match: in the reference model
+    reason: PPO moves the split reference model to the first GPU, while its hooks still send activations to the last
+  - when: {parallelism: fsdp1, quantization: int8}
+    check: crash
+    match: flatten
+    reason: FSDP1 flattens parameters into one floating tensor, and bitsandbytes has no floating storage for int8 weights
+  - when: {parallelism: fsdp2, quantization: int8}
+    check: crash
+    match: no attribute 'CB'
+    reason: FSDP2 replaces each int8 weight with a plain Parameter, which drops the state that bitsandbytes keeps on it
+  - when: {trainer: dpo, parallelism: ddp}
+    check: crash
+    match: Failed to open local file
+    reason: only the first rank writes the precomputed cache, and for a dataset in memory each rank looks in its own folder
+  - when: {trainer: ppo, parallelism: fsdp2}
+    check: crash
+    match: mixed torch.Tensor and DTensor
+    reason: PPO generates with the policy inside its wrapper, so FSDP never gathers the weights
+  - when: {trainer: ppo, ref_model: implicit}
+    check: crash
+    match: has no attribute 'policy'
+    reason: to switch the adapter off, PPO reads an attribute that DDP's wrapper does not pass on
+  - when: {trainer: ppo, parallelism: ddp, adapter: none}
+    check: export
+    match: share memory
+    reason: PPO does not find the policy inside DDP's wrapper, and saves the value model twice along with it
+  - when: {trainer: ppo, parallelism: zero2}
+    check: export
+    match: no attribute 'get'
+    reason: PPO puts the policy in the place of the DeepSpeed engine, whose config the Trainer then reads

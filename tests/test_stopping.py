@@ -1,0 +1,103 @@
+"""However samestep is stopped, its ranks end, its leases are free and its finished results are kept."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from samestep.cache import cache_root
+from samestep.checks.journals import is_running
+
+MISHAPS = Path(__file__).parent / "faults" / "mishaps.py"
+STRAYS = {"RANK": "5", "WORLD_SIZE": "9", "MASTER_PORT": "1", "ACCELERATE_USE_CPU": "true"}
+QUICK = {("warm", "SIGINT"), ("warm", "SIGTERM"), ("warm", "SIGKILL"), ("torchrun", "SIGKILL")}
+STOPS = [
+    pytest.param(launcher, stop, marks=[] if (launcher, stop.name) in QUICK else pytest.mark.long)
+    for launcher in ("warm", "accelerate", "torchrun", "deepspeed")
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+]
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()
+
+
+def is_free(lease):
+    with lease.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+@pytest.fixture
+def hanging(default_stack, tmp_path):
+    """Starts a command on a scenario whose second case hangs, with a cache of its own, and gives it with its family."""
+    (tmp_path / "s.yaml").write_text(
+        f"include:\n- {{trainer: '{MISHAPS}:ends_at_once'}}\n- {{trainer: '{MISHAPS}:announces_and_hangs', parallelism: ddp}}\n"
+    )
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/stacks").symlink_to(cache_root() / "stacks")
+    started = []
+
+    def start(*arguments):
+        own = {"ANNOUNCE_IN": str(tmp_path), "SAMESTEP_CACHE": str(tmp_path / "cache")}
+        command = subprocess.Popen(
+            [sys.executable, "-m", *arguments], cwd=tmp_path, env={**os.environ, **STRAYS, **own}
+        )
+        started.append(command)
+        assert wait_until(lambda: sum(f.read_text().endswith("\n") for f in tmp_path.glob("*.pids")) == 2, 300)
+        family = psutil.Process(command.pid).children(recursive=True)
+        announced = {int(pid) for file in tmp_path.glob("*.pids") for pid in file.read_text().split()}
+        assert announced <= {process.pid for process in family}
+        listening = {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
+        assert listening == {"127.0.0.1"}
+        assert not all(map(is_free, (tmp_path / "cache/leases").iterdir()))
+        return command, family
+
+    yield start
+    for command in started:
+        command.kill()
+        command.wait()
+
+
+def assert_nothing_is_left(family, folder):
+    assert wait_until(lambda: not any(is_running(process.pid) for process in family), 10)
+    assert wait_until(lambda: all(map(is_free, (folder / "cache/leases").iterdir())), 5)
+
+
+@pytest.mark.parametrize(("launcher", "stop"), STOPS)
+def test_stopping_the_command(hanging, tmp_path, launcher, stop):
+    command, family = hanging("samestep", "run", "s.yaml", "-j1", "--launcher", launcher, "--json", "report.json")
+    command.send_signal(stop)
+    assert_nothing_is_left(family, tmp_path)
+    assert command.wait(10) == (-signal.SIGKILL if stop == signal.SIGKILL else 130)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert ([case["id"] for case in report["cases"]], report["selected"]) == (["ends_at_once-single"], 2)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "stop"),
+    [
+        pytest.param(*row.values, marks=[] if row.values == ("warm", signal.SIGKILL) else pytest.mark.long)
+        for row in STOPS
+    ],
+)
+def test_stopping_an_xdist_worker(hanging, tmp_path, launcher, stop):
+    options = ["-n1", "--max-worker-restart=0", "-k", "hangs", f"--samestep-launcher={launcher}"]
+    command, family = hanging("pytest", "s.yaml", *options)
+    (worker,) = psutil.Process(command.pid).children()
+    worker.send_signal(stop)
+    assert_nothing_is_left([process for process in family if process != worker], tmp_path)
+    assert command.wait(30) != 0

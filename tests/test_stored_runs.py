@@ -1,0 +1,107 @@
+"""Runs are made once and reused, but never when they may be stale or damaged."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from samestep.cache import cache_root
+from samestep.engine.engine import Engine
+from samestep.engine.options import Options
+from samestep.engine.store import RunStore
+from samestep.scenario.load import make_case
+
+
+@pytest.fixture(scope="module")
+def warm_engine():
+    with Engine(Options()) as engine:
+        yield engine
+
+
+@pytest.fixture
+def in_new_session(warm_engine, tmp_path):
+    """Runs a case as a later command would, but on a fork server that is there already."""
+
+    def run(**settings):
+        warm_engine._store = RunStore(os.urandom(8).hex(), use_stored=True)
+        return warm_engine.run(make_case({"trainer": "causal_lm", "steps": 1, **settings}, tmp_path))
+
+    return run
+
+
+@pytest.fixture
+def own_cache(default_stack, tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    (cache / "stacks").symlink_to(cache_root() / "stacks")
+    monkeypatch.setenv("SAMESTEP_CACHE", str(cache))
+    return cache
+
+
+def test_a_stored_run_is_reused_until_a_file_that_it_read_changes(tmp_path):
+    (tmp_path / "driver.py").write_text("import helper\ndef go(run):\n    return helper.build(run)\n")
+    (tmp_path / "helper.py").write_text("def build(run):\n    return run.build('causal_lm')\n")
+    (tmp_path / "native.bin").write_text("read by no Python")
+    case = make_case({"trainer": "driver.py:go", "steps": 1, "params": {"f": str(tmp_path / "native.bin")}}, tmp_path)
+    with Engine(Options()) as first, Engine(Options()) as second:
+        made, reused = first.run(case), second.run(case)
+        assert (made.status, made.cached, reused.cached, reused.curves) == ("passed", False, True, made.curves)
+        (tmp_path / "native.bin").write_text("changed")
+        assert first.run(case).logs != made.logs
+        (tmp_path / "helper.py").write_text("def build(run):\n    raise KeyError\n")
+        assert first.run(case).status == "failed"
+
+
+@pytest.mark.parametrize("damaged", ["rank-0.json", "rank-0.safetensors"])
+def test_a_damaged_run_is_made_again(in_new_session, damaged):
+    first = in_new_session(seed=41)
+    assert in_new_session(seed=41).cached
+    (first.logs / damaged).write_bytes((first.logs / damaged).read_bytes()[:40])
+    again = in_new_session(seed=41)
+    assert (again.status, again.cached, again.curves) == ("passed", False, first.curves)
+
+
+def test_ranks_get_the_variables_of_the_moment(in_new_session, tmp_path, monkeypatch):
+    (tmp_path / "driver.py").write_text("import os\ndef go(run):\n    raise KeyError(os.environ.get('MY_FLAG'))\n")
+    assert "None" in in_new_session(trainer="driver.py:go").findings[0].message
+    monkeypatch.setenv("MY_FLAG", "on")
+    assert "'on'" in in_new_session(trainer="driver.py:go").findings[0].message
+
+
+def test_xdist_workers_share_a_reference(own_cache, tmp_path):
+    (tmp_path / "s.yaml").write_text("trainer: causal_lm\nsteps: 1\nmatrix: {parallelism: [ddp, fsdp1, fsdp2]}\n")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "s.yaml", "-n2"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "3 passed" in done.stdout
+    modes = [json.loads(file.read_text())["parallelism"] for file in own_cache.glob("runs/*/job.json")]
+    assert sorted(modes) == ["ddp", "fsdp1", "fsdp2", "single"]
+
+
+def test_two_commands_at_once_need_no_network_and_heed_no_default_config(own_cache, tmp_path):
+    (tmp_path / "s.yaml").write_text("trainer: causal_lm\nparallelism: ddp\nsteps: 1\n")
+    (tmp_path / "hf/accelerate").mkdir(parents=True)
+    (tmp_path / "hf/accelerate/default_config.yaml").write_text("distributed_type: FSDP\nmixed_precision: bf16\n")
+    (own_cache / "runs").mkdir()
+    (own_cache / "runs/leftover.json").write_text("{")
+    closed = "http://127.0.0.1:9"
+    offline = dict.fromkeys(("PIP_INDEX_URL", "HF_ENDPOINT", "http_proxy", "https_proxy"), closed)
+    environment = {**os.environ, **offline, "HF_HOME": str(tmp_path / "hf"), "ACCELERATE_MIXED_PRECISION": "fp16"}
+
+    def run(_):
+        command = [sys.executable, "-m", "samestep", "run", "s.yaml"]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(run, range(2)):
+            assert "1 passed" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_cache_that_cannot_be_written_is_named(own_cache, cli):
+    (own_cache / "runs").write_text("a file in the folder's place, which stops root too")
+    done = cli("run", "-k", "dpo-ddp")
+    assert done.status == 3
+    assert "Set SAMESTEP_CACHE" in done.out
