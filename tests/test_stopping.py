@@ -45,7 +45,8 @@ def is_free(lease):
 def hanging(default_stack, tmp_path):
     """Starts a command on a scenario whose second case hangs, with a cache of its own, and gives it with its family."""
     (tmp_path / "s.yaml").write_text(
-        f"include:\n- {{trainer: '{MISHAPS}:ends_at_once'}}\n- {{trainer: '{MISHAPS}:announces_and_hangs', parallelism: ddp}}\n"
+        f"include:\n- {{trainer: '{MISHAPS}:ends_at_once'}}\n"
+        f"- {{trainer: '{MISHAPS}:announces_and_hangs', parallelism: ddp}}\n"
     )
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache/stacks").symlink_to(cache_root() / "stacks")

@@ -42,6 +42,18 @@ def test_a_given_date_binds_all_but_the_pins(history):
     assert (versions["trl"], versions["peft"]) == ("0.2", "0.1")
 
 
+def test_an_unpinned_library_is_not_taken_from_years_ago_unless_a_pin_needs_it(history):
+    for number, day in enumerate(("2020-01-01", "2025-01-01", "2025-06-01", "2026-03-01")):
+        history.publish("fsspec", f"1.{number}", day)
+    history.pages["datasets"].clear()
+    history.publish("datasets", "1.0", "2020-01-01")
+    for minor in range(12):
+        history.publish("datasets", f"2.{minor}", "2025-01-01", requires=["fsspec<1.3"])
+    history.publish("trl", "0.3", "2026-03-10", requires=["fsspec"])
+    assert build("trl==0.3", "fsspec").versions["datasets"] == "2.11"
+    assert build("trl==0.3", "fsspec==1.3").versions["datasets"] == "1.0"
+
+
 def test_a_bare_torch_is_the_torch_of_the_date(history):
     history.publish("torch", "2.10.0", "2026-02-01")
     assert build("trl==0.2", "torch").versions["torch"] == "2.10.0"

@@ -42,6 +42,7 @@ def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
         "modules": result.modules,
         "rerun": rerun,
         "logs": result.logs and str(result.logs),
+        "misconfigured": result.is_misconfigured,
         "cached": result.cached,
         "seconds": round(result.seconds, 3),
     }

@@ -47,6 +47,7 @@ def bisection_text(result: Bisection) -> str:
         ("commit", subject),
         ("blame", describe_changes(blamed)),
         ("case", bad.case or ""),
+        ("devices", bad.devices or ""),
         ("finding", headline(bad.finding)),
         *finding_rows(bad.finding),
         ("also", f"changed: {describe_changes(others)}" if others else "nothing else changed"),
@@ -79,6 +80,8 @@ def scan_text(scan: Scan) -> str:
         lines.append(f"{first.verdict:<7} {span:<{width}}  {probe_story(first)}".rstrip())
         unlike = (probe for probe in rest if probe.cause != first.cause)
         lines += [f"{'':<7} {'':<{width}}  but {probe.version}: {probe_story(probe)}" for probe in unlike]
+    if devices := sorted({probe.devices for probe in scan.probes if probe.devices}):
+        lines.append(f"on {' and '.join(devices)} devices")
     verdicts = {probe.verdict for probe in scan.probes} - {"unknown"}
     if scan.requirement:
         lines += ["", "To exclude the bad releases:", scan.requirement]
@@ -107,6 +110,7 @@ def probe_entry(probe: Probe) -> dict[str, Any]:
         "verdict": probe.verdict,
         "reason": probe.reason,
         "case": probe.case,
+        "devices": probe.devices,
         "finding": probe.finding and finding_entry(probe.finding),
         "versions": {name: probe.packages[name] for name in LIBRARIES if name in probe.packages},
     }

@@ -85,7 +85,7 @@ class Bisector:
             )
         self._case, self._signature = followed[0], self._signature or followed[1].signature
         ends = (
-            Probe(first.name, "good", packages=at_good.packages),
+            Probe(first.name, "good", packages=at_good.packages, devices=at_good.devices),
             self._judge(last, dataclasses.replace(at_bad, findings={self._case: differing[self._case]})),
         )
         for probe in ends:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +23,7 @@ class Observation:
     #: Why some or all of it did not run.
     obstacle: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
+    devices: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Probe:
     case: str | None = None
     reason: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
+    devices: str | None = None
 
     @property
     def cause(self) -> str | None:
@@ -45,15 +48,16 @@ def judge(version: str, seen: Observation, signature: str | None, *, whole: bool
 
     With none to follow, any finding of code that loads is.
     """
+    probe = functools.partial(Probe, version, packages=seen.packages, devices=seen.devices)
     found = [(case, finding) for case, findings in seen.findings.items() for finding in findings]
     for case, finding in found:
         is_followed = finding.signature == signature if whole else finding.signature.startswith(signature or "")
         if is_followed if signature else not _does_not_load(finding):
-            return Probe(version, "bad", finding, case, packages=seen.packages)
+            return probe("bad", finding, case)
     if found:
         case, finding = found[0]
-        return Probe(version, "unknown", finding, case, "it fails in another way", seen.packages)
-    return Probe(version, "unknown" if seen.obstacle else "good", reason=seen.obstacle, packages=seen.packages)
+        return probe("unknown", finding, case, "it fails in another way")
+    return probe("unknown" if seen.obstacle else "good", reason=seen.obstacle)
 
 
 def _does_not_load(finding: Finding) -> bool:

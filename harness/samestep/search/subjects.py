@@ -76,10 +76,12 @@ class Cases:
         if not distinct:
             return Observation(obstacle="every selected case is impossible")
         results = [self._engine.run(case, stack, base) for case in distinct.values()]
+        telling = next((result for result in results if result.findings), results[0])
         return Observation(
             {result.case.id: result.findings for result in results if result.status in ("passed", "failed")},
             next((result.reason for result in results if result.status in ("error", "skipped")), None),
-            next((result for result in results if result.findings), results[0]).packages,
+            telling.packages,
+            telling.devices,
         )
 
 
@@ -117,10 +119,9 @@ class Command:
             return Observation(obstacle=tail(log, 1), packages=built.packages)
         if status == UNKNOWN_STATUS:
             return Observation(obstacle=f"the command exited with {UNKNOWN_STATUS}", packages=built.packages)
-        findings = [read_finding(entry) for entry in json.loads(report.read_text(encoding="utf-8"))["findings"]]
-        return Observation(
-            {"command": findings or ([_exit_finding(status, log)] if status else [])}, None, built.packages
-        )
+        written = json.loads(report.read_text(encoding="utf-8"))
+        findings = list(map(read_finding, written["findings"])) or ([_exit_finding(status, log)] if status else [])
+        return Observation({"command": findings}, None, built.packages, written["devices"])
 
 
 def _exit_finding(status: int, log: Path) -> Finding:

@@ -25,7 +25,7 @@ from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
 from samestep.stacks.releases import list_releases, newest_match
 from samestep.stacks.requirements import local_path
-from samestep.stacks.stack import Stack, survey
+from samestep.stacks.stack import LIBRARIES, Stack, survey
 
 Notify = Callable[[str], None]
 
@@ -34,6 +34,7 @@ MANIFEST = "samestep-stack.json"
 
 #: A torch that is newer than the stack's date needs newer releases of these.
 _TORCH_NEEDS = ("torch", "typing-extensions", "sympy", "setuptools", "triton")
+_OLDEST_UNPINNED = datetime.timedelta(days=365)
 _PKG_RESOURCES_REMOVED = datetime.date(2026, 2, 8)
 
 
@@ -127,6 +128,33 @@ def _install(
     if day:
         arguments.append(f"--exclude-newer={day}T23:59:59Z")
         arguments += [f"--exclude-newer-package={name}=false" for name in sorted(undated)]
+    floors = _floors(recipe, day, sources)
+    try:
+        _install_with_best_torch([*arguments, *floors], recipe, sources, description, notify)
+    except BuildFailed:
+        if not floors:
+            raise
+        _install_with_best_torch(arguments, recipe, sources, description, notify)  # a pin may need older ones
+
+
+def _floors(recipe: Recipe, day: datetime.date | None, sources: Sources) -> list[str]:
+    """To keep some other package at its newest, the resolver would go back to a library from before it had bounds."""
+    floors = []
+    for name in (name for name in recipe.packages if name in LIBRARIES and name != "torch" and not sources.no_index):
+        with contextlib.suppress(UsageError):  # it may come from a folder
+            limit = (day or datetime.date.today()) - _OLDEST_UNPINNED
+            old = [
+                r.version
+                for r in list_releases(name, sources)
+                if r.day and r.day <= limit and not r.version.is_prerelease
+            ]
+            floors += [f"{name}>={max(old)}"] if old else []
+    return floors
+
+
+def _install_with_best_torch(
+    arguments: list[str], recipe: Recipe, sources: Sources, description: str, notify: Notify
+) -> None:
     if not recipe.cuda and sources == Sources(certificates=sources.certificates) and sys.platform == "linux":
         try:
             return _uv([*arguments, "--torch-backend=cpu"], sources, description, notify)

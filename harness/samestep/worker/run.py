@@ -14,7 +14,7 @@ from samestep.records.job import UNREACHED_NORM, Job, RunFolder
 from samestep.records.trace import Reference, Trace
 from samestep.worker import data, loading, sampling
 from samestep.worker.checkpoints import Checkpoints
-from samestep.worker.compat import peft_api, transformers_api
+from samestep.worker.compat import peft_api, transformers_api, trl_api
 from samestep.worker.probes.probe import Probe
 from samestep.worker.refusals import Misconfigured
 
@@ -132,13 +132,14 @@ class Run:
             "bf16": self.job.precision == "bf16",
             "fp16": self.job.precision == "fp16",
             "gradient_checkpointing": False,
-            "average_tokens_across_devices": self.job.ranks > 1,
             "pad_to_multiple_of": None,
             "logging_steps": 1,
             "save_strategy": "no",
             "report_to": [],
             "disable_tqdm": True,
         }
+        if trl_api.may_count_tokens(config_class):
+            pinned["average_tokens_across_devices"] = self.job.ranks > 1
         chosen = {name: value for name, value in self.job.trainer_args.items() if name not in without}
         adaptive = {} if chosen.get("optim", "sgd") == "sgd" else _ADAPTIVE
         return transformers_api.make_config(config_class, {**pinned, **defaults, **adaptive}, chosen)

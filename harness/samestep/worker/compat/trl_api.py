@@ -38,3 +38,9 @@ def constructor_arguments(trainer_class: Any, config_class: Any, values: dict[st
     return {
         name: value for name, value in values.items() if name not in fields and accepts(trainer_class.__init__, name)
     }
+
+
+def may_count_tokens(config_class: Any) -> bool:
+    """Of TRL's trainers, only SFT's batches have labels. Some Trainers crash if told to count those of the others."""
+    bases = [base.__name__ for base in config_class.__mro__ if base.__module__.startswith("trl.")]
+    return not bases or "SFTConfig" in bases
