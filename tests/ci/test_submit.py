@@ -12,6 +12,13 @@ import pytest
 from click.testing import CliRunner
 
 from samestep.cli import main
+from samestep.cli.submit_command import job_entries
+from samestep.launch.slurm import Ending
+from samestep.records.finding import Finding
+from samestep.report.json_report import cases_json
+from samestep.results import CaseResult
+from samestep.scenario.case import Case
+from samestep.scenario.settings import Settings
 
 #: Cases that come back with a verdict at once: no stack can run them.
 IMPOSSIBLE = "trainer: sft\nparallelism: device_map\ngpus: 1\nmatrix:\n  seed: [1, 2, 3]\n"
@@ -44,6 +51,16 @@ def test_shards_are_merged_and_a_job_that_dies_is_an_error_with_its_log(slurm, c
     asked = {line.removeprefix("#SBATCH ") for line in (slurm / "script").read_text().splitlines()}
     assert {"--partition='a b'", "--gpus-per-node=2", "--time=5", "--exclusive", "--array=0-1%2"} <= asked
     assert not (slurm / "cancelled").exists()
+
+
+@pytest.mark.parametrize(("status", "last"), [(1, "failed"), (130, "error"), (None, "error")])
+def test_ranks_that_die_with_their_job_are_no_finding(tmp_path, status, last):
+    findings = [Finding("parity", "differs"), Finding("crash", "rank 0 was killed by SIGTERM", kind="rank died")]
+    results = [CaseResult(Case(found.check, Settings(), file=tmp_path), "failed", [found]) for found in findings]
+    (tmp_path / "shard.json").write_text(cases_json(results))
+    ending = Ending(0, "7", status, tmp_path / "log")
+    entries = job_entries([result.case for result in results], tmp_path / "shard.json", ending)
+    assert [entry["status"] for entry in entries] == ["failed", last]
 
 
 def test_an_interruption_cancels_the_jobs(slurm):

@@ -29,6 +29,9 @@ from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select, shard_of
 
 _COUNT = click.IntRange(min=1)
+#: Those of a run that nothing interrupted.
+_OWN_STATUSES = (0, 1, UsageError.exit_status, CannotRun.exit_status)
+_ENDINGS = {None: "died", 130: "was cancelled or met its time limit"}
 
 
 @click.command("submit")
@@ -85,7 +88,7 @@ def command(
             for ending in jobs.endings(terminal.notify):
                 shard = (ending.index + 1, shards)
                 own_cases = shard_of(cases, *shard)
-                entries = _entries(own_cases, files[ending.index], ending)
+                entries = job_entries(own_cases, files[ending.index], ending)
                 reports.append((files[ending.index], {"schema": 1, "shard": shard, "cases": entries}))
                 for case, entry in zip(own_cases, entries, strict=True):
                     results.append(_result(case, entry, ending))
@@ -133,14 +136,17 @@ def _new_folder(parent: Path) -> Path:
         raise CannotRun(f"cannot make a folder in {parent}: {error.strerror}") from None
 
 
-def _entries(cases: Sequence[Case], file: Path, ending: Ending) -> list[dict[str, Any]]:
+def job_entries(cases: Sequence[Case], file: Path, ending: Ending) -> list[dict[str, Any]]:
     """A job's report on each of its cases. Those that it did not finish are errors."""
     try:
         reported = {(entry["file"], entry["id"]): entry for entry in read_report(file)["cases"]}
     except UsageError:  # missing, or cut off
         reported = {}
-    how = "died" if ending.status is None else f"exited with status {ending.status}"
-    log = tail(ending.log)
+    if ending.status not in _OWN_STATUSES:
+        # Slurm signals every process of a job at once, so the cases in progress may have seen their ranks die.
+        reported = {key: entry for key, entry in reported.items() if not _may_be_cut_short(entry)}
+    how = _ENDINGS.get(ending.status, f"exited with status {ending.status}")
+    log = tail(ending.log, 30)
     reason = f"job {ending.job_id} {how} without a result for this case. " + (
         f"The end of {ending.log}:\n{log}" if log else f"It wrote nothing to {ending.log}; do the nodes share it?"
     )
@@ -148,6 +154,11 @@ def _entries(cases: Sequence[Case], file: Path, ending: Ending) -> list[dict[str
         reported.get((str(case.file), case.id)) or case_entry(CaseResult(case, "error", reason=reason))
         for case in cases
     ]
+
+
+def _may_be_cut_short(entry: dict[str, Any]) -> bool:
+    kinds = {finding["kind"] for finding in entry["findings"]}
+    return entry["status"] == "error" or bool(kinds & {"rank died", "launcher died"})
 
 
 def _result(case: Case, entry: dict[str, Any], ending: Ending) -> CaseResult:
