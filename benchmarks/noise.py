@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 from samestep.checks.bounds import bounds_for
 from samestep.checks.gaps import step_gaps
@@ -15,7 +16,7 @@ def main(scenarios: list[str]) -> None:
     worst: dict[tuple[str, str], tuple[float, float, str]] = {}
     counts: dict[str, int] = defaultdict(int)
     with Engine(Options()) as engine:
-        for case in load_cases(scenarios or ["full", "variants"]):
+        for case in load_cases(scenarios or ["full", "variants", str(Path(__file__).with_name("healthy.yaml"))]):
             settings = case.settings
             if settings.why_impossible() or case.expectations:
                 continue

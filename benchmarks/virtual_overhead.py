@@ -15,7 +15,7 @@ SIZES = [(64, 8, 16), (64, 8, 64), (256, 8, 64)]
 ROUNDS = 30
 
 
-def serve(device):
+def serve(device: str) -> None:
     """Times one step for each line of input."""
     if device == "cuda":
         virtual.install(1)
@@ -37,12 +37,13 @@ def serve(device):
             print(time.process_time() - started, flush=True)
 
 
-def step(server):
+def step(server: "subprocess.Popen[str]") -> float:
+    assert server.stdout
     print(file=server.stdin, flush=True)
     return float(server.stdout.readline())
 
 
-def main():
+def main() -> None:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         subprocess.Popen([sys.executable, __file__, "cpu"], **pipes) as plain,

@@ -47,7 +47,7 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
     yield from (f"> **{sentence}**" for sentence in page_run.shortfalls(report))
     yield " · ".join(page_run.run_facts(report))
     if isinstance(report, ExploreReport):
-        yield _list(f"{_code(found.file)}: {_code(headline(found.finding))}" for found in report.failures)
+        yield _list(f"{code_span(found.file)}: {code_span(headline(found.finding))}" for found in report.failures)
     if report.cases:
         yield _grid(report.cases)
     failures = [case for case in page_run.worst_first(report.cases) if not case.as_expected]
@@ -61,10 +61,10 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
             yield f"<details><summary>{heading}: {len(lines)}</summary>\n\n{_list(lines)}\n\n</details>"
     if stacks := page_run.stacks_used(report.cases):
         yield "### Stacks"
-        yield _list(f"{_code(stack)}: {page_run.counted(count, 'case')}" for stack, count in stacks)
+        yield _list(f"{code_span(stack)}: {page_run.counted(count, 'case')}" for stack, count in stacks)
     if notes := dict.fromkeys(note for case in report.cases for note in case.notes):
         yield "### Notes"
-        yield _list(map(_code, notes))
+        yield _list(map(code_span, notes))
 
 
 def _grid(cases: Sequence[StoredCase]) -> str:
@@ -74,21 +74,21 @@ def _grid(cases: Sequence[StoredCase]) -> str:
         counts = page_run.status_counts(cases[index] for index in grid.cells.get((trainer, mode), ()))
         return "<br>".join(f"{_MARKS[status]} {count} {status}" for status, count in counts)
 
-    rows = ([_code(mode), *(cell(trainer, mode) for trainer in grid.trainers)] for mode in grid.modes)
-    return _table(["", *map(_code, grid.trainers)], rows)
+    rows = ([code_span(mode), *(cell(trainer, mode) for trainer in grid.trainers)] for mode in grid.modes)
+    return _table(["", *map(code_span, grid.trainers)], rows)
 
 
 def _failure(case: StoredCase) -> str:
     lines = [line for finding in case.findings for line in _finding_lines(finding)]
-    blocks = [f"### {_MARKS[case.status]} {_code(case.id)} {case.status}"]
+    blocks = [f"### {_MARKS[case.status]} {code_span(case.id)} {case.status}"]
     # Clipped apart, so that a long finding does not push out the versions.
     parts = [_clipped("\n".join(part), _BLOCK_CHARACTERS) for part in (lines, labelled(page_run.case_rows(case)))]
     if any(parts):
-        blocks.append(_fence("\n".join(filter(None, parts)), characters=2 * _BLOCK_CHARACTERS + 1))
+        blocks.append(code_block("\n".join(filter(None, parts)), characters=2 * _BLOCK_CHARACTERS + 1))
     if scenario := page_run.scenario_text(case):
-        blocks += ["As a scenario:", _fence(scenario, "yaml")]
+        blocks += ["As a scenario:", code_block(scenario, "yaml")]
     if case.rerun:
-        blocks += ["To rerun:", _fence(case.rerun, "sh")]
+        blocks += ["To rerun:", code_block(case.rerun, "sh")]
     return "\n\n".join(blocks)
 
 
@@ -98,18 +98,18 @@ def _finding_lines(finding: Finding) -> list[str]:
 
 def _one_line(case: StoredCase) -> str:
     why = headline(case.findings[0]) if case.findings and not case.as_expected else case.reason
-    return f"{_code(case.id)} {case.status}" + (f": {_code(why)}" if why else "")
+    return f"{code_span(case.id)} {case.status}" + (f": {code_span(why)}" if why else "")
 
 
 def _search_blocks(report: ProbeReport) -> Iterator[str]:
-    yield f"## samestep {page_search.search_name(report)}: {page_search.search_title(report, _code)}"
-    yield " ".join(page_search.search_remarks(report, _code))
+    yield f"## samestep {page_search.search_name(report)}: {page_search.search_title(report, code_span)}"
+    yield " ".join(page_search.search_remarks(report, code_span))
     if isinstance(report, ScanReport) and report.requirement:
         yield "To exclude the bad releases:"
-        yield _fence(report.requirement)
+        yield code_block(report.requirement)
     yield from _fitting(
         (
-            _fence("\n".join([*_finding_lines(seen.finding), *labelled(seen.rows)]))
+            code_block("\n".join([*_finding_lines(seen.finding), *labelled(seen.rows)]))
             for seen in page_search.evidence(report)
         ),
         _DETAIL_BYTES,
@@ -118,23 +118,23 @@ def _search_blocks(report: ProbeReport) -> Iterator[str]:
     groups = page_search.stretches(report) if isinstance(report, ScanReport) else [[probe] for probe in report.probes]
     rows = (
         [
-            " to ".join(dict.fromkeys(_code(short(probe.version)) for probe in (group[0], group[-1]))),
+            " to ".join(dict.fromkeys(code_span(short(probe.version)) for probe in (group[0], group[-1]))),
             f"{_VERDICT_MARKS[group[0].verdict]} {group[0].verdict}",
-            _code(page_search.probe_remark(group[0])),
+            code_span(page_search.probe_remark(group[0])),
         ]
         for group in groups
     )
     yield _table(["Version", "Verdict", "Why"], rows)
 
 
-def _code(text: str) -> str:
+def code_span(text: str) -> str:
     line = _clipped(" ".join(text.split()), _SPAN_CHARACTERS)
     ticks = "`" * (_longest_ticks(line) + 1)
     padding = " " if "`" in line else ""
     return f"{ticks}{padding}{line}{padding}{ticks}" if line else ""
 
 
-def _fence(text: str, language: str = "text", characters: int = _BLOCK_CHARACTERS) -> str:
+def code_block(text: str, language: str = "text", characters: int = _BLOCK_CHARACTERS) -> str:
     text = _clipped(text, characters)
     ticks = "`" * max(_longest_ticks(text) + 1, 3)
     return f"{ticks}{language}\n{text}\n{ticks}"

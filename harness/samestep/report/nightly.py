@@ -10,7 +10,7 @@ from typing import Any
 
 from samestep.engine.options import Options
 from samestep.report.json_report import finding_entry
-from samestep.report.markdown import _code, _fence, markdown_page
+from samestep.report.markdown import code_block, code_span, markdown_page
 from samestep.report.page_run import counted
 from samestep.report.page_search import search_title
 from samestep.report.search import bisection_json, short
@@ -75,14 +75,14 @@ def _conclusion(failure: Failure, quote: Callable[[str], str]) -> str:
 
 
 def _section(failure: Failure, head: Options) -> Iterator[str]:
-    yield f"### {_conclusion(failure, _code)}"
-    yield _fence("\n".join([headline(failure.finding), *labelled([row for row in _rows(failure) if row[1]])]))
+    yield f"### {_conclusion(failure, code_span)}"
+    yield code_block("\n".join([headline(failure.finding), *labelled([row for row in _rows(failure) if row[1]])]))
     if failure.search and failure.search.probes:
-        probes = (f"{_code(short(probe.version))} {probe.verdict}" for probe in failure.search.probes)
+        probes = (f"{code_span(short(probe.version))} {probe.verdict}" for probe in failure.search.probes)
         yield f"Probes: {', '.join(probes)}."
     if command := _bisect_command(failure, head):
         yield "To finish the search:" if failure.obstacle else "To confirm it:"
-        yield _fence(command, "sh")
+        yield code_block(command, "sh")
 
 
 def _rows(failure: Failure) -> Iterator[tuple[str, str]]:
@@ -114,5 +114,5 @@ def _bisect_command(failure: Failure, head: Options) -> str:
 def _describe(choice: StackChoice) -> str:
     if choice == StackChoice():
         return "the pinned default stack"
-    packages = ", ".join(map(_code, choice.packages)) or "the newest releases"
+    packages = ", ".join(map(code_span, choice.packages)) or "the newest releases"
     return f"{packages} as of {choice.as_of}" if choice.as_of else packages

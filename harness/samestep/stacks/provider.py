@@ -80,7 +80,7 @@ class StackProvider:
         elif set(choice.packages) == set(pinned.packages) and not choice.as_of:
             recipe = replace(pinned, cuda=cuda)
         else:
-            name = f"the stack of {recipe.describe()}"
+            name = f"the stack of {recipe.describe()}".replace("of as of", "as of")
             recipe = recipe.adding(*CORE, *needs)
         if not self._may_build and not is_built(recipe):
             raise NotBuilt(name)

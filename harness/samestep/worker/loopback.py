@@ -19,6 +19,7 @@ def reserve(listener: socket.socket) -> None:
 
 
 def confine_stores() -> None:
+    from torch import __version__
     from torch.distributed import TCPStore
 
     create = TCPStore.__init__
@@ -33,6 +34,8 @@ def confine_stores() -> None:
                 pass  # this process serves the port already, or torch will report who does
             else:
                 given.update(port=listener.getsockname()[1], master_listen_fd=listener.detach())
+                if __version__ < "2.8":
+                    given["use_libuv"] = False  # until then, only the older server takes a socket
         create(store, **given)
 
     TCPStore.__init__ = create_on_loopback
