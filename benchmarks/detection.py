@@ -23,23 +23,25 @@ VISIBLE_GAP = 0.01
 
 PAGE = """# Detection record
 
-`python benchmarks/detection.py` writes this page from live runs, here on {devices} devices. The checks know no bug, version
-or scenario by name.
+`python benchmarks/detection.py` writes this page from live runs, here on {devices} devices. The checks know no bug,
+version or scenario by name.
 
 ## Real bugs
 
-Each is a file in [scenarios/regressions](../scenarios/regressions), with a link to its report. Those that start with `f` or
-`b` were known before; the rest were found by samestep. {caught} of {bugs} are caught on the bad side and clean on the other.
+Each is a file in [scenarios/regressions](../scenarios/regressions), with a link to its report. Those that start with
+`f` or `b` were known before; the rest were found by samestep. {caught} of {bugs} are caught on the bad side and clean
+on the other.
 
 {real}
 
-`b07` needs a guessed trigger, `f3` and `f4` are patterns written out from their reports, and `f2` sets its device map directly.
-Their files say why.
+`b07` needs a guessed trigger, `f3` and `f4` are patterns written out from their reports, and `f2` sets its device map
+directly. Their files say why.
 
 ## Planted faults
 
-The faults are in [tests/faults/planted.py](../tests/faults/planted.py). An exit code catches a fault if the run dies. A loss
-curve catches it if, within three steps, it has another length than the reference's, is not finite, or is off by {visible:.0%}.
+The faults are in [tests/faults/planted.py](../tests/faults/planted.py). An exit code catches a fault if the run dies.
+A loss curve catches it if, within three steps, it has another length than the reference's, is not finite, or is off
+by {visible:.0%}.
 
 {planted}
 
@@ -47,8 +49,8 @@ Of {faults} faults, samestep catches {by_checks}, an exit code {by_exit}, and a 
 
 ## False alarms
 
-{alarms} in the {healthy} cases of [benchmarks/healthy.yaml](../benchmarks/healthy.yaml): six trainers, three modes, three
-precisions and four seeds, on the pinned default stack.
+{alarms} in the {healthy} cases of [benchmarks/healthy.yaml](../benchmarks/healthy.yaml): six trainers, three modes,
+three precisions and four seeds, on the pinned default stack.
 """
 
 

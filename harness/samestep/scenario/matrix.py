@@ -32,11 +32,8 @@ def why_too_large(scenario: ScenarioFile) -> str | None:
 
 def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
     points = list(_points(scenario))
-    varying = {
-        name
-        for name in Settings.model_fields
-        if any(getattr(point, name) != getattr(points[0], name) for point in points)
-    }
+    listed = {name for section in (scenario.matrix, *scenario.include) for name in section.model_fields_set}
+    varying = {name for name in listed if any(getattr(point, name) != getattr(points[0], name) for point in points)}
     expectations = [(written(expectation.when), expectation) for expectation in scenario.expect]
     stacks = written(scenario.matrix).get("stack", [])
     cases: dict[str, Case] = {}
