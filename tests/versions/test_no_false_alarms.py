@@ -28,8 +28,13 @@ def test_stacks_of_every_half_year(cli, tmp_path, day):
     assert day != "2026-01-01" or done.report["cases"][0]["versions"]["transformers"].startswith("4.57.")
 
 
-@pytest.mark.parametrize("torch", ["2.5.1", "2.16.0"])
-def test_smoke_on_another_torch(cli, torch):
-    done = cli("run", *(f"--with={requirement}" for requirement in (*DEFAULT.packages, f"torch=={torch}")))
-    print(done.out)
-    assert done.status == 0
+def test_smoke_on_the_newest_torch(cli):
+    done = cli("run", *(f"--with={requirement}" for requirement in (*DEFAULT.packages, "torch==2.16.0")))
+    assert {case["status"] for case in done.report["cases"]} == {"passed"}, done.out
+
+
+def test_smoke_on_an_old_torch(cli):
+    """With libraries that still support it, and a bitsandbytes that has CPU kernels."""
+    done = cli("run", "--as-of=2025-07-15", "--with=torch==2.5.1", "--with=bitsandbytes==0.48.2", "--with=deepspeed")
+    others = {case["id"]: case["status"] for case in done.report["cases"] if case["status"] != "passed"}
+    assert others == {"sft-fsdp2": "skipped"}, done.out

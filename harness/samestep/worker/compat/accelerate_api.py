@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate import utils
 from accelerate.commands import launch
+from torch.distributed import fsdp
 
 from samestep.records.job import LOSS_SCALE, Job
 from samestep.worker.refusals import Unsupported
@@ -16,6 +17,8 @@ from samestep.worker.refusals import Unsupported
 def require_support(job: Job) -> None:
     if job.parallelism.startswith("fsdp2") and not hasattr(utils, "fsdp2_prepare_model"):
         raise Unsupported("this release of accelerate has no FSDP2")
+    if job.parallelism.startswith("fsdp2") and not hasattr(fsdp, "fully_shard"):
+        raise Unsupported("this release of torch has no public FSDP2")
 
 
 def launch_environment(config_file: Path) -> dict[str, str]:
