@@ -34,7 +34,8 @@ def test_smoke_on_the_newest_torch(cli):
 
 
 def test_smoke_on_an_old_torch(cli):
-    """With libraries that still support it, and a bitsandbytes that has CPU kernels."""
-    done = cli("run", "--as-of=2025-07-15", "--with=torch==2.5.1", "--with=bitsandbytes==0.48.2", "--with=deepspeed")
+    """Later releases of TRL need torch 2.6 for any FSDP, and earlier ones of accelerate cannot start PPO under ZeRO."""
+    packages = ("torch==2.5.1", "trl==0.19.1", "bitsandbytes", "deepspeed")
+    done = cli("run", "--as-of=2025-12-01", *(f"--with={package}" for package in packages))
     others = {case["id"]: case["status"] for case in done.report["cases"] if case["status"] != "passed"}
     assert others == {"sft-fsdp2": "skipped"}, done.out
