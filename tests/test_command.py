@@ -143,3 +143,12 @@ def test_shards_hold_every_case_once(cli):
 def test_an_empty_shard_leaves_a_report_to_merge(cli):
     done = cli("run", "-k", "dpo-ddp", "--shard", "2/2")
     assert (done.status, done.report["shard"], done.report["cases"]) == (0, [2, 2], [])
+
+
+def test_shards_of_different_selections_do_not_merge(cli, tmp_path):
+    (tmp_path / "s.yaml").write_text("gpus: 1\nmatrix: {parallelism: [ddp, fsdp1, fsdp2]}\n")
+    for index, expression in ((1, "ddp or fsdp1"), (2, "fsdp")):
+        cli("run", "s.yaml", "-k", expression, "--shard", f"{index}/2")
+        (tmp_path / "report.json").rename(tmp_path / f"{index}.json")
+    done = cli("report", "1.json", "2.json")
+    assert (done.status, "different selections" in done.err) == (2, True)

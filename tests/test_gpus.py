@@ -179,3 +179,9 @@ def test_cases_at_once_follow_the_scarcest_resource(install_gpus, monkeypatch, c
     monkeypatch.setattr(capacity, "cores", lambda: cores)
     monkeypatch.setattr(capacity, "memory_bytes", lambda: gigabytes << 30)
     assert capacity.cases_at_once("auto") == expected
+
+
+def test_a_broken_driver_is_named(engine_on, tmp_path):
+    engine = engine_on(1, "cuda")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Driver/library version mismatch; exit 18\n")
+    assert "version mismatch" in engine.run(make_case({}, tmp_path)).reason

@@ -36,6 +36,7 @@ def test_a_users_deepspeed_config_is_held_to_one_process(samestep, tmp_path):
     result = samestep.check(parallelism=str(tmp_path / "ds.json"), steps=2)
     assert result.case.id == "sft-ds-accum2"
     assert result.curves.gradient_norm == pytest.approx([0.5, 0.5], rel=1e-4)
+    assert json.loads((result.logs / "rank-0.json").read_text())["steps"][0]["unclipped_norm"] > 1
 
 
 def test_a_users_accelerate_config_is_held_to_one_process(samestep, tmp_path):
@@ -47,15 +48,32 @@ def test_a_users_accelerate_config_is_held_to_one_process(samestep, tmp_path):
     assert samestep.check(parallelism=str(tmp_path / "fsdp.yaml"), steps=2).case.id == "sft-fsdp-bf16"
 
 
-def test_a_models_own_config_is_shrunk(samestep, tmp_path):
-    config = {"model_type": "mistral", "hidden_size": 4096, "num_hidden_layers": 32, "vocab_size": 32000}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "mixtral", "hidden_size": 4096, "num_hidden_layers": 32, "vocab_size": 32000},
+        {"model_type": "gemma3", "text_config": {"hidden_size": 2560}},
+        {"model_type": "phi3", "rope_scaling": LONG_ROPE, "max_position_embeddings": 131072},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_a_models_own_config_is_shrunk(samestep, tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
     samestep.check(model=str(tmp_path), parallelism="fsdp2", tie_embeddings=True, steps=1)
 
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"optim": "adamw_torch"}, {"optim": "adafactor"}, {"packing": True}, {"padding_free": True, "max_length": None}],
+    [
+        {"optim": "adamw_torch"},
+        {"optim": "adafactor"},
+        {"packing": True},
+        {"padding_free": True, "max_length": None},
+        {"torch_compile": True, "max_grad_norm": 1.0, "eval_strategy": "steps", "eval_steps": 1},
+    ],
     ids=str,
 )
 def test_usual_trainer_arguments_raise_no_false_alarm(samestep, arguments):
@@ -73,3 +91,17 @@ def test_the_result_maps_each_module_to_its_device(samestep):
     (modules,) = samestep.check(trainer="causal_lm", parallelism="device_map", adapter="lora", steps=1).modules
     parts = ("model.embed_tokens", "model.layers.0", "model.layers.1", "lm_head")
     assert [modules["policy"][part] for part in parts] == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
+
+
+def test_a_gradient_that_could_not_be_checked_is_noted(samestep):
+    reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    (note,) = samestep.check(trainer="kto", parallelism="ddp", trainer_args=reentrant, steps=1).notes
+    assert "own gradients could not be taken" in note
+
+
+def test_an_fsdp_config_for_another_model_is_a_wrong_call(samestep, tmp_path):
+    (tmp_path / "f.yaml").write_text(
+        "distributed_type: FSDP\nfsdp_config: {fsdp_transformer_layer_cls_to_wrap: GPT2Block}"
+    )
+    result = samestep.run(parallelism=str(tmp_path / "f.yaml"))
+    assert (result.is_misconfigured, "set `model`" in result.reason) == (True, True)

@@ -102,3 +102,16 @@ def test_stopping_an_xdist_worker(hanging, tmp_path, launcher, stop):
     worker.send_signal(stop)
     assert_nothing_is_left([process for process in family if process != worker], tmp_path)
     assert command.wait(30) != 0
+
+
+def test_an_early_interruption_invents_no_result_and_keeps_no_old_one(default_stack, tmp_path):
+    (tmp_path / "report.json").write_text('{"schema": 1, "cases": ["old"]}')
+    arguments = ["run", "-k", "dpo", "-j2", "--no-cache", "--json", "report.json"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "samestep", *arguments], cwd=tmp_path, stdout=subprocess.PIPE
+    ) as command:
+        while not command.stdout.readline().startswith(b"importing"):
+            assert command.poll() is None
+        command.terminate()
+        assert command.wait(30) == 130
+    assert json.loads((tmp_path / "report.json").read_text())["cases"] == []

@@ -55,6 +55,18 @@ def test_a_stored_run_is_reused_until_a_file_that_it_read_changes(tmp_path):
         assert first.run(case).status == "failed"
 
 
+def test_a_folder_that_takes_the_place_of_another_is_noticed(in_new_session, warm_engine, tmp_path):
+    for name, body in (("current", "return run.build('causal_lm')"), ("next", "raise KeyError")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "driver.py").write_text(f"def go(run):\n    {body}\n")
+    warm_engine._executor._launcher.close()  # so that both files are older than the server
+    assert in_new_session(trainer="current/driver.py:go").status == "passed"
+    assert in_new_session(trainer="current/driver.py:go").cached
+    (tmp_path / "current").rename(tmp_path / "former")
+    (tmp_path / "next").rename(tmp_path / "current")
+    assert in_new_session(trainer="current/driver.py:go").status == "failed"
+
+
 @pytest.mark.parametrize("damaged", ["rank-0.json", "rank-0.safetensors"])
 def test_a_damaged_run_is_made_again(in_new_session, damaged):
     first = in_new_session(seed=41)

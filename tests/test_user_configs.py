@@ -34,6 +34,9 @@ def settings_with(tmp_path):
         ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2, fsdp_offload_params: true}", MODES["fsdp2-offload"]),
         ("distributed_type: DEEPSPEED\ndeepspeed_config: {offload_optimizer_device: cpu}", MODES["zero2-offload"]),
         ('{"zero_optimization": {"stage": 0}}', Mode("zero0")),
+        ('{"train_batch_size": 8, "note": "http://a/*"}', Mode("zero0")),
+        ('{"Zero_Optimization": {"Stage": 3.0}}', MODES["zero3"]),
+        ("distributed_type: MULTI_GPU\nparallelism_config: {parallelism_config_tp_size: 1}", MODES["ddp"]),
     ],
 )
 def test_the_mode_follows_from_the_file(settings_with, content, mode):
@@ -76,9 +79,24 @@ def test_an_accelerate_file_leads_to_its_deepspeed_file_and_the_scenario_overrid
             "config.yaml:2: gradient_clipping: must be a number",
         ),
         ("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: gone.json}", "no file gone.json"),
+        ("distributed_type: FSDP\nmixed_precison: bf16", "config.yaml:2: .*did you mean 'mixed_precision'"),
+        ("distributed_type: FSDP\nDistributed_Type: 'NO'", "config.yaml:2: 'distributed_type' is given twice"),
+        ("distributed_type:\xa0FSDP\nmixed_precision: bf16", "non-breaking space"),
+        ('{"zero_optimization": {},\n"gradient_accumulation_steps": 2.5}', "config.yaml:2: 2.5 is not a whole"),
+        ('{"zero_optimization": {}, "bf16": {"enabled": true},\n"fp16": {"enabled": true}}', "config.yaml:2: .*both"),
         ("learning_rate: 3", "neither an accelerate config"),
     ],
 )
 def test_faults_are_reported_in_the_config_file(settings_with, content, words):
     with pytest.raises(UsageError, match=words):
         settings_with(content)
+
+
+def test_a_comment_in_json_is_named_as_the_cause(settings_with):
+    with pytest.raises(UsageError, match=r"ds\.json:2: JSON has no comments"):
+        settings_with('{"a": "//",\n// ZeRO\n"zero_optimization": {}}', "ds.json")
+
+
+def test_the_default_batch_grows_to_fit_the_files_accumulation(settings_with):
+    settings = settings_with('{"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 16}')
+    assert (settings.batch_size, settings.why_impossible()) == (64, None)

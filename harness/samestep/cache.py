@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -28,6 +29,13 @@ def cache_folder(name: str) -> Path:
             f"cannot make {folder}: {error.strerror}. Set SAMESTEP_CACHE to a folder that you can write to"
         ) from None
     return folder
+
+
+def explain(error: OSError) -> str:
+    """With the remedy, where the cache's disk is the likely cause."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+        return f"{error}. The cache is {cache_root()}; make room there, or set SAMESTEP_CACHE to another folder"
+    return str(error)
 
 
 def keep_in_use(folder: Path) -> None:

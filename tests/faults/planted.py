@@ -41,6 +41,9 @@ def doubled_gradient(run):
     return reducing_with(run, "sft", summed)
 
 
+doubled_gradient_behind_clipping = doubled_gradient
+
+
 def unsynchronised(run):
     return reducing_with(run, "sft", lambda gradients: gradients)
 

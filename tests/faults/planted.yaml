@@ -3,6 +3,7 @@ description: Planted faults, each with the finding that it must give. The detect
 parallelism: ddp
 include:
   - trainer: planted.py:doubled_gradient
+  - {trainer: "planted.py:doubled_gradient_behind_clipping", trainer_args: {max_grad_norm: 1.0}}
   - trainer: planted.py:halved_gradient
   - trainer: planted.py:gradient_off_by_a_hundredth
   - trainer: planted.py:gradient_off_by_a_thousandth
@@ -43,3 +44,4 @@ expect:
   - {when: {trainer: "planted.py:resume_forgets_the_optimizer"}, check: resume, match: the update of, reason: planted}
   - {when: {trainer: "planted.py:saves_untrained_weights"}, check: export, match: logits, reason: planted}
   - {when: {trainer: "planted.py:saves_nothing"}, check: export, match: does not load, reason: planted}
+  - {when: {trainer: "planted.py:doubled_gradient_behind_clipping"}, check: parity, match: norm before clipping, reason: planted}

@@ -45,6 +45,10 @@ def step_gaps(run: FinishedRun, reference: FinishedRun, step: int, bounds: Bound
     yield Gap("loss", step, loss, expected, abs(loss - expected), bounds.loss * max(1.0, abs(expected)))
     size, expected = run.curves.gradient_norm[step - 1], reference.curves.gradient_norm[step - 1]
     yield Gap("gradient norm", step, size, expected, abs(size - expected), bounds.gradient_norm * expected)
+    before, expected_before = (side.traces[0].steps[step - 1].unclipped_norm for side in (run, reference))
+    if before is not None and expected_before is not None:
+        bound = bounds.gradient_norm * expected_before
+        yield Gap("norm before clipping", step, before, expected_before, abs(before - expected_before), bound)
     if not run.job.has_smooth_updates:
         return  # the next step's loss and gradient still show what the update did
     # An update is read off the stored weights, so it carries each side's rounding of them.

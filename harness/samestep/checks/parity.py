@@ -11,7 +11,7 @@ import numpy
 
 from samestep.checks.bounds import bounds_for
 from samestep.checks.differences import beyond_bounds, differences, gap_finding, not_training
-from samestep.checks.gaps import norm, tensor_gaps
+from samestep.checks.gaps import Gap, norm, tensor_gaps
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable, Tensors
 from samestep.records.finding import Finding
 
@@ -25,6 +25,11 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NotApplicable("NEFTune draws noise for each micro-batch, so no other run equals this one")
     reference = evidence.reference
     if reference is run:
+        if not findings and run.job.ranks > 1 and not run.tensors("local_gradient", 1):
+            raise NotApplicable(
+                "the ranks agree, but no simpler run equals this one, and their own gradients could not be taken, "
+                "as under reentrant checkpointing"
+            )
         return findings
     name = describe_run(reference)
     faults = [reference.ending] if reference.ending else list(not_training(reference)) or list(_inconsistent(reference))
@@ -94,6 +99,10 @@ def _gradient_is_not_the_mean(run: FinishedRun, step: int) -> list[Finding]:
     for name, gradient in (item for gradients in local for item in gradients.items()):
         mean[name] = mean.get(name, 0) + gradient / len(local)
     size = math.sqrt(sum(norm(gradient) ** 2 for gradient in mean.values()))
+    if mean and (seen := run.traces[0].steps[step - 1].unclipped_norm) is not None:
+        gap = Gap("norm before clipping", step, seen, size, abs(seen - size), bounds_for(run.job).update * size)
+        if findings := beyond_bounds([gap], "as the mean of the ranks' own gradients", run.job):
+            return findings
     if (limit := run.traces[0].clip_norm) and size > limit:
         mean = {name: gradient * limit / (size + 1e-6) for name, gradient in mean.items()}
     for rank in ranks if mean else ():

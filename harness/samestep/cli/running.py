@@ -37,7 +37,7 @@ from samestep.report.text import rerun_command
 from samestep.results import CaseResult, exit_status
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases
-from samestep.scenario.selection import select, shard_of
+from samestep.scenario.selection import select, selection_digest, shard_of
 from samestep.scenario.vocabulary import DEVICES
 
 
@@ -125,6 +125,7 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
     """`command`: the subcommand and its own options, for the line that reruns a case."""
     options, every_case = call.options, load_cases(call.files)
     cases = select(every_case, call.expression, call.ids)
+    selection = selection_digest(cases)
     cases = shard_of(cases, *call.shard) if call.shard else cases
     jobs = call.jobs or cases_at_once(options.devices)
     finished: dict[int, CaseResult] = {}
@@ -145,20 +146,22 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
 
     def report_so_far() -> str:
         results = [finished[index] for index in sorted(finished)]
-        return cases_json(results, rerun, selected=len(cases), shard=call.shard)
+        return cases_json(results, rerun, selected=len(cases), shard=call.shard, selection=selection)
 
     interim = _InterimReport(call.json_file, report_so_far) if call.json_file else None
+    if interim:
+        interim.update()  # an earlier run's report must not pass for this one's
     try:
         with terminal, Engine(options, terminal.notify) as engine:
             _for_each(run_one, len(cases), jobs, engine.close)
     finally:
         # Also after an interruption: what has finished is worth having.
         results = [finished[index] for index in sorted(finished)]
-        if results or not cases:
+        if results:
             terminal.summary(results, rerun)
-            write_reports(report_so_far(), call.json_file, call.html_file, call.markdown_file)
-            if call.junit_file:
-                write_report(call.junit_file, junit_xml(results, rerun))
+        write_reports(report_so_far(), call.json_file, call.html_file, call.markdown_file)
+        if call.junit_file:
+            write_report(call.junit_file, junit_xml(results, rerun))
     if misconfigured := next((result for result in results if result.is_misconfigured), None):
         click.echo(f"error: {misconfigured.case.id}: {printable(misconfigured.reason or '')}", err=True)
     if all(result.status == "skipped" for result in results):

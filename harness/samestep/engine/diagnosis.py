@@ -19,7 +19,7 @@ from samestep.engine.options import Options
 from samestep.engine.venue import choose_venue, why_not_on_real_gpus
 from samestep.errors import CannotRun, SamestepError
 from samestep.launch import capacity
-from samestep.launch.gpus import real_gpus
+from samestep.launch.gpus import driver_fault, real_gpus
 from samestep.scenario import vocabulary
 from samestep.scenario.load import make_case
 from samestep.scenario.settings import Settings
@@ -61,7 +61,9 @@ class Diagnosis:
 
     def commands(self) -> Iterator[Ability]:
         lacks = {
-            "--devices cuda": None if real_gpus() else "nvidia-smi lists no GPU that CUDA_VISIBLE_DEVICES allows",
+            "--devices cuda": None
+            if real_gpus()
+            else driver_fault() or "nvidia-smi lists no GPU that CUDA_VISIBLE_DEVICES allows",
             "building stacks, bisect, scan": self._cache_fault or self._index_fault,
             "bisect --repo": None if shutil.which("git") else "git is not on PATH",
             "submit": _slurm_fault(),

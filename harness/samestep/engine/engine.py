@@ -8,6 +8,7 @@ import time
 import uuid
 from types import TracebackType
 
+from samestep.cache import explain
 from samestep.checks.comparison import compare, compare_verdicts, why_incomparable
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
@@ -79,7 +80,7 @@ class Engine:
             is_misconfigured = isinstance(error, _Misconfigured)
             result = dataclasses.replace(result, status="error", reason=str(error), is_misconfigured=is_misconfigured)
         except OSError as error:
-            result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {error}")
+            result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {explain(error)}")
         return dataclasses.replace(result, seconds=time.monotonic() - started)
 
     def venue(self, settings: Settings, choice: StackChoice) -> Venue:
@@ -114,9 +115,9 @@ class Engine:
         checked = dataclasses.replace(
             result,
             findings=findings,
-            notes=[*result.notes, *unchecked],
+            notes=[*result.notes, *unchecked, *([] if settings.checks else ["with no checks, a case only has to end"])],
             curves=run.curves,
-            reference_curves=reference.curves if reference else None,
+            reference_curves=reference.curves if reference and reference is not run else None,
             modules=[trace.modules for trace in run.traces],
             logs=run.folder.path,
             cached=run.cached,

@@ -23,6 +23,7 @@ from samestep.launch.environment import environment_state
 from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.records.job import Job, RunFolder
+from samestep.records.source import file_state
 from samestep.stacks.stack import Stack
 
 _MAX_BYTES = 1 << 30
@@ -76,7 +77,7 @@ class RunStore:
             sources = {source for trace in run.traces for source in trace.sources.items()}
             # A run that failed is tried again: the cause may have been the machine's.
             is_current = run.completed or (is_ours and run.ending is not None and run.ending.check != "timeout")
-            if not is_current or any(_changed(Path(path), existed, receipt.born) for path, existed in sources):
+            if not is_current or any(_changed(path, state, receipt.born) for path, state in sources):
                 return None
             run.folder.path.touch()
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
@@ -95,12 +96,9 @@ def prune_runs() -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _changed(path: Path, existed: bool, since: float) -> bool:
-    try:
-        status = path.stat()
-    except OSError:
-        return existed
-    return not existed or max(status.st_mtime, status.st_ctime) >= since
+def _changed(path: str, state: str, since: float) -> bool:
+    """The state was noted as the run ended, so an edit during the run shows only in the time."""
+    return file_state(path) != state or (Path(path).exists() and Path(path).stat().st_ctime >= since)
 
 
 def _key(stack: Stack, job: Job, launcher: str) -> str:
@@ -116,7 +114,5 @@ def _tree_state(folder: Path) -> str:
     for parent, children, names in os.walk(folder):
         children[:] = sorted(child for child in children if child not in ("__pycache__", "include"))
         for name in sorted(name for name in names if name.endswith(".py")):
-            with contextlib.suppress(FileNotFoundError):
-                status = os.stat(f"{parent}/{name}")  # noqa: PTH116 - ten thousand files
-                digest.update(f"{parent}/{name} {status.st_mtime_ns} {status.st_size}".encode())
+            digest.update(f"{parent}/{name} {file_state(f'{parent}/{name}')}".encode())
     return digest.hexdigest()

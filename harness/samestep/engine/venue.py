@@ -6,7 +6,7 @@ import dataclasses
 
 from samestep.engine.jobs import job_for, optional_libraries, required_libraries
 from samestep.errors import CannotRun
-from samestep.launch.gpus import real_gpus
+from samestep.launch.gpus import driver_fault, real_gpus
 from samestep.records.job import Job
 from samestep.results import CaseResult
 from samestep.scenario.settings import Settings
@@ -45,7 +45,7 @@ def choose_venue(settings: Settings, choice: StackChoice, stacks: StackProvider,
     available = 0 if devices == "virtual" else len(real_gpus())
     obstacle = why_not_on_real_gpus(settings, available)
     if obstacle and devices == "cuda":
-        raise CannotRun(f"--devices cuda: {obstacle}")
+        raise CannotRun("; ".join(filter(None, [f"real GPUs were asked for: {obstacle}", driver_fault()])))
     stack, note = stacks.for_trainer(
         settings.trainer,
         choice.over(settings.stack.packages, settings.stack.as_of),
@@ -57,7 +57,7 @@ def choose_venue(settings: Settings, choice: StackChoice, stacks: StackProvider,
     if not obstacle and not stack.has_cuda_torch:
         obstacle = f"the torch of {stack.description} was built without CUDA"
         if devices == "cuda":
-            raise CannotRun(f"--devices cuda: {obstacle}")
+            raise CannotRun(f"real GPUs were asked for: {obstacle}")
     shares_gpu = not obstacle and available < _gpus_needed(settings)
     notes = [note] if note else []
     notes += [f"ran on virtual devices: {obstacle}"] if obstacle and available else []

@@ -11,7 +11,7 @@ from samestep.launch.configs import write_configs
 from samestep.launch.launcher import Launcher
 from samestep.launch.leases import lease_for
 from samestep.launch.real import RealLauncher
-from samestep.launch.supervisor import Supervisor
+from samestep.launch.supervisor import Interrupted, Supervisor
 from samestep.launch.warm import WarmLauncher
 from samestep.records import codec
 from samestep.records.finding import Finding
@@ -49,6 +49,8 @@ class Executor:
             try:
                 return self._attempt(stack, job, timeout, folder)
             except CannotRun as error:
+                if self._stopping.is_set():
+                    raise Interrupted from None  # it was we who ended the launcher
                 # The real launchers bind their port some seconds after it was chosen.
                 if attempts == _PORT_ATTEMPTS or not _PORT_TAKEN.search(str(error)):
                     raise

@@ -17,7 +17,7 @@ def real_gpus() -> list[str]:
 
 def gpu_identities() -> dict[str, str]:
     """For each name, one that is the same in every process, whatever each of them sees."""
-    listed = [(kind, uuid.replace("/", "-")) for kind, uuid in _LISTED.findall(_listing(os.environ.get("PATH")))]
+    listed = [(kind, uuid.replace("/", "-")) for kind, uuid in _LISTED.findall(_listing(os.environ.get("PATH"))[0])]
     whole = {str(index): uuid for index, uuid in enumerate(uuid for kind, uuid in listed if kind == "GPU")}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
@@ -32,9 +32,18 @@ def gpu_identities() -> dict[str, str]:
     return found
 
 
+def driver_fault() -> str | None:
+    """What nvidia-smi said, if it is there and failed."""
+    return _listing(os.environ.get("PATH"))[1]
+
+
 @functools.cache
-def _listing(search_path: str | None) -> str:
+def _listing(search_path: str | None) -> tuple[str, str | None]:
     try:
-        return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
+        done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=False)
+    except FileNotFoundError:
+        return "", None
+    except (OSError, subprocess.SubprocessError) as error:
+        return "", f"nvidia-smi failed: {error}"
+    said = " ".join((done.stdout + done.stderr).split())[:200]
+    return ("", f"nvidia-smi failed: {said}") if done.returncode else (done.stdout, None)

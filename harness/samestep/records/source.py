@@ -1,8 +1,9 @@
-"""Source lines, as findings name them."""
+"""Source files: their lines as findings name them, and their state."""
 
 from __future__ import annotations
 
 import linecache
+import os
 import re
 
 _INSTALL_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
@@ -15,3 +16,12 @@ def location(filename: str, line: int) -> str:
 
 def source_line(filename: str, line: int) -> str | None:
     return linecache.getline(filename, line).strip() or None
+
+
+def file_state(path: str) -> str:
+    """Changes when a file is edited, or when another takes its place, as by a renamed folder or a new link."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 - called for thousands of files
+    except (OSError, ValueError):
+        return "absent"
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"

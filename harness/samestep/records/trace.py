@@ -45,6 +45,8 @@ class Step:
     placements: list[Placement]
     #: A checksum of this rank's part of the weights that must not train, by role.
     frozen: dict[str, int] = field(default_factory=dict)
+    #: Where the gradient is clipped, the whole norm that the library measured before it did so.
+    unclipped_norm: float | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Trace:
     #: Why this stack has no way to run the job, or why the job's own settings are wrong.
     unsupported: str | None = None
     misconfigured: str | None = None
-    #: Files from outside the stack that the run looked for, and whether each was there.
-    sources: dict[str, bool] = field(default_factory=dict)
+    #: Files from outside the stack that the run looked for, each with its `source.file_state`.
+    sources: dict[str, str] = field(default_factory=dict)
     started: bool = False
     finished: bool = False

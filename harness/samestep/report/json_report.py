@@ -54,10 +54,11 @@ def cases_json(
     *,
     selected: int | None = None,
     shard: tuple[int, int] | None = None,
+    selection: str | None = None,
 ) -> str:
     """`selected` counts the cases that were to run, which is more than `results` after an interruption."""
     cases = [case_entry(result, rerun(result.case)) for result in results]
-    return to_json(shard=shard, selected=len(cases) if selected is None else selected, cases=cases)
+    return to_json(shard=shard, selection=selection, selected=len(cases) if selected is None else selected, cases=cases)
 
 
 def to_json(**keys: Any) -> str:

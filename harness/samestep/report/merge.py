@@ -24,11 +24,16 @@ def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, A
             raise UsageError(f"{file}: only reports of run and compare can be merged; give this one alone")
     shards = _shards(runs)
     _refuse_repeated_cases(runs)
+    selections = {run.selection: file for file, run in runs if run.shards and run.selection}
+    if len(selections) > 1:
+        first, second, *_ = selections.values()
+        raise UsageError(f"{first} and {second} are shards of different selections of cases")
     in_order = sorted(range(len(runs)), key=lambda index: runs[index][1].shards)
     return {
         "schema": SCHEMA,
         "shard": None,
         "merged_shards": [list(shard) for shard in shards],
+        "selection": next(iter(selections), None),
         "selected": sum(len(run.cases) + run.unfinished for _, run in runs),
         "cases": [case for index in in_order for case in reports[index][1]["cases"]],
     }

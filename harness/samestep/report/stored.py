@@ -82,6 +82,7 @@ class RunReport(BaseModel):
     cases: list[StoredCase]
     shard: Shard | None = None
     merged_shards: list[Shard] = []
+    selection: str | None = None
     selected: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,12 +45,18 @@ class Document:
 
 def read_document(path: Path) -> Document:
     document, text = Document(path), read_text(path)
+    if path.suffix.lower() == ".json" and (
+        comment := re.search(r'^(?:[^"\n]|"(?:[^"\\\n]|\\.)*")*?/[/*]', text, re.MULTILINE)
+    ):
+        line = text.count("\n", 0, comment.start()) + 1
+        raise UsageError(f"{path}:{line}: JSON has no comments; remove this one")
     yaml = YAML(typ="safe", pure=True)
     try:
         root = yaml.compose(text)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise UsageError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}") from None
+        hint = "; the file has a non-breaking space where a plain one may be meant" if "\xa0" in text else ""
+        raise UsageError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}{hint}") from None
     except YAMLError as error:
         raise UsageError(f"{path}:1: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Callable, Sequence
 
@@ -28,6 +29,11 @@ def select(cases: Sequence[Case], expression: str | None = None, ids: Sequence[s
 def shard_of(cases: Sequence[Case], index: int, count: int) -> list[Case]:
     """Dealt out in turn, so that slow modes and trainers are spread evenly. `index` starts at 1."""
     return list(cases[index - 1 :: count])
+
+
+def selection_digest(cases: Sequence[Case]) -> str:
+    """The same in the shards of one run, wherever each has its checkout."""
+    return hashlib.sha256(repr([(case.scenario, case.id) for case in cases]).encode()).hexdigest()[:16]
 
 
 def searched_text(case: Case) -> str:

@@ -16,6 +16,7 @@ from samestep.scenario.user_config import UserConfig, read_user_config
 from samestep.stacks.requirements import normalize_requirement
 
 MAX_RANKS = 16
+_MAX_BATCH = 1024
 
 #: Config fields that other settings decide, with that setting. Overriding one would make the reference unequal.
 _DECIDED_ELSEWHERE = {
@@ -191,7 +192,7 @@ class Settings(Section):
     first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), BeforeValidator(_number)] = 0
     choose_gpus_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.GPU_CHOICES))] = "visible_devices"
     grad_accum: Count = 1
-    batch_size: Annotated[Count, Field(le=1024)] = 16
+    batch_size: Annotated[Count, Field(le=_MAX_BATCH)] = 16
     steps: Annotated[Count, Field(le=1000)] = 3
     steps_per_epoch: Annotated[Count, Field(le=1000)] | None = None
     ragged_rows: bool = True
@@ -225,6 +226,10 @@ class Settings(Section):
             implied["gpus"] = 1
         if not self.mode.distributed and self.nodes > 1:
             implied["nodes"] = 1
+        if "grad_accum" in implied and "batch_size" not in self.model_fields_set:
+            micro_batches = self.ranks * implied["grad_accum"]
+            if self.batch_size % micro_batches and 2 * micro_batches <= _MAX_BATCH:
+                implied["batch_size"] = 2 * micro_batches
         return self.model_copy(update=implied) if implied else self
 
     def why_impossible(self) -> str | None:

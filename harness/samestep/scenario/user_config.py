@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from samestep.scenario.document import Document, Route, read_document
-from samestep.scenario.names import known_name, unknown_name
+from samestep.scenario.names import known_name, nearest_name, unknown_name
 from samestep.scenario.vocabulary import MODES, Mode
 
 SUFFIXES = (".yaml", ".yml", ".json")
 _TYPES = ("NO", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+#: A slip in one of these would silently test something else.
+_READ_KEYS = (
+    *("distributed_type", "mixed_precision", "fsdp_config", "deepspeed_config", "parallelism_config"),
+    *("zero_optimization", "gradient_accumulation_steps", "gradient_clipping"),
+)
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 #: accelerate's own short form of a DeepSpeed config.
 _INLINE_ZERO = {"offload_optimizer_device": "offload_optimizer", "offload_param_device": "offload_param"}
@@ -38,14 +44,36 @@ def read_user_config(path: str) -> UserConfig:
 
 @functools.cache
 def _read(path: Path, *_version: int) -> UserConfig:
-    file = _File(read_document(path))
+    file = _open(path)
     if file.get("distributed_type") is not None:
         return _accelerate(file)
-    if file.get("zero_optimization") is not None:
+    if file.section().keys() & _DEEPSPEED_KEYS:
         return _deepspeed(file, file.section())
     raise file.document.error(
         (), "neither an accelerate config (no distributed_type) nor DeepSpeed's (no zero_optimization)"
     )
+
+
+def _open(path: Path) -> _File:
+    """Both libraries write their keys in lower case."""
+    document = read_document(path)
+
+    def lowered(value: Any, route: Route) -> Any:
+        if not isinstance(value, dict):
+            return value
+        keys = [key.lower() for key in value]
+        for index, key in enumerate(value):
+            if keys[index] in keys[:index]:
+                raise document.error((*route, key), f"{keys[index]!r} is given twice")
+        return {key.lower(): lowered(item, (*route, key)) for key, item in value.items()}
+
+    data = lowered(document.data, ())
+    lines = {tuple(str(part).lower() for part in route): line for route, line in document.lines.items()}
+    file = _File(Document(path, data, dict(lines.items())))
+    for key in data if isinstance(data, dict) else ():
+        if key not in _READ_KEYS and (nearest := nearest_name(key, _READ_KEYS, 0.9)):
+            raise file.document.error((key,), f"unknown key {key!r}; did you mean {nearest!r}?")
+    return file
 
 
 class _File:
@@ -67,6 +95,7 @@ class _File:
 
     def choice(self, names: Any, default: str, *route: str) -> str:
         value = self.get(*route)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         text = default if value is None else "no" if value is False else str(value)
         name = known_name(text, names)
         if name is None:
@@ -93,7 +122,8 @@ class _File:
 
 def _accelerate(file: _File) -> UserConfig:
     kind = file.choice(_TYPES, "NO", "distributed_type")
-    if file.section("parallelism_config"):
+    sizes = file.section("parallelism_config")
+    if any(key.endswith(("tp_size", "cp_size", "sp_size")) and size not in (1, None) for key, size in sizes.items()):
         raise file.document.error(("parallelism_config",), "tensor, context and sequence parallelism are not supported")
     if kind == "DEEPSPEED":
         config = _accelerate_deepspeed(file)
@@ -122,7 +152,7 @@ def _accelerate_deepspeed(file: _File) -> UserConfig:
         found = next((place for place in places if place.is_file()), None)
         if found is None:
             raise file.document.error(("deepspeed_config", "deepspeed_config_file"), f"there is no file {named}")
-        other = _File(read_document(found))
+        other = _open(found)
         config = _deepspeed(other, other.section())
     else:
         zero: dict[str, Any] = {
@@ -156,8 +186,12 @@ def _deepspeed(file: _File, content: dict[str, Any]) -> UserConfig:
     )
     implied: dict[str, Any] = {}
     for key, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
-        if file.flag(key, "enabled"):
-            implied["precision"] = precision
-    if accumulation := int(file.number("gradient_accumulation_steps") or 0):
-        implied["grad_accum"] = accumulation
+        if file.flag(key, "enabled") and implied.setdefault("precision", precision) != precision:
+            raise file.document.error((key, "enabled"), "bf16 and fp16 are both enabled; choose one")
+    if accumulation := file.number("gradient_accumulation_steps"):
+        if not accumulation.is_integer():
+            raise file.document.error(
+                ("gradient_accumulation_steps",), f"{accumulation} is not a whole number of steps"
+            )
+        implied["grad_accum"] = int(accumulation)
     return UserConfig(mode, content, implied, file.number("gradient_clipping") or None)

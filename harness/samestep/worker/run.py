@@ -16,7 +16,7 @@ from samestep.worker import data, loading, sampling
 from samestep.worker.checkpoints import Checkpoints
 from samestep.worker.compat import peft_api, transformers_api, trl_api
 from samestep.worker.probes.probe import Probe
-from samestep.worker.refusals import Misconfigured
+from samestep.worker.refusals import Misconfigured, Unsupported
 
 LEARNING_RATE = 0.1
 MOMENTUM = 0.5
@@ -36,6 +36,7 @@ class Run:
         self._models = models
         self._provided: dict[str, Any] = {}
         transformers.set_seed(job.seed)
+        _refuse_misfits(job, self._checkpoints.skeleton("policy"))
 
     def equals(self, reference: Reference) -> None:
         """Declare the run that this one is mathematically equal to. The default is `full_batch`."""
@@ -53,6 +54,15 @@ class Run:
         """Whole batches only: a ragged last one would rightly differ between world sizes."""
         rows = (rows_per_step or self.job.batch_size) * (self.job.steps_per_epoch or self.job.steps)
         return data.make_dataset(kind, rows, self.job.seed, ragged=self.job.ragged_rows)
+
+    def evaluation(self, kind: str) -> dict[str, Any]:
+        """The trainer's `eval_dataset` argument, if `trainer_args` turn evaluation on."""
+        strategies = (self.job.trainer_args.get(name, "no") for name in ("eval_strategy", "evaluation_strategy"))
+        if all(strategy == "no" for strategy in strategies):
+            return {}
+        return {
+            "eval_dataset": data.make_dataset(kind, self.job.batch_size, self.job.seed + 1, ragged=self.job.ragged_rows)
+        }
 
     def model_folder(self, role: str = "policy") -> Path:
         """A checkpoint with its tokenizer, for code that loads models by path."""
@@ -159,3 +169,14 @@ class Run:
             return optimizer
 
         return type(trainer_class.__name__, (trainer_class,), {"create_optimizer": create_optimizer})
+
+
+def _refuse_misfits(job: Job, model: Any) -> None:
+    if job.devices == "virtual" and job.trainer_args.get("use_liger_kernel"):
+        raise Unsupported("Liger's Triton kernels need real GPUs")
+    classes = {type(layer).__name__ for layer in model.modules()}
+    for name in str((job.user_config or {}).get("fsdp_transformer_layer_cls_to_wrap") or "").split(","):
+        if name.strip() and name.strip() not in classes and ":" not in job.trainer:
+            raise Misconfigured(
+                f"the FSDP config wraps {name.strip()}, which this model lacks; set `model` to one that has it"
+            )

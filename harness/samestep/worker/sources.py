@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
-from pathlib import Path
 from typing import Any
 
 import samestep
 from samestep.records.job import Job, RunFolder
+from samestep.records.source import file_state
 
 _NOT_INPUTS = ("/proc/", "/sys/", "/dev/")
 
@@ -25,7 +25,7 @@ def watch_opened_files() -> set[str]:
     return opened
 
 
-def outside_the_stack(opened: set[str], job: Job, folder: RunFolder) -> dict[str, bool]:
+def outside_the_stack(opened: set[str], job: Job, folder: RunFolder) -> dict[str, str]:
     # Read from the namespace: lazy modules answer any attribute by importing.
     modules = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -35,7 +35,7 @@ def outside_the_stack(opened: set[str], job: Job, folder: RunFolder) -> dict[str
     # A new file in one of these folders could shadow a module.
     search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)[1:]
     return {
-        path: Path(path).exists()
+        path: file_state(path)
         for path in {*opened, *modules, *search_path, *named}
         if isinstance(path, str) and path.startswith("/") and not path.startswith(skipped) and not path.endswith(".pyc")
     }

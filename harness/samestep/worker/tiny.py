@@ -45,6 +45,7 @@ def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
             config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
+    config = getattr(config, "text_config", None) or config  # of a multimodal model, the part that is trained here
     values = config.to_dict()
     for name, size in {**_SIZES, "num_hidden_layers": layers}.items():
         if (field := config.attribute_map.get(name, name)) in values:
@@ -52,6 +53,14 @@ def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
     for name, value in values.items():
         if ("dropout" in name or name.endswith("drop")) and isinstance(value, float):
             values[name] = 0.0
+        elif name.endswith("aux_loss_coef"):
+            values[name] = 0.0  # a router's balance is taken over each micro-batch, so it differs between modes
+        elif name in ("rope_scaling", "rope_parameters") and value and "short_factor" in value:
+            pairs = (
+                int(_SIZES["head_dim"] * value.get("partial_rotary_factor", values.get("partial_rotary_factor", 1)))
+                // 2
+            )
+            values[name] = {**value, **{key: value[key][:pairs] for key in ("short_factor", "long_factor")}}
         elif name == "layer_types" and value:
             values[name] = [*value[: layers - 1], *[value[-1]] * layers][:layers]
     for name in ("quantization_config", "dtype", "torch_dtype", "architectures", "auto_map"):

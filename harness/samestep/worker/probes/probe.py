@@ -27,6 +27,7 @@ class _StepSoFar:
     losses: list[float] = field(default_factory=list)
     rows: list[str] = field(default_factory=list)
     gradient_squares: float = 0.0
+    unclipped_norm: float | None = None
     #: Element counts by the identity of each stepped tensor. ZeRO calls the optimizer once per group.
     stepped: dict[int, int] = field(default_factory=dict)
     optimizers: dict[int, Any] = field(default_factory=dict)
@@ -99,10 +100,17 @@ class Probe:
         """Say that gradients are clipped, so that local ones can be held against what is applied."""
         self._trace.clip_norm = min(norm, self._trace.clip_norm or norm)
 
+    def add_unclipped_norm(self, norm: Any) -> None:
+        """Clipping hides a gradient that is wrong by a factor, so the norm from before it is compared too."""
+        if norm is not None:
+            self._now.unclipped_norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+
     def end_step(self) -> None:
         """Call on every rank after each optimizer step."""
         if not self.started:
             raise Misconfigured("run.probe.end_step was called before run.probe.begin")
+        if self._job.trainer_args.get("max_grad_norm") and hasattr(type(self._wrapper.model), "get_global_grad_norm"):
+            self.add_unclipped_norm(self._wrapper.model.get_global_grad_norm())  # DeepSpeed clips by itself
         now, self._now = self._now, _StepSoFar()
         for role, module in self._models.items():
             now.audit.note_model(role, module)
@@ -117,7 +125,9 @@ class Probe:
             self._trace.modules = module_devices(self._models)
         frozen = {role: _frozen_checksum(role, module) for role, module in self._models.items()}
         loss = sum(now.losses) if now.losses else None
-        self._trace.steps.append(Step(loss, now.gradient_squares, now.rows, now.audit.placements(), frozen))
+        self._trace.steps.append(
+            Step(loss, now.gradient_squares, now.rows, now.audit.placements(), frozen, now.unclipped_norm)
+        )
         codec.write(self._folder.trace(self._trace.rank), self._trace)
 
     def add_logits(self, logits: Any) -> None:

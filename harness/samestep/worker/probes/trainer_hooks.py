@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from samestep.records.job import UNREACHED_NORM
 from samestep.worker.compat import accelerate_api
 from samestep.worker.probes.probe import Probe
 
@@ -56,4 +57,7 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _observe_clip(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         self._probe.clips_to(max_norm)
-        return self._clip(parameters, max_norm, *args, **kwargs)
+        norm = self._clip(parameters, max_norm, *args, **kwargs)
+        if max_norm < UNREACHED_NORM:
+            self._probe.add_unclipped_norm(norm)
+        return norm

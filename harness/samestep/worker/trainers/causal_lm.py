@@ -16,6 +16,7 @@ def build(run: Run) -> Any:
         "model": run.with_adapter(run.load_model()),
         "args": arguments,
         "train_dataset": run.dataset("tokens"),
+        **run.evaluation("tokens"),
         "data_collator": transformers.DataCollatorForLanguageModeling(run.tokenizer, mlm=False),
         "processing_class": run.tokenizer,
     }

@@ -18,6 +18,7 @@ def build(run: Run) -> Any:
         "model": run.policy_argument(),
         "ref_model": run.reference_model(),
         "train_dataset": run.dataset("labelled"),
+        **run.evaluation("labelled"),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }

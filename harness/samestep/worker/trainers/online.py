@@ -28,6 +28,8 @@ def _build(run: Run, name: str) -> Any:
     trainer_class, config_class = trl_api.trainer_classes(name)
     if run.job.batch_size % GENERATIONS:
         raise Unsupported(f"{name} needs a batch_size that divides into groups of {GENERATIONS} completions")
+    if run.evaluation("prompts"):
+        raise Unsupported(f"evaluation in {name} samples too, which would change the draws of the next step")
     arguments = run.arguments(
         config_class,
         num_generations=GENERATIONS,

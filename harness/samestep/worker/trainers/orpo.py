@@ -14,6 +14,7 @@ def build(run: Run) -> Any:
         "args": run.arguments(config_class, remove_unused_columns=False),
         "model": run.policy_argument(),
         "train_dataset": run.dataset("preference"),
+        **run.evaluation("preference"),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }

@@ -19,6 +19,7 @@ def build(run: Run) -> Any:
         "args": run.arguments(config_class, remove_unused_columns=False),
         "model": run.policy_argument(scorer=True),
         "train_dataset": pairs,
+        **run.evaluation("pairs"),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config("SEQ_CLS"),
     }

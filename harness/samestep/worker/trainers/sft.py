@@ -28,6 +28,7 @@ def build(run: Run) -> Any:
         "args": run.arguments(config_class, without=own, **defaults),
         "model": run.policy_argument(),
         "train_dataset": run.dataset("text", rows_per_step),
+        **run.evaluation("text"),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }
