@@ -8,7 +8,7 @@ from pathlib import Path
 
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options
-from samestep.launch.capacity import cases_at_once
+from samestep.launch.capacity import cores
 from samestep.records import codec
 from samestep.records.job import RunFolder
 from samestep.records.trace import Trace
@@ -36,6 +36,7 @@ on the other.
 
 `b07` needs a guessed trigger, `f3` and `f4` are patterns written out from their reports, and `f2` sets its device map
 directly. Their files say why.
+Where one release is on both sides, the clean case is a control without the trigger.
 
 ## Planted faults
 
@@ -59,9 +60,9 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def signatures(results: Iterable[CaseResult]) -> str:
-    """The first finding of each. A crash's kind goes on with words from its message."""
+    """The first finding of each. An exception's kind goes on with words from its message."""
     firsts = (result.findings[0] for result in results if result.findings)
-    names = (f"`{f.check}`: {f.kind.split()[0] if f.check == 'crash' else f.kind}" for f in firsts)
+    names = (f"`{f.check}`: {f.kind.split()[0] if f.kind[:1].isupper() else f.kind}" for f in firsts)
     return "; ".join(dict.fromkeys(names)) or "missed"
 
 
@@ -99,7 +100,7 @@ def curve_shows(result: CaseResult) -> bool:
 
 
 def main() -> int:
-    with Engine(Options()) as engine, ThreadPoolExecutor(cases_at_once("auto")) as pool:
+    with Engine(Options()) as engine, ThreadPoolExecutor(cores()) as pool:
 
         def run(scenario: str | Path) -> list[CaseResult]:
             results = []

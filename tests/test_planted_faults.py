@@ -1,13 +1,10 @@
-"""Each planted fault is caught by the right check, in real multi-process runs."""
-
-from pathlib import Path
+"""Each planted fault is caught by the right check, in real multi-process runs. faults/planted.yaml has more."""
 
 import pytest
 
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options
-from samestep.scenario.expectations import judge
-from samestep.scenario.load import load_scenario, make_case
+from samestep.scenario.load import make_case
 from samestep.stacks.recipe import FALLBACKS
 
 PPO_STACK = {"packages": list(FALLBACKS["ppo"].packages)}
@@ -28,12 +25,6 @@ def run_planted(samestep, function, **settings):
 
 def by_signature(result):
     return {finding.signature: finding for finding in result.findings}
-
-
-@pytest.mark.parametrize("case", load_scenario(Path(__file__).parent / "faults/planted.yaml"), ids=lambda case: case.id)
-def test_each_planted_fault_gives_its_finding_and_none_of_another_check(samestep, case):
-    result = samestep.run(**case.settings.model_dump(mode="json"))
-    assert judge(result.findings, case.expectations, {})[0] == "xfailed", (result.findings, result.reason)
 
 
 def test_a_cpu_buffer_stops_ddp_as_it_would_over_nccl(samestep):

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from samestep.cache import cache_root
+from samestep.engine import store
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options
 from samestep.engine.store import RunStore
@@ -117,3 +119,13 @@ def test_a_cache_that_cannot_be_written_is_named(own_cache, cli):
     done = cli("run", "-k", "dpo-ddp")
     assert done.status == 3
     assert "Set SAMESTEP_CACHE" in done.out
+
+
+def test_old_runs_are_pruned_beyond_the_limit_and_recent_ones_never(own_cache, monkeypatch):
+    monkeypatch.setattr(store, "_MAX_BYTES", 15)
+    for name, hours in (("recent", 1), ("also recent", 2), ("old", 30)):
+        (own_cache / "runs" / name).mkdir(parents=True)
+        (own_cache / "runs" / name / "log").write_text("ten bytes.")
+        os.utime(own_cache / "runs" / name, (time.time() - 3600 * hours,) * 2)
+    store.prune_runs()
+    assert sorted(folder.name for folder in own_cache.glob("runs/*/") if folder.is_dir()) == ["also recent", "recent"]

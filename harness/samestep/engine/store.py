@@ -29,6 +29,8 @@ from samestep.stacks.stack import Stack
 _MAX_BYTES = 1 << 30
 #: Runs younger than this are never removed: another session may be reading them.
 _IN_USE_SECONDS = 6 * 3600
+#: Sizing a full cache takes as long as a case.
+_PRUNE_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,13 @@ class RunStore:
 
 def prune_runs() -> None:
     """Remove the runs that were used longest ago, down to the size limit."""
-    folders = [entry for entry in cache_folder("runs").iterdir() if entry.is_dir()]
-    used = 0
+    root, used = cache_folder("runs"), 0
     with contextlib.suppress(OSError):  # another session may be pruning too
+        marker = root / "pruned"
+        if marker.exists() and time.time() - marker.stat().st_mtime < _PRUNE_SECONDS:
+            return
+        marker.touch()
+        folders = [entry for entry in root.iterdir() if entry.is_dir()]
         for folder in sorted(folders, key=lambda entry: entry.stat().st_mtime, reverse=True):
             used += sum(file.stat().st_size for file in folder.rglob("*"))
             if used > _MAX_BYTES and time.time() - folder.stat().st_mtime > _IN_USE_SECONDS:

@@ -65,9 +65,21 @@ class _NoKernels:
 
 
 @contextlib.contextmanager
+def _unimportable(name: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    loaded, modules[name] = modules.get(name), None
+    try:
+        yield
+    finally:
+        del modules[name]
+        modules.update({name: loaded} if loaded else {})
+
+
+@contextlib.contextmanager
 def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
     importlib.import_module("torch")
-    with importlib.import_module("samestep.virtual.devices").hidden():  # it picks its CPU or CUDA library at import
+    # It picks its CPU or CUDA library at import, and on some CPUs would fetch a kernel from the hub.
+    with importlib.import_module("samestep.virtual.devices").hidden(), _unimportable("kernels"):
         yield
     if not (Path(package.__path__[0]) / "backends/cpu").is_dir():
         package.functional.lib = _NoKernels()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
+import importlib.metadata
 from collections.abc import Iterable
 
 from samestep.records.job import Job
@@ -19,12 +21,19 @@ _COMMON = (
     "peft",
     "deepspeed",
     "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.algorithms.ddp_comm_hooks",
 )
+
+#: A rank lives for a second, and has little to gain from frequent collections.
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 _tried: set[str] = set()
 
 
 def preload_stack(devices: str) -> None:
+    # The libraries ask for each other's versions dozens of times a run, and each answer parses a long file.
+    importlib.metadata.version = functools.cache(importlib.metadata.version)
+    importlib.metadata.metadata = functools.cache(importlib.metadata.metadata)
     _load(_SAFE_ON_REAL_GPUS + (_COMMON if devices == "virtual" else ()))
     if devices == "virtual":
         # transformers 5 compiles a thousand patterns on its first load, which is a third of a tiny run.
@@ -40,7 +49,7 @@ def preload_for(job: Job) -> None:
     names = [f"trl.trainer.{name}_trainer" for name in trainers] + [f"trl.experimental.{name}" for name in trainers]
     if job.model.isidentifier():
         names.append(f"transformers.models.{job.model}.modeling_{job.model}")
-    if job.quantization != "none":
+    if job.adapter != "none":  # PEFT imports it wherever it is installed
         names += ["bitsandbytes", "peft.tuners.lora.bnb", "transformers.integrations.bitsandbytes"]
     if job.parallelism.startswith("zero"):
         names.append("deepspeed.compile.backend")  # every engine imports it, and it imports all of Inductor
@@ -56,4 +65,5 @@ def _load(names: Iterable[str]) -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     gc.freeze()  # or each rank's first collection would copy every page
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     gc.enable()

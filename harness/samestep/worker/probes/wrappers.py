@@ -34,6 +34,24 @@ def _is_dtensor(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def _cpu_copy(tensor: Any) -> Any:
+    return tensor.detach().to("cpu", copy=True).contiguous()
+
+
+def _is_split_by_rows(tensor: Any) -> bool:
+    """Over all ranks, as plain FSDP2 splits."""
+    is_by_rows = _is_dtensor(tensor) and [repr(placement) for placement in tensor.placements] == ["Shard(dim=0)"]
+    return is_by_rows and tensor.device_mesh.size() == world_size()
+
+
+def _join_rows(parameters: dict[str, Any]) -> dict[str, Any]:
+    """In one collective. One for each parameter would take a fifth of a tiny run."""
+    shards: list[Any] = [None] * world_size()
+    if parameters:
+        dist.all_gather_object(shards, {name: _cpu_copy(local_part(p)) for name, p in parameters.items()})
+    return {name: torch.cat([own[name] for own in shards]) for name in parameters}
+
+
 class Wrapper:
     """No wrapper, or one under which parameters are whole or are DTensors."""
 
@@ -44,10 +62,11 @@ class Wrapper:
     def trainable_weights(self) -> dict[str, Any]:
         """Whole copies on the CPU, each in the type that it is kept in. Every rank must call this, as it may gather."""
         with torch.no_grad(), self._gathered():
+            trainable = {plain_name(name): p for name, p in self.model.named_parameters() if p.requires_grad}
+            joined = _join_rows({name: p for name, p in trainable.items() if _is_split_by_rows(p)})
             return {
-                plain_name(name): self._whole(parameter).detach().to("cpu", copy=True).contiguous()
-                for name, parameter in self.model.named_parameters()
-                if parameter.requires_grad
+                name: joined[name] if name in joined else _cpu_copy(self._whole(parameter))
+                for name, parameter in trainable.items()
             }
 
     def elements(self) -> int:
