@@ -10,6 +10,7 @@ from samestep.engine.engine import Engine
 from samestep.engine.jobs import job_for
 from samestep.engine.options import Options
 from samestep.scenario.load import load_cases
+from samestep.scenario.vocabulary import DEFAULT_CHECKS
 
 
 def main(scenarios: list[str]) -> None:
@@ -18,7 +19,9 @@ def main(scenarios: list[str]) -> None:
     with Engine(Options()) as engine:
         for case in load_cases(scenarios or ["full", "variants", str(Path(__file__).with_name("healthy.yaml"))]):
             settings = case.settings
-            if settings.why_impossible() or case.expectations:
+            if settings.why_impossible() or any(
+                e.check in DEFAULT_CHECKS or e.check == "crash" for e in case.expectations
+            ):
                 continue
             venue = engine.venue(settings, engine.options.stack)
             run = engine.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)

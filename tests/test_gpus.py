@@ -172,7 +172,7 @@ def test_verdicts_that_differ_between_the_kinds_are_a_finding():
 
 @pytest.mark.parametrize(
     ("cores", "gigabytes", "gpus", "expected"),
-    [(64, 512, 0, 8), (4, 512, 0, 2), (64, 7, 0, 2), (64, 512, 4, 2), (1, 1, 1, 1)],
+    [(64, 512, 0, 8), (4, 512, 0, 4), (64, 7, 0, 2), (64, 512, 4, 2), (1, 1, 1, 1)],
 )
 def test_cases_at_once_follow_the_scarcest_resource(install_gpus, monkeypatch, cores, gigabytes, gpus, expected):
     install_gpus(gpus)

@@ -44,7 +44,8 @@ def ranks_at_once() -> int:
 
 
 def cases_at_once(devices: str) -> int:
-    limits = [_MOST_CASES, cores() // _USUAL_RANKS, memory_bytes() // _CASE_BYTES]
+    """A case per core, although it has two ranks: they wait for each other, and references have one."""
+    limits = [_MOST_CASES, cores(), memory_bytes() // _CASE_BYTES]
     if devices != "virtual" and (gpus := len(real_gpus())):
         limits.append(gpus // _USUAL_RANKS)
     return max(1, min(limits))
