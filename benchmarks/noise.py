@@ -17,7 +17,7 @@ def main(scenarios: list[str]) -> None:
     worst: dict[tuple[str, str], tuple[float, float, str]] = {}
     counts: dict[str, int] = defaultdict(int)
     with Engine(Options()) as engine:
-        for case in load_cases(scenarios or ["full", "variants", str(Path(__file__).with_name("healthy.yaml"))]):
+        for case in load_cases(scenarios or ["full", "variants", str(Path(__file__).parent)]):
             settings = case.settings
             if settings.why_impossible() or any(
                 e.check in DEFAULT_CHECKS or e.check == "crash" for e in case.expectations
@@ -30,7 +30,7 @@ def main(scenarios: list[str]) -> None:
             reference = engine.execute(venue.stack, run.job.reference(run.traces[0].reference), settings.timeout)
             if reference.job == run.job or not reference.completed:
                 continue
-            group = "int8" if (settings.quantization, settings.precision) == ("int8", "fp32") else settings.precision
+            group = "int8" if settings.quantization == "int8" and settings.precision != "bf16" else settings.precision
             counts[group] += 1
             bounds = bounds_for(run.job)
             for step in range(1, settings.steps + 1):

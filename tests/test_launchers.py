@@ -45,4 +45,5 @@ def test_a_port_that_is_taken_before_the_launcher_binds_it_is_given_up(tmp_path,
         ports = [real._free_port(), taken.getsockname()[1]]
         monkeypatch.setattr(real, "_free_port", ports.pop)
         result = engine.run(case)
-    assert (result.status, ports) == ("passed", []), (result.reason, result.findings)
+    assert result.status == "passed", (result.reason, result.findings)
+    assert len(ports) == (launcher == "accelerate")  # which finds another port by itself

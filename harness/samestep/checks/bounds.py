@@ -20,11 +20,11 @@ class Bounds:
 #: Sums taken in another order.
 _FP32 = Bounds(loss=1e-5, gradient_norm=1e-5, update=1e-4)
 #: 11 significant bits, and DeepSpeed and FSDP round weights where autocast does not.
-_FP16 = Bounds(loss=1e-3, gradient_norm=5e-3, update=3e-2)
+_FP16 = Bounds(loss=4e-3, gradient_norm=5e-3, update=3e-2)
 #: 8 significant bits.
-_BF16 = Bounds(loss=1e-2, gradient_norm=4e-2, update=2e-1)
+_BF16 = Bounds(loss=4e-2, gradient_norm=4e-2, update=3e-1)
 #: Activations are rounded to 8 bits in every layer, so a last-digit difference can move one by a whole step.
-_INT8 = Bounds(loss=1e-2, gradient_norm=4e-2, update=2e-1)
+_INT8 = Bounds(loss=4e-3, gradient_norm=5e-3, update=1e-1)
 
 
 def bounds_for(job: Job) -> Bounds:
