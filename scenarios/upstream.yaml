@@ -12,6 +12,7 @@ include:
   - {trainer: dpo, parallelism: device_map}
   - {trainer: sft, parallelism: fsdp2-offload, adapter: lora}
   - {trainer: grpo, parallelism: fsdp1}
+  - {trainer: grpo, parallelism: fsdp2, gpus: 4}
   - {trainer: grpo, parallelism: fsdp2-offload}
   - {trainer: ppo, parallelism: device_map}
   # Crashes
@@ -51,6 +52,10 @@ expect:
     check: crash
     match: Inconsistent compute device
     reason: under FSDP the reference model is loaded with an automatic device map, onto the first GPU in every rank
+  - when: {trainer: grpo, parallelism: fsdp2}
+    check: placement
+    match: in the reference model
+    reason: under FSDP the reference model is loaded with an automatic device map, whose hooks outlast the sharding
   - when: {trainer: grpo, parallelism: fsdp2-offload}
     check: placement
     match: embedding got tensors

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -14,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from samestep.cli.interim import InterimReport
 from samestep.cli.options import (
     Function,
     launch_options,
@@ -95,32 +93,6 @@ class Call:
         return Options(choice, self.devices, self.launcher, use_stored=not self.no_cache)
 
 
-class _InterimReport:
-    """Keeps the JSON on disk nearly current, so that even SIGKILL leaves the finished cases."""
-
-    #: Each writing takes longer than the last, so a long run would otherwise slow down.
-    _SHARE_OF_TIME = 0.02
-
-    def __init__(self, file: Path, text: Callable[[], str]) -> None:
-        self._file = file
-        self._text = text
-        self._due = 0.0
-        self._lock = threading.Lock()
-
-    def update(self) -> None:
-        with self._lock, contextlib.suppress(OSError):  # the last writing reports it
-            started = time.monotonic()
-            is_ordinary = not self._file.is_symlink() and (self._file.is_file() or not self._file.exists())
-            if is_ordinary and started > self._due:
-                partial = self._file.with_name(f".{self._file.name}.partial")
-                try:
-                    partial.write_text(self._text(), encoding="utf-8")
-                    partial.replace(self._file)
-                finally:
-                    partial.unlink(missing_ok=True)
-                self._due = started + (time.monotonic() - started) / self._SHARE_OF_TIME
-
-
 def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], command: Sequence[str]) -> NoReturn:
     """`command`: the subcommand and its own options, for the line that reruns a case."""
     options, every_case = call.options, load_cases(call.files)
@@ -148,7 +120,7 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
         results = [finished[index] for index in sorted(finished)]
         return cases_json(results, rerun, selected=len(cases), shard=call.shard, selection=selection)
 
-    interim = _InterimReport(call.json_file, report_so_far) if call.json_file else None
+    interim = InterimReport(call.json_file, report_so_far) if call.json_file else None
     if interim:
         interim.update()  # an earlier run's report must not pass for this one's
     try:
