@@ -1,4 +1,4 @@
-"""The collectives check, on journals written by hand."""
+"""The collectives check, on made-up journals."""
 
 import os
 import subprocess
