@@ -53,6 +53,8 @@ def worker_environment(stack: Stack, devices: str) -> dict[str, str]:
     if devices == "virtual":
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # it speaks of the machine's real GPUs
     return {
+        # Importing torch's compiler makes this folder, by default among the temporary files.
+        "TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "compiled"),
         **environment,
         # Threads do not survive a fork, and would make sums depend on the machine.
         "OMP_NUM_THREADS": "1",
