@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -68,8 +68,14 @@ class CaseResult:
 
 def exit_status(results: Sequence[CaseResult]) -> int:
     statuses = {result.status for result in results}
+    return exit_status_for(statuses, is_misconfigured=any(result.is_misconfigured for result in results))
+
+
+def exit_status_for(statuses: Set[str], *, is_misconfigured: bool) -> int:
     if statuses & {"failed", "xpassed"}:
         return 1
+    if is_misconfigured:
+        return 2
     if "error" in statuses:
-        return 2 if any(result.is_misconfigured for result in results) else 3
+        return 3
     return 0 if statuses - {"skipped"} else 2

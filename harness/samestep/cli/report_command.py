@@ -7,11 +7,9 @@ from pathlib import Path
 
 import click
 
-from samestep.cli.options import report_option, write_report
+from samestep.cli.options import report_option, write_reports
 from samestep.report import page_run, page_search
-from samestep.report.html import html_page
 from samestep.report.json_report import to_json
-from samestep.report.markdown import markdown_page
 from samestep.report.merge import merge_reports, report_status
 from samestep.report.stored import Report, RunReport, parse_report, read_report
 from samestep.report.text import headline
@@ -30,12 +28,7 @@ def command(
     Exit status: that of the merged run, and 3 if it has no findings but a shard is missing or was cut short.
     """
     merged = merge_reports([(file, read_report(file)) for file in files])
-    if json_file:
-        write_report(json_file, to_json(**merged))
-    if html_file:
-        write_report(html_file, html_page(merged))
-    if markdown_file:
-        write_report(markdown_file, markdown_page(merged))
+    write_reports(to_json(**merged), json_file, html_file, markdown_file)
     report = parse_report(merged)
     click.echo("\n".join(_summary(report)))
     sys.exit(report_status(report))

@@ -131,7 +131,8 @@ def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], c
         results = [finished[index] for index in sorted(finished)]
         if results:
             terminal.summary(results, rerun)
-        write_reports(report_so_far(), call.json_file, call.html_file, call.markdown_file)
+        if call.json_file or call.html_file or call.markdown_file:  # each case's rerun command searches all cases
+            write_reports(report_so_far(), call.json_file, call.html_file, call.markdown_file)
         if call.junit_file:
             write_report(call.junit_file, junit_xml(results, rerun))
     if misconfigured := next((result for result in results if result.is_misconfigured), None):

@@ -1,12 +1,12 @@
-"""The grid of trainer by mode."""
+"""The grid of trainer by mode, and the tally of statuses, for live and for stored results."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from samestep.results import CaseResult, Status
+from samestep.results import Status
 from samestep.scenario.case import mode_label, trainer_label
 from samestep.scenario.vocabulary import MODES
 
@@ -18,22 +18,20 @@ STATUSES: tuple[Status, ...] = ("failed", "xpassed", "error", "xfailed", "passed
 class Grid:
     trainers: list[str]
     modes: list[str]
-    cells: dict[tuple[str, str], list[CaseResult]]
+    #: By trainer and mode, the indexes of the cases.
+    cells: dict[tuple[str, str], list[int]]
 
 
-def make_grid(results: Sequence[CaseResult]) -> Grid:
-    cells: dict[tuple[str, str], list[CaseResult]] = {}
-    for result in results:
-        settings = result.case.settings
-        cells.setdefault((trainer_label(settings.trainer), mode_label(settings.parallelism)), []).append(result)
-    used = [mode for _, mode in cells]
-    return Grid(
-        list(dict.fromkeys(trainer for trainer, _ in cells)),
-        [mode for mode in dict.fromkeys([*MODES, *used]) if mode in used],
-        cells,
-    )
+def make_grid(cases: Iterable[tuple[str, str]]) -> Grid:
+    """From each case's `trainer` and `parallelism`."""
+    cells: dict[tuple[str, str], list[int]] = {}
+    for index, (trainer, parallelism) in enumerate(cases):
+        cells.setdefault((trainer_label(trainer), mode_label(parallelism)), []).append(index)
+    used = dict.fromkeys(mode for _, mode in cells)
+    modes = [mode for mode in dict.fromkeys([*MODES, *used]) if mode in used]
+    return Grid(list(dict.fromkeys(trainer for trainer, _ in cells)), modes, cells)
 
 
-def tally(results: Sequence[CaseResult]) -> list[tuple[Status, int]]:
-    counts = Counter(result.status for result in results)
+def tally(statuses: Iterable[Status]) -> list[tuple[Status, int]]:
+    counts = Counter(statuses)
     return [(status, counts[status]) for status in STATUSES if counts[status]]

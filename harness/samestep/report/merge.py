@@ -9,6 +9,7 @@ from typing import Any
 from samestep.errors import CannotRun, UsageError
 from samestep.report.json_report import SCHEMA
 from samestep.report.stored import BisectReport, ExploreReport, Report, RunReport, Shard, parse_report
+from samestep.results import exit_status_for
 
 
 def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, Any]:
@@ -81,10 +82,6 @@ def report_status(report: Report) -> int:
     statuses = {case.status for case in report.cases}
     if isinstance(report, ExploreReport):
         return 1 if report.failures else 0 if statuses & {"passed", "failed"} else CannotRun.exit_status
-    if statuses & {"failed", "xpassed"}:
-        return 1
-    if any(case.misconfigured for case in report.cases):
-        return UsageError.exit_status
-    if "error" in statuses or report.missing_shards or report.unfinished:
-        return CannotRun.exit_status
-    return 0 if statuses - {"skipped"} else UsageError.exit_status
+    if report.missing_shards or report.unfinished:
+        statuses.add("error")
+    return exit_status_for(statuses, is_misconfigured=any(case.misconfigured for case in report.cases))

@@ -5,16 +5,14 @@ from __future__ import annotations
 import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from samestep.report.grid import STATUSES
+from samestep.report.grid import STATUSES, Grid, make_grid, tally
 from samestep.report.stored import RunReport, StoredCase
 from samestep.report.text import describe_changes
 from samestep.results import Status
-from samestep.scenario.case import mode_label, trainer_label
 from samestep.scenario.settings import Settings
 from samestep.scenario.vocabulary import MODES
 
@@ -23,22 +21,9 @@ _NAMED_SHARDS = 20
 _DEVICE_WORDS = {"virtual": "virtual GPUs", "cuda": "real GPUs"}
 
 
-@dataclass(frozen=True)
-class CaseGrid:
-    trainers: list[str]
-    modes: list[str]
-    #: By trainer and mode, the indexes of the cases.
-    cells: dict[tuple[str, str], list[int]]
-
-
-def case_grid(cases: Sequence[StoredCase]) -> CaseGrid:
-    cells: dict[tuple[str, str], list[int]] = {}
-    for index, case in enumerate(cases):
-        trainer, mode = (str(case.settings.get(name, "?")) for name in ("trainer", "parallelism"))
-        cells.setdefault((trainer_label(trainer), mode_label(mode)), []).append(index)
-    used = dict.fromkeys(mode for _, mode in cells)
-    modes = [mode for mode in dict.fromkeys([*MODES, *used]) if mode in used]
-    return CaseGrid(list(dict.fromkeys(trainer for trainer, _ in cells)), modes, cells)
+def case_grid(cases: Sequence[StoredCase]) -> Grid:
+    settings = (case.settings for case in cases)
+    return make_grid((str(own.get("trainer", "?")), str(own.get("parallelism", "?"))) for own in settings)
 
 
 def worst_first(cases: Iterable[StoredCase]) -> list[StoredCase]:
@@ -46,8 +31,7 @@ def worst_first(cases: Iterable[StoredCase]) -> list[StoredCase]:
 
 
 def status_counts(cases: Iterable[StoredCase]) -> list[tuple[Status, int]]:
-    counts = Counter(case.status for case in cases)
-    return [(status, counts[status]) for status in STATUSES if counts[status]]
+    return tally(case.status for case in cases)
 
 
 def counted(count: int, noun: str) -> str:
@@ -55,8 +39,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def run_title(report: RunReport) -> str:
-    tally = ", ".join(f"{count} {status}" for status, count in status_counts(report.cases)) or "no cases"
-    return f"Incomplete: {tally}" if report.missing_shards or report.unfinished else tally
+    counts = ", ".join(f"{count} {status}" for status, count in status_counts(report.cases)) or "no cases"
+    return f"Incomplete: {counts}" if report.missing_shards or report.unfinished else counts
 
 
 def shortfalls(report: RunReport) -> list[str]:

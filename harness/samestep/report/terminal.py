@@ -101,8 +101,8 @@ class Terminal:
 
     def _grids(self, results: Sequence[CaseResult]) -> Iterator[Table]:
         """As many tables as it takes to fit the screen."""
-        grid = make_grid(results)
-        cells = {key: _counts(cell) for key, cell in grid.cells.items()}
+        grid = make_grid((result.case.settings.trainer, result.case.settings.parallelism) for result in results)
+        cells = {key: _counts([results[index] for index in cell]) for key, cell in grid.cells.items()}
         groups: list[list[str]] = []
         room = 0
         for trainer in grid.trainers:
@@ -121,4 +121,5 @@ class Terminal:
 
 
 def _counts(results: Sequence[CaseResult]) -> Text:
-    return Text(", ").join(Text.assemble((f"{count} {status}", _STYLES[status])) for status, count in tally(results))
+    counts = tally(result.status for result in results)
+    return Text(", ").join(Text.assemble((f"{count} {status}", _STYLES[status])) for status, count in counts)

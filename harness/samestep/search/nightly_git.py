@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.errors import CannotRun
 from samestep.search.repository import Repository
-from samestep.stacks.requirements import local_path, requirement_url
-
-_GIT_URL = re.compile(r"git\+(?P<address>\w+://[^/]*/[^@#]*)(?:@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
-_SHA = re.compile(r"[0-9a-f]{7,40}")
+from samestep.stacks.requirements import COMMIT_SHA, GIT_URL, local_path, requirement_url
 
 
 @dataclass(frozen=True)
@@ -24,14 +20,14 @@ class GitSource:
 def git_source(requirement: str) -> GitSource | None:
     if (folder := local_path(requirement)) and (folder / ".git").exists():
         return GitSource(str(folder), "HEAD")
-    parts = _GIT_URL.fullmatch(requirement_url(requirement) or "")
+    parts = GIT_URL.fullmatch(requirement_url(requirement) or "")
     return GitSource(parts["address"], parts["revision"] or "HEAD") if parts else None
 
 
 def at_current_commit(requirement: str) -> str:
     """A branch moves while a search runs, and every probe must mean the commit that failed."""
-    parts = _GIT_URL.fullmatch(requirement_url(requirement) or "")
-    if not parts or _SHA.fullmatch(parts["revision"] or ""):
+    parts = GIT_URL.fullmatch(requirement_url(requirement) or "")
+    if not parts or COMMIT_SHA.fullmatch(parts["revision"] or ""):
         return requirement
     address, revision = parts["address"], parts["revision"] or "HEAD"
     # The second pattern follows an annotated tag to its commit.

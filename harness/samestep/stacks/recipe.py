@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import hashlib
 import json
-import re
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -13,7 +12,15 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 
 from samestep.errors import CannotRun
-from samestep.stacks.requirements import BUILD_FILES, local_path, overlay, package_name, requirement_url
+from samestep.stacks.requirements import (
+    BUILD_FILES,
+    COMMIT_SHA,
+    GIT_URL,
+    local_path,
+    overlay,
+    package_name,
+    requirement_url,
+)
 
 DEFAULT_TORCH = "2.13.0"
 #: In every stack. DeepSpeed and bitsandbytes come on demand: old releases of both break imports merely by being there.
@@ -79,11 +86,11 @@ def _revision(requirement: str) -> str:
         files = [path] if path.is_file() else [path / name for name in BUILD_FILES]
         return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
     url = requirement_url(requirement) or ""
-    parts = re.fullmatch(r"git\+(\w+://[^/]*/[^@#]*)(?:@([^#]+))?(?:#.*)?", url)
-    if not parts or re.fullmatch(r"[0-9a-f]{7,40}", parts[2] or ""):
+    parts = GIT_URL.fullmatch(url)
+    if not parts or COMMIT_SHA.fullmatch(parts["revision"] or ""):
         return ""
     try:
-        command = ["git", "ls-remote", "--exit-code", "--", parts[1], parts[2] or "HEAD"]
+        command = ["git", "ls-remote", "--exit-code", "--", parts["address"], parts["revision"] or "HEAD"]
         return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.split()[0]
     except subprocess.CalledProcessError as error:
         raise CannotRun(f"cannot find {url}: {error.stderr.strip() or 'no such branch or tag'}") from None

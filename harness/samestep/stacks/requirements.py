@@ -11,6 +11,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+GIT_URL = re.compile(r"git\+(?P<address>\w+://[^/]*/[^@#]*)(?:@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
+COMMIT_SHA = re.compile(r"[0-9a-f]{7,40}")
 _NAMED_URL = re.compile(r"([A-Za-z0-9][\w.-]*)(\[[^\]]*\])?\s*@\s*(\w[\w+]*://.+)")
 _URL = re.compile(r"\w[\w+]*://\S+")
 
