@@ -8,14 +8,14 @@ from pathlib import Path
 
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.engine.results import CaseResult
 from samestep.launch.capacity import cores
 from samestep.records import codec
 from samestep.records.job import RunFolder
 from samestep.records.trace import Trace
-from samestep.results import CaseResult
 from samestep.scenario.case import trainer_label
 from samestep.scenario.load import load_cases
-from samestep.stacks.requirements import package_name
+from samestep.scenario.requirements import package_name
 
 ROOT = Path(__file__).resolve().parents[1]
 #: The least gap between two plotted loss curves that a reader would notice.

@@ -5,9 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from samestep.cache import cache_root
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.host.cache import cache_root
 from samestep.scenario.load import make_case
 from samestep.stacks.provider import StackChoice
 

@@ -8,12 +8,12 @@ from xml.etree import ElementTree
 import pytest
 
 from samestep.engine.options import Options, stack_choice
+from samestep.engine.results import CaseResult, Curves, exit_status
 from samestep.records.finding import Finding
 from samestep.report.json_report import cases_json
 from samestep.report.junit import junit_xml
 from samestep.report.terminal import Terminal
 from samestep.report.text import rerun_command
-from samestep.results import CaseResult, Curves, exit_status
 from samestep.scenario.load import load_cases, make_case
 from samestep.scenario.selection import select
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from samestep.cache import cache_root
+from samestep.host.cache import cache_root
 
 SCENARIO = f"""
 matrix:

@@ -2,8 +2,8 @@
 
 import pytest
 
+from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
-from samestep.results import CaseResult
 from samestep.scenario.load import load_scenario
 from samestep.scenario.vocabulary import DEFAULT_CHECKS, MODES
 from samestep.search.explore import Explorer, Space

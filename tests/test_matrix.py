@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from samestep.engine.expectations import judge
 from samestep.errors import UsageError
 from samestep.records.finding import Finding
-from samestep.scenario.expectations import judge
 from samestep.scenario.matrix import expand
 from samestep.scenario.schema import ScenarioFile
 from samestep.scenario.selection import select

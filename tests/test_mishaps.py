@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from samestep.checks.journals import is_running
+from samestep.engine.results import exit_status
+from samestep.launch.journals import is_running
 from samestep.launch.supervisor import MAX_LOG_BYTES
-from samestep.results import exit_status
 
 MISHAPS = Path(__file__).parent / "faults" / "mishaps.py"
 

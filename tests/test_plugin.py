@@ -3,8 +3,8 @@
 import pytest
 
 from samestep.engine.engine import Engine
+from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
-from samestep.results import CaseResult
 
 SCENARIO = "matrix:\n  trainer: [sft, dpo]\n  parallelism: [ddp, fsdp2, zero2-offload]\n"
 STATUSES = {

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samestep.cache import cache_root
-from samestep.checks.journals import is_running
+from samestep.host.cache import cache_root
+from samestep.launch.journals import is_running
 
 MISHAPS = Path(__file__).parent / "faults" / "mishaps.py"
 STRAYS = {"RANK": "5", "WORLD_SIZE": "9", "MASTER_PORT": "1", "ACCELERATE_USE_CPU": "true"}

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from samestep.cache import cache_root
 from samestep.engine import store
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options
 from samestep.engine.store import RunStore
+from samestep.host.cache import cache_root
 from samestep.scenario.load import make_case
 
 

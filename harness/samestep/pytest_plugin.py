@@ -18,7 +18,7 @@ from samestep.scenario import vocabulary
 if TYPE_CHECKING:
     from samestep.engine.engine import Engine
     from samestep.engine.options import Options
-    from samestep.results import CaseResult
+    from samestep.engine.results import CaseResult
     from samestep.scenario.case import Case
 
 _ENGINE = pytest.StashKey["Engine"]()

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from samestep.engine.options import Options
+from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
 from samestep.report.nightly import failure_entry, nightly_markdown
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 from samestep.scenario.schema import Expectation
 from samestep.scenario.settings import Settings

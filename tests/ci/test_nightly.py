@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 from samestep.cli import main
 from samestep.engine.engine import Engine
+from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
 from samestep.records.finding import Finding
-from samestep.results import CaseResult
 
 SPLIT = "trainer: causal_lm\nparallelism: device_map\n"
 

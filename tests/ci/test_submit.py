@@ -13,10 +13,10 @@ from click.testing import CliRunner
 
 from samestep.cli import main
 from samestep.cli.submit_command import job_entries
+from samestep.engine.results import CaseResult
 from samestep.launch.slurm import Ending
 from samestep.records.finding import Finding
 from samestep.report.json_report import cases_json
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 from samestep.scenario.settings import Settings
 

@@ -7,10 +7,10 @@ import types
 
 import pytest
 
+from samestep.engine.results import CaseResult, Curves
 from samestep.records.finding import Finding
 from samestep.report.json_report import case_entry, finding_entry, to_json
 from samestep.report.search import probe_entry
-from samestep.results import CaseResult, Curves
 from samestep.scenario.case import Case, case_id
 from samestep.scenario.settings import Settings
 from samestep.scenario.vocabulary import MODES, TRAINERS

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from samestep.errors import CannotRun, UsageError
+from samestep.scenario.requirements import normalize_requirement, overlay, package_name
 from samestep.stacks.build import MANIFEST
 from samestep.stacks.index import pip_sources
 from samestep.stacks.provider import StackChoice, StackProvider
-from samestep.stacks.requirements import normalize_requirement, overlay, package_name
 
 BUILD = "from samestep.stacks.provider import *; StackProvider(print).get(StackChoice(('trl==0.1',)))"
 

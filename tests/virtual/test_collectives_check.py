@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from samestep.checks.collectives import Journal, check
-from samestep.checks.journals import JournalWatch
+from samestep.launch.collectives import Journal, check
+from samestep.launch.journals import JournalWatch
 from samestep.records import codec
 from samestep.records.collective import JOURNAL_SUFFIX, Collective, Member
 

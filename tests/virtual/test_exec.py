@@ -8,8 +8,8 @@ import time
 import psutil
 import pytest
 
-from samestep.checks.journals import JournalWatch
 from samestep.launch.environment import stack_environment
+from samestep.launch.journals import JournalWatch
 
 MISPLACED = """\
 import torch

@@ -12,11 +12,11 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from samestep.engine.results import Curves
 from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.records.job import Job, RunFolder
 from samestep.records.trace import TensorKind, Trace, tensor_key
-from samestep.results import Curves
 from samestep.scenario.vocabulary import Mode
 
 Tensors = dict[str, NDArray[numpy.floating]]

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-from samestep.cache import cache_root
 from samestep.cli.options import report_option, write_report
 from samestep.engine.inventory import Entry, list_entries, remove
+from samestep.host.cache import cache_root
 from samestep.report.json_report import to_json
 
 _DAY = 24 * 3600

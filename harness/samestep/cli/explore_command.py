@@ -15,11 +15,11 @@ from ruamel.yaml import YAML
 from samestep.cli.options import launch_options, shared_options, writable, write_report
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options, stack_choice
+from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
 from samestep.report.json_report import case_entry, finding_entry, to_json
 from samestep.report.terminal import make_console, printable
 from samestep.report.text import describe_result, headline
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.vocabulary import DEFAULT_CHECKS, MODES, TRAINERS

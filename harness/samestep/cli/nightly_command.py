@@ -17,12 +17,12 @@ from samestep.cli.options import writable, write_report
 from samestep.cli.running import Call, case_options, run_and_report
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options, stack_choice
+from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun, UsageError
 from samestep.report.json_report import to_json
 from samestep.report.nightly import failure_entry, failure_text, nightly_markdown
 from samestep.report.search import probe_story, short
 from samestep.report.terminal import printable
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 from samestep.search.nightly import Failure, Investigator, distinct_failures
 from samestep.search.nightly_stacks import HEADS, base_stack, head_stack

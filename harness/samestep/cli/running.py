@@ -26,13 +26,13 @@ from samestep.cli.options import (
 )
 from samestep.engine.engine import Engine
 from samestep.engine.options import Options, stack_choice
+from samestep.engine.results import CaseResult, exit_status
 from samestep.errors import UsageError
 from samestep.launch.capacity import cases_at_once
 from samestep.report.json_report import cases_json
 from samestep.report.junit import junit_xml
 from samestep.report.terminal import Terminal, printable
 from samestep.report.text import rerun_command
-from samestep.results import CaseResult, exit_status
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select, selection_digest, shard_of

@@ -14,6 +14,7 @@ import click
 
 from samestep.cli.options import write_report, write_reports
 from samestep.cli.running import Call, case_options
+from samestep.engine.results import CaseResult, exit_status
 from samestep.errors import CannotRun, UsageError
 from samestep.launch.slurm import Ending, JobArray, require_slurm
 from samestep.launch.supervisor import tail
@@ -23,7 +24,6 @@ from samestep.report.merge import merge_reports
 from samestep.report.stored import MAX_SHARDS, StoredCase, read_report
 from samestep.report.terminal import Terminal
 from samestep.report.text import rerun_command
-from samestep.results import CaseResult, exit_status
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select, shard_of

@@ -14,10 +14,10 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from samestep.cache import cache_folder, cache_root
 from samestep.engine.options import Options
 from samestep.engine.venue import choose_venue, why_not_on_real_gpus
 from samestep.errors import CannotRun, SamestepError
+from samestep.host.cache import cache_folder, cache_root
 from samestep.launch import capacity
 from samestep.launch.gpus import driver_fault, real_gpus
 from samestep.scenario import vocabulary

@@ -8,20 +8,20 @@ import time
 import uuid
 from types import TracebackType
 
-from samestep.cache import explain
 from samestep.checks.comparison import compare, compare_verdicts, why_incomparable
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
+from samestep.engine.expectations import judge
 from samestep.engine.options import Options
+from samestep.engine.results import CaseResult, Comparison
 from samestep.engine.store import RunStore, prune_runs
 from samestep.engine.venue import Venue, choose_venue, why_not_on_real_gpus
 from samestep.errors import CannotRun
+from samestep.host.cache import explain
 from samestep.launch.execution import Executor
 from samestep.launch.gpus import real_gpus
 from samestep.records.job import Job
-from samestep.results import CaseResult, Comparison
 from samestep.scenario.case import Case
-from samestep.scenario.expectations import judge
 from samestep.scenario.settings import Settings
 from samestep.stacks.build import Notify
 from samestep.stacks.provider import StackChoice, StackProvider

@@ -9,7 +9,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep.cache import cache_root, try_exclusive_use
+from samestep.host.cache import cache_root, try_exclusive_use
 from samestep.stacks.build import MANIFEST
 
 #: The cache's folders, and what their entries are called.

@@ -9,8 +9,8 @@ from pathlib import Path
 from shutil import which
 
 from samestep.errors import UsageError
+from samestep.scenario.requirements import normalize_requirement, overlay
 from samestep.stacks.provider import StackChoice
-from samestep.stacks.requirements import normalize_requirement, overlay
 
 
 @dataclass(frozen=True)

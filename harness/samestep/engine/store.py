@@ -17,8 +17,8 @@ from pathlib import Path
 import filelock
 
 import samestep
-from samestep.cache import cache_folder, keep_in_use
 from samestep.checks.run import FinishedRun
+from samestep.host.cache import cache_folder, keep_in_use
 from samestep.launch.environment import environment_state
 from samestep.records import codec
 from samestep.records.finding import Finding

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from samestep.engine.jobs import job_for, optional_libraries, required_libraries
+from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
 from samestep.launch.gpus import driver_fault, real_gpus
 from samestep.records.job import Job
-from samestep.results import CaseResult
 from samestep.scenario.settings import Settings
 from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.stack import Stack

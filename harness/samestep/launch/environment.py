@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import samestep
-from samestep.cache import cache_folder, cache_root
+from samestep.host.cache import cache_folder, cache_root
 from samestep.stacks.stack import Stack
 
 #: Variables that steer a launch. A user's shell or cluster job may hold stray ones.

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from samestep.cache import cache_folder
 from samestep.errors import CannotRun
+from samestep.host.cache import cache_folder
 from samestep.launch.capacity import ranks_at_once
 from samestep.launch.gpus import gpu_identities
 from samestep.launch.supervisor import Interrupted

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import samestep
-from samestep.checks.collectives import DEPARTURE
-from samestep.checks.journals import JournalWatch
 from samestep.errors import UsageError
+from samestep.host.process import KeptProcess
+from samestep.launch.collectives import DEPARTURE
 from samestep.launch.environment import stack_environment
 from samestep.launch.gpus import real_gpus
+from samestep.launch.journals import JournalWatch
 from samestep.launch.leases import lease_gpus
-from samestep.launch.process import KeptProcess
 from samestep.launch.program_events import ProgramEvents
 from samestep.records import codec
 from samestep.records.finding import Finding
@@ -67,7 +67,7 @@ def run_program(program: Program) -> Outcome:
 
 def _environment(program: Program, folder: str, gpus: Sequence[str]) -> dict[str, str]:
     environment = stack_environment(program.stack)
-    startup = Path(samestep.__file__).parent / "worker/startup"
+    startup = Path(samestep.__file__).parent / "worker/command/startup"
     environment["PYTHONPATH"] = os.pathsep.join([str(startup), environment["PYTHONPATH"]])
     environment[INSTRUCTIONS_VARIABLE] = codec.dumps(
         Instructions(folder, program.devices, program.gpus, program.keep_going)

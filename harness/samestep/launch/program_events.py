@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from samestep.checks.journals import is_running
+from samestep.launch.journals import is_running
 from samestep.records import codec
 from samestep.records.collective import Member
 from samestep.records.finding import Finding

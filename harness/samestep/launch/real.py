@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from samestep.errors import CannotRun
+from samestep.host.process import KeptProcess
 from samestep.launch.environment import worker_environment
 from samestep.launch.launcher import Launch, run_environment
-from samestep.launch.process import KeptProcess
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.stack import Stack
 

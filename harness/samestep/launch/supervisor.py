@@ -6,9 +6,9 @@ import threading
 import time
 from pathlib import Path
 
-from samestep.checks.collectives import DEPARTURE
-from samestep.checks.journals import JournalWatch
 from samestep.errors import CannotRun
+from samestep.launch.collectives import DEPARTURE
+from samestep.launch.journals import JournalWatch
 from samestep.launch.launcher import START_SECONDS, Launch
 from samestep.launch.ranks import Rank
 from samestep.records import codec

@@ -10,11 +10,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from samestep.cache import cache_folder
 from samestep.errors import CannotRun
+from samestep.host.cache import cache_folder
+from samestep.host.process import KeptProcess
 from samestep.launch.environment import environment_state, worker_environment
 from samestep.launch.launcher import START_SECONDS, Launch, run_environment
-from samestep.launch.process import KeptProcess
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.build import Notify
 from samestep.stacks.stack import Stack

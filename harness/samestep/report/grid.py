@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from samestep.results import Status
+from samestep.engine.results import Status
 from samestep.scenario.case import mode_label, trainer_label
 from samestep.scenario.vocabulary import MODES
 

@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from samestep.engine.results import CaseResult
 from samestep.records import codec
 from samestep.records.finding import Finding
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 
 SCHEMA = 1

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
+from samestep.engine.results import CaseResult
 from samestep.report.text import describe_result, headline
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 
 _ELEMENTS = {"failed": "failure", "xpassed": "failure", "error": "error", "skipped": "skipped", "xfailed": "skipped"}

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+from samestep.engine.results import exit_status_for
 from samestep.errors import CannotRun, UsageError
 from samestep.report.json_report import SCHEMA
 from samestep.report.stored import BisectReport, ExploreReport, Report, RunReport, Shard, parse_report
-from samestep.results import exit_status_for
 
 
 def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, Any]:

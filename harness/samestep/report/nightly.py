@@ -17,9 +17,9 @@ from samestep.report.search import bisection_json, short
 from samestep.report.stored import BisectReport
 from samestep.report.terminal import printable
 from samestep.report.text import describe_changes, finding_rows, headline, labelled
+from samestep.scenario.requirements import package_name
 from samestep.search.nightly import Failure
 from samestep.stacks.provider import StackChoice
-from samestep.stacks.requirements import package_name
 
 #: With the run's own page, this keeps a summary within the 1 MiB that GitHub shows.
 _MOST_SECTIONS = 20

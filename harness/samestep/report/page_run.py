@@ -9,10 +9,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from samestep.engine.results import Status
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
 from samestep.report.stored import RunReport, StoredCase
 from samestep.report.text import describe_changes
-from samestep.results import Status
 from samestep.scenario.settings import Settings
 from samestep.scenario.vocabulary import MODES
 

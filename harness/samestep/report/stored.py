@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError, model_validator
 
+from samestep.engine.results import Status
 from samestep.errors import UsageError
 from samestep.records.finding import Finding
 from samestep.report.json_report import SCHEMA
-from samestep.results import Status
 from samestep.search.probe import Verdict
 from samestep.stacks.stack import PackageChanges
 

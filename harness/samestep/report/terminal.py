@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from samestep.engine.results import CaseResult, Status
 from samestep.report.grid import make_grid, tally
 from samestep.report.text import describe_changes, describe_gaps, describe_result
-from samestep.results import CaseResult, Status
 from samestep.scenario.case import Case
 
 _STYLES: dict[Status, str] = {

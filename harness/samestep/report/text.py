@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samestep.engine.options import Options
+from samestep.engine.results import CaseResult, Comparison
 from samestep.records.finding import Finding
-from samestep.results import CaseResult, Comparison
 from samestep.scenario.case import Case
 from samestep.scenario.selection import searched_text
 from samestep.stacks.stack import PackageChanges

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from samestep.scenario.requirements import requirement_label
 from samestep.scenario.schema import Expectation
 from samestep.scenario.settings import Settings, StackSetting
-from samestep.stacks.requirements import requirement_label
 
 _DEFAULT = Settings()
 

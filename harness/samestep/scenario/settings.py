@@ -12,8 +12,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 from samestep.scenario import user_config, vocabulary
 from samestep.scenario.document import WrittenFloat
 from samestep.scenario.names import known_name, unknown_name
+from samestep.scenario.requirements import normalize_requirement
 from samestep.scenario.user_config import UserConfig, read_user_config
-from samestep.stacks.requirements import normalize_requirement
 
 MAX_RANKS = 16
 _MAX_BATCH = 1024

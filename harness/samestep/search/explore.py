@@ -14,8 +14,8 @@ import hypothesis
 from hypothesis import strategies
 from hypothesis.errors import NoSuchExample
 
+from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.settings import Settings

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun, SamestepError
 from samestep.records.finding import Finding
 from samestep.report.search import probe_story
-from samestep.results import CaseResult
 from samestep.scenario.case import Case
 from samestep.search.bisect import Bisection, Bisector
 from samestep.search.candidates import Line, commit_line, release_line

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.errors import CannotRun
+from samestep.scenario.requirements import COMMIT_SHA, GIT_URL, local_path, requirement_url
 from samestep.search.repository import Repository
-from samestep.stacks.requirements import COMMIT_SHA, GIT_URL, local_path, requirement_url
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 
 from samestep.errors import UsageError
+from samestep.scenario.requirements import overlay, package_name, requirement_url
 from samestep.search.nightly_git import at_current_commit
 from samestep.stacks.index import pip_sources
 from samestep.stacks.provider import StackChoice
 from samestep.stacks.recipe import DEFAULT, Recipe
 from samestep.stacks.releases import newest_match
-from samestep.stacks.requirements import overlay, package_name, requirement_url
 
 HEADS = ("pinned", "newest", "main")
 UPSTREAM = tuple(

@@ -8,14 +8,14 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from samestep.cache import cache_folder
 from samestep.errors import UsageError
+from samestep.host.cache import cache_folder
 from samestep.records import codec
+from samestep.scenario.requirements import overlay
 from samestep.search.candidates import Candidate, Line
 from samestep.search.probe import Observation, Probe
 from samestep.search.subjects import Subject
 from samestep.stacks.provider import StackChoice
-from samestep.stacks.requirements import overlay
 
 #: Told of each probe, and of how many candidates were in question before it.
 Listener = Callable[[Probe, int], None]

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import filelock
 
-from samestep.cache import cache_folder
 from samestep.errors import CannotRun, SamestepError, UsageError
+from samestep.host.cache import cache_folder
 
 #: git sets these for its hooks and for `git bisect run`, and they would point every command at the user's repository.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")

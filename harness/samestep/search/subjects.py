@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from samestep.cache import cache_folder
 from samestep.engine.engine import Engine
 from samestep.errors import CannotRun
+from samestep.host.cache import cache_folder
+from samestep.host.process import KeptProcess
 from samestep.launch.gpus import real_gpus
-from samestep.launch.process import KeptProcess
 from samestep.launch.supervisor import tail
 from samestep.records.finding import Finding
 from samestep.report.json_report import read_finding

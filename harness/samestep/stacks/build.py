@@ -17,14 +17,14 @@ import filelock
 import uv
 from packaging.requirements import Requirement
 
-from samestep.cache import cache_folder, cache_root, keep_in_use
 from samestep.errors import CannotRun, UsageError
-from samestep.launch.process import KeptProcess
+from samestep.host.cache import cache_folder, cache_root, keep_in_use
+from samestep.host.process import KeptProcess
+from samestep.scenario.requirements import local_path
 from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
 from samestep.stacks.releases import list_releases, newest_match
-from samestep.stacks.requirements import local_path
 from samestep.stacks.stack import LIBRARIES, Stack, survey
 
 Notify = Callable[[str], None]

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from samestep.errors import CannotRun
+from samestep.scenario.requirements import overlay, package_name
 from samestep.scenario.vocabulary import TRAINERS
 from samestep.stacks.build import Notify, ensure_built, is_built
 from samestep.stacks.recipe import CORE, DEFAULT, FALLBACKS, Recipe
-from samestep.stacks.requirements import overlay, package_name
 from samestep.stacks.stack import Stack, survey
 
 

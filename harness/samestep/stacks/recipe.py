@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 
 from samestep.errors import CannotRun
-from samestep.stacks.requirements import (
+from samestep.scenario.requirements import (
     BUILD_FILES,
     COMMIT_SHA,
     GIT_URL,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from samestep.worker import data
+from samestep.worker.models import data
 from samestep.worker.refusals import Unsupported
 from samestep.worker.run import LEARNING_RATE, Run
 

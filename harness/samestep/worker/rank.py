@@ -47,7 +47,7 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
         trace.failure = describe_failure(error, trace, models)
         with contextlib.suppress(Exception):  # neither a full disk nor a half-built model may hide the failure
             traceback.print_exc()
-            trace.modules = trace.modules or sys.modules["samestep.worker.probes.audit"].module_devices(models)
+            trace.modules = trace.modules or sys.modules["samestep.worker.recorder.audit"].module_devices(models)
     trace.sources = sources.outside_the_stack(opened, job, folder)
     sys.stdout.flush()
     sys.stderr.flush()

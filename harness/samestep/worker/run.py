@@ -12,10 +12,10 @@ import transformers
 
 from samestep.records.job import UNREACHED_NORM, Job, RunFolder
 from samestep.records.trace import Reference, Trace
-from samestep.worker import data, loading, sampling
-from samestep.worker.checkpoints import Checkpoints
 from samestep.worker.compat import peft_api, transformers_api, trl_api
-from samestep.worker.probes.probe import Probe
+from samestep.worker.models import data, loading, sampling
+from samestep.worker.models.checkpoints import Checkpoints
+from samestep.worker.recorder.recorder import Probe
 from samestep.worker.refusals import Misconfigured, Unsupported
 
 LEARNING_RATE = 0.1

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from samestep.worker import data, oracle, trainers
+from samestep.worker import oracle, trainers
 from samestep.worker.compat import accepts
+from samestep.worker.models import data
 from samestep.worker.refusals import Misconfigured, Unsupported
 from samestep.worker.run import Run
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samestep.worker.compat import accelerate_api
-from samestep.worker.probes.trainer_hooks import TrainerHooks
+from samestep.worker.recorder.trainer_hooks import TrainerHooks
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.run import Run
 from samestep.worker.trainers import causal_lm, custom, dpo, kto, online, orpo, ppo, reward, sft

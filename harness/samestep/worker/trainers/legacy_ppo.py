@@ -8,8 +8,8 @@ import accelerate
 import torch
 import trl
 
-from samestep.worker import data
 from samestep.worker.compat import accelerate_api, transformers_api
+from samestep.worker.models import data
 from samestep.worker.run import MOMENTUM, Run
 
 

@@ -9,7 +9,7 @@ def _start() -> None:
     here = Path(__file__).parent
     sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
     if sys.version_info >= (3, 10):  # noqa: UP036 - a program may start any Python
-        importlib.import_module("samestep.worker.program").attach()
+        importlib.import_module("samestep.worker.command.attach").attach()
 
     # This file hides any sitecustomize of the environment's own.
     itself = sys.modules.pop("sitecustomize")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from samestep.records.trace import Placement
-from samestep.worker.probes.wrappers import local_part, plain_name
+from samestep.worker.recorder.wrappers import local_part, plain_name
 
 #: A numbered layer, or else the module that holds the tensor, without what PEFT puts around it.
 _PART = re.compile(

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from samestep.worker import data
+from samestep.worker.models import data
 from samestep.worker.refusals import Misconfigured
 
 #: Whether each built-in architecture ties its head to its embeddings.

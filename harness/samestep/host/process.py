@@ -11,7 +11,7 @@ from typing import IO
 
 import psutil
 
-from samestep.launch import keeper
+from samestep.host import keeper
 
 Stream = int | IO[bytes] | None
 #: The environment is meant for a stack, so the keeper ignores its Python variables and is told where psutil is.

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from samestep.records.job import Job
-from samestep.worker import device_map
 from samestep.worker.compat import transformers_api
+from samestep.worker.models import device_map
 from samestep.worker.refusals import Misconfigured, Unsupported
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from samestep.engine.results import Status
 from samestep.records.finding import Finding
-from samestep.results import Status
 from samestep.scenario.schema import Expectation
 
 

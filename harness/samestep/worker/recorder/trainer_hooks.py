@@ -8,7 +8,7 @@ import transformers
 
 from samestep.records.job import UNREACHED_NORM
 from samestep.worker.compat import accelerate_api
-from samestep.worker.probes.probe import Probe
+from samestep.worker.recorder.recorder import Probe
 
 #: The attributes in which trainers keep each model, best first.
 _ROLE_ATTRIBUTES = {

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from samestep.records.job import Job
-from samestep.worker import tiny
+from samestep.worker.models import tiny
 from samestep.worker.refusals import Misconfigured, Unsupported
 
 _GENERATOR, _SCORER = "AutoModelForCausalLM", "AutoModelForSequenceClassification"

@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from samestep.records.job import Job
-from samestep.worker import data
+from samestep.worker.models import data
 
 #: Added to the end token's log-probability, so that completions vary in length.
 _EARLY_END = 3.0

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from samestep.checks import collectives
-from samestep.checks.collectives import Journal
+from samestep.launch import collectives
+from samestep.launch.collectives import Journal
 from samestep.records import codec
 from samestep.records.collective import JOURNAL_SUFFIX, Collective, Member
 from samestep.records.finding import Finding

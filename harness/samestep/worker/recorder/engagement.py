@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from samestep.records.trace import Engagement
 from samestep.worker.compat import peft_api
-from samestep.worker.probes.wrappers import Wrapper, local_part, world_size
+from samestep.worker.recorder.wrappers import Wrapper, local_part, world_size
 
 
 class EngagementProbe:

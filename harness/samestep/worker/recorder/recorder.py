@@ -14,10 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from samestep.records import codec
 from samestep.records.job import Job, RunFolder
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
-from samestep.worker import data
-from samestep.worker.probes.audit import Audit, module_devices
-from samestep.worker.probes.engagement import EngagementProbe
-from samestep.worker.probes.wrappers import find_wrapper, local_part, plain_name
+from samestep.worker.models import data
+from samestep.worker.recorder.audit import Audit, module_devices
+from samestep.worker.recorder.engagement import EngagementProbe
+from samestep.worker.recorder.wrappers import find_wrapper, local_part, plain_name
 from samestep.worker.refusals import Misconfigured
 
 

@@ -1,0 +1,1 @@
+"""What every layer of the controller needs from this machine: the cache folder, processes and git."""

@@ -1,0 +1,1 @@
+"""The tiny models, tokenizer and rows that stand in for real ones."""
