@@ -215,7 +215,7 @@ def test_a_hang_ends_with_every_ranks_stack(run_ranks):
 def test_the_journal_needs_no_virtual_devices(default_stack, tmp_path):
     script = """\
 import os, pathlib, torch, torch.distributed as dist
-from samestep.virtual import journal
+from samestep.virtual.distributed import journal
 journal.start(pathlib.Path("journals"))
 rank = int(os.fork() == 0)
 dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)

@@ -1,8 +1,14 @@
 """Virtual CUDA devices on the CPU.
 
-Tensors stay CPU tensors with real values, and each storage carries a label that names its device (`labels`).
-Patched entry points report and set labels (`tensors`, `factories`, `storages`). A dispatch mode passes them on
-(`dispatch`) and applies CUDA's rules (`rules`). Ranks are real processes, and gloo stands in for NCCL (`nccl`).
+Tensors stay CPU tensors with real values, and each storage carries a label that names its device.
+Each folder imports only the folders above it in this list:
+
+    core         keeps the devices and the labels, and reports broken rules
+    tensor       patches the methods and factories that read or set a tensor's device
+    cuda         replaces `torch.cuda`: properties, streams, memory and random numbers
+    ops          sees every operator, applies CUDA's rules to it and labels its results
+    distributed  lets gloo stand in for NCCL between ranks, which are real processes
+    stand_ins    replaces or refuses the compiled GPU code of libraries
 
 Importing this package patches nothing and does not import torch.
 """
@@ -11,27 +17,27 @@ from __future__ import annotations
 
 import importlib
 
-from samestep.virtual.violations import finding_for, recorded_findings
+from samestep.virtual.core.violations import finding_for, recorded_findings
 
 __all__ = ["finding_for", "install", "is_installed", "recorded_findings", "set_device_count"]
 
 _PARTS = (
-    "devices",
-    "cuda_api",
-    "streams",
-    "memory",
-    "generators",
-    "storages",
-    "tensors",
-    "factories",
-    "host_only",
-    "gradients",
-    "autocast",
-    "sorting",
-    "replicas",
-    "nccl",
-    "libraries",
-    "dispatch",
+    "core.devices",
+    "cuda.cuda_api",
+    "cuda.streams",
+    "cuda.memory",
+    "cuda.generators",
+    "tensor.storages",
+    "tensor.tensors",
+    "tensor.factories",
+    "tensor.host_only",
+    "tensor.gradients",
+    "ops.autocast",
+    "ops.sorting",
+    "cuda.replicas",
+    "distributed.nccl",
+    "stand_ins.libraries",
+    "ops.dispatch",
 )
 _installed = False
 
@@ -43,7 +49,8 @@ def install(count: int, *, keep_going: bool = False) -> None:
     A second call only changes the two settings. The process can be forked afterwards.
     """
     global _installed
-    from samestep.virtual import libraries, violations
+    from samestep.virtual.core import violations
+    from samestep.virtual.stand_ins import libraries
 
     libraries.prepare()
     set_device_count(count)
@@ -61,6 +68,6 @@ def is_installed() -> bool:
 
 def set_device_count(count: int) -> None:
     """Start afresh with `count` devices, as a process that has not used CUDA yet."""
-    from samestep.virtual import devices
+    from samestep.virtual.core import devices
 
     devices.reset(count)

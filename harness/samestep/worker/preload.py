@@ -12,7 +12,14 @@ from collections.abc import Iterable
 from samestep.records.job import Job
 
 #: None of these touches a GPU as it loads. A process that has done so cannot fork CUDA users.
-_SAFE_ON_REAL_GPUS = ("torch", "numpy", "datasets", "tokenizers", "safetensors.torch", "samestep.virtual.journal")
+_SAFE_ON_REAL_GPUS = (
+    "torch",
+    "numpy",
+    "datasets",
+    "tokenizers",
+    "safetensors.torch",
+    "samestep.virtual.distributed.journal",
+)
 _COMMON = (
     "samestep.worker.tasks",
     "samestep.worker.compat.accelerate_api",

@@ -20,7 +20,8 @@ from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.records.program import EVENTS_SUFFIX, INSTRUCTIONS_VARIABLE, STACKS_SUFFIX, Event, Instructions
 from samestep.records.trace import Trace
-from samestep.virtual import libraries, patching, sites, violations
+from samestep.virtual.core import patching, sites, violations
+from samestep.virtual.stand_ins import libraries
 from samestep.worker import devices
 from samestep.worker.failures import describe_failure
 
@@ -46,7 +47,7 @@ class _Reporter:
             faulthandler.register(signal.SIGURG, stacks)
 
     def equip(self, torch: ModuleType) -> None:
-        from samestep.virtual import journal
+        from samestep.virtual.distributed import journal
 
         devices.prepare(self._instructions.devices, self._instructions.gpus)
         violations.keep_going = self._instructions.keep_going

@@ -60,7 +60,7 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
 
 def _train(folder: RunFolder, job: Job, trace: Trace, models: dict[str, object], configured: bool) -> None:
     # These import the stack, which must come after the devices.
-    from samestep.virtual import journal
+    from samestep.virtual.distributed import journal
     from samestep.worker import tasks
     from samestep.worker.compat import accelerate_api
     from samestep.worker.run import Run

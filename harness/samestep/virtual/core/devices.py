@@ -1,0 +1,170 @@
+"""Which virtual devices exist, which is current, and how they are spelled on the way through C++."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from samestep.records.program import MAX_GPUS
+from samestep.virtual.core import patching, violations
+from samestep.virtual.core.known_devices import CPU, CUDA, META, Device
+
+_device = torch.device
+
+# C++ must never see a CUDA device, but it hands the index of a CPU device through to the dispatch mode untouched.
+# So cpu:0 carries "the CPU, on purpose" and cpu:N+1 carries cuda:N. A bare `cpu` is C++ copying an input's device.
+_CARRIED: list[Device] = [CPU, *CUDA]
+_CARRIERS: dict[Device, Device] = {device: _device("cpu", index) for index, device in enumerate(_CARRIED)}
+
+
+class _Thread(threading.local):
+    index = 0
+
+
+class _Process:
+    attached = 0
+    hidden = False
+    #: CUDA reads CUDA_VISIBLE_DEVICES once, at first use. None until then.
+    fixed_count: int | None = None
+    bad_fork = False
+
+
+thread = _Thread()
+_process = _Process()
+#: Threads older than the devices, each with what it must do before it first uses one.
+unwatched_threads: dict[int | None, Callable[[], None]] = {}
+
+
+def reset(attached: int) -> None:
+    if type(attached) is not int or not 0 <= attached <= MAX_GPUS:
+        raise ValueError(f"the number of virtual GPUs must be between 0 and {MAX_GPUS}, not {attached!r}")
+    _process.attached, _process.fixed_count, _process.bad_fork = attached, None, False
+    thread.index = 0
+
+
+def count() -> int:
+    if _process.hidden:
+        return 0
+    return _visible_count() if _process.fixed_count is None else _process.fixed_count
+
+
+def _visible_count() -> int:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return _process.attached
+    seen: set[int] = set()
+    for entry in listed.split(","):
+        # The driver drops everything from the first entry that names no device, and refuses a list with repeats.
+        if not entry.strip().isdecimal() or int(entry) >= _process.attached:
+            break
+        if int(entry) in seen:
+            return 0
+        seen.add(int(entry))
+    return len(seen)
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    before, _process.hidden = _process.hidden, True
+    try:
+        yield
+    finally:
+        _process.hidden = before
+
+
+def initialize() -> None:
+    if _process.bad_fork:
+        message = (
+            "Cannot re-initialize CUDA in forked subprocess. "
+            "To use CUDA with multiprocessing, you must use the 'spawn' start method"
+        )
+        violations.report(RuntimeError(message), "fork", "CUDA was used in a process forked after its parent used it")
+    if _process.fixed_count is None:
+        if count() == 0:
+            raise RuntimeError("No CUDA GPUs are available")
+        _process.fixed_count = count()
+
+
+def is_initialized() -> bool:
+    return _process.fixed_count is not None and not _process.bad_fork
+
+
+def is_in_bad_fork() -> bool:
+    return _process.bad_fork
+
+
+def _after_fork() -> None:
+    _process.bad_fork = _process.fixed_count is not None
+
+
+def cuda(index: int | None = None) -> Device:
+    """Device `index` (by default the current one), about to be used."""
+    if unwatched_threads:
+        unwatched_threads.pop(threading.get_ident(), lambda: None)()
+    if _process.fixed_count is None or _process.bad_fork:
+        initialize()
+    if index is None:
+        return CUDA[thread.index]
+    if not 0 <= index < count():
+        error = getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
+        violations.report(error, "device ordinal", f"cuda:{index} was asked for, but the device count is {count()}")
+    return CUDA[index % MAX_GPUS]
+
+
+def parse(*args: Any, **kwargs: Any) -> Device:
+    """`torch.device(...)`, except that C++ is not asked which accelerator a bare index means."""
+    if len(args) == 1 and not kwargs and hasattr(args[0], "__index__") and not isinstance(args[0], bool):
+        return _device("cuda", int(args[0]))
+    return _device(*args, **kwargs)
+
+
+def resolve(spelling: Any) -> Device:
+    """The interned device for anything that torch accepts as one."""
+    device = spelling if type(spelling) is _device else parse(spelling)
+    kind = device.type
+    if kind == "cuda":
+        return cuda(device.index)
+    return CPU if kind == "cpu" else META if kind == "meta" else device
+
+
+def index_of(spelling: Any = None) -> int:
+    """The index that `torch.cuda`'s functions take `spelling` to mean."""
+    index = spelling.idx if isinstance(spelling, torch.cuda.device) else spelling
+    if index is not None and not isinstance(index, int):
+        device = parse(index)
+        if device.type != "cuda":
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        index = device.index
+    return thread.index if index is None else int(index)
+
+
+def select(index: int) -> None:
+    if index >= 0:
+        thread.index = cuda(index).index
+
+
+def exchange(index: int) -> int:
+    before = thread.index
+    select(index)
+    return before if index >= 0 else -1
+
+
+def carrier(device: Device) -> Device:
+    return _CARRIERS.get(device, device)
+
+
+def carried(device: Device) -> Device | None:
+    """The device that an operation's `device` argument asks for, or None if it only echoes an input's."""
+    if device.type != "cpu":
+        return resolve(device)
+    return None if device.index is None else _CARRIED[device.index]
+
+
+def install() -> None:
+    torch.device = patching.stand_in(_device, parse)
+    os.register_at_fork(after_in_child=_after_fork)

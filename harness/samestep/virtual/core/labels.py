@@ -1,0 +1,134 @@
+"""The device of a tensor. It is kept on the storage, so views, `.data` swaps and resizing all keep it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from samestep.virtual.core.known_devices import CPU, META, Device
+from samestep.virtual.core.sites import Site, caller, site_location
+
+Tensor = Any
+Storage = Any
+
+TensorBase = torch._C.TensorBase
+storage_of = TensorBase.untyped_storage
+#: Other classes may have a `__torch_function__` that objects to being asked for a storage.
+ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
+_real_device = TensorBase.device.__get__
+_real_storage_device = torch._C.StorageBase.device.__get__
+_functorch = torch._C._functorch
+
+
+class Label:
+    """Where a storage is, and which line put it there.
+
+    C++ makes helper tensors "on the device of that input", which reaches us as the CPU. Their `device` is None:
+    they agree with whatever they meet, and `presumed` stands in if the program asks first.
+    """
+
+    __slots__ = ("device", "presumed", "site", "verb")
+
+    def __init__(self, device: Device | None, site: Site | None, verb: str = "made", presumed: Device = CPU) -> None:
+        self.device = device
+        self.site = site
+        self.verb = verb
+        self.presumed = presumed
+
+    def origin(self) -> str:
+        return (
+            "loaded or made outside torch's operators"
+            if self.site is None
+            else f"{self.verb} at {site_location(self.site)}"
+        )
+
+
+class TensorProperty(property):
+    """Stands in for an attribute that C++ defines. Dynamo's import asks each of those for its name and class."""
+
+    __objclass__ = TensorBase
+
+    def __init__(self, name: str, *accessors: Any) -> None:
+        super().__init__(*accessors)
+        self.__name__ = name
+
+
+_UNSEEN = Label(CPU, None)
+_ON_META = Label(META, None)
+
+#: Every labelled storage, by address. A dead one's entry goes when its address is reused, which is soon.
+live: dict[int, weakref.ref[Storage]] = {}
+
+
+def mark(storage: Storage, label: Label) -> None:
+    storage.virtual_label = label
+    live[id(storage)] = weakref.ref(storage)
+
+
+def holder(tensor: Tensor) -> Storage | None:
+    """The storage that holds the values, through vmap's wrappers, subclasses such as DTensor, and sparse layouts."""
+    with torch._C.DisableTorchFunction():
+        while True:
+            if _functorch.is_functorch_wrapped_tensor(tensor):
+                tensor = _functorch.get_unwrapped(tensor)
+            elif hasattr(tensor, "__tensor_flatten__") and (inner := tensor.__tensor_flatten__()[0]):
+                tensor = getattr(tensor, inner[0])
+            elif tensor.layout is torch.strided:
+                return storage_of(tensor)
+            elif tensor.is_mkldnn:
+                return None
+            else:
+                with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.no_grad():
+                    return storage_of(tensor._values() if tensor.is_sparse else tensor.values())
+
+
+def storage_label(storage: Storage) -> Label:
+    label: Label | None = getattr(storage, "virtual_label", None)
+    return label or (_ON_META if _real_storage_device(storage).type == "meta" else _UNSEEN)
+
+
+def known_label(tensor: Tensor) -> Label | None:
+    if type(tensor) in ORDINARY:
+        try:
+            return storage_of(tensor).virtual_label  # type: ignore[no-any-return]
+        except (AttributeError, RuntimeError):
+            pass
+    return getattr(holder(tensor), "virtual_label", None)
+
+
+def label_of(tensor: Tensor) -> Label:
+    label = known_label(tensor)
+    if label is not None:
+        return label
+    with torch._C.DisableTorchFunction():
+        return _ON_META if _real_device(tensor).type == "meta" else _UNSEEN
+
+
+def device_of(tensor: Tensor) -> Device:
+    label = label_of(tensor)
+    return label.device or label.presumed
+
+
+def attach(tensor: Tensor, label: Label) -> None:
+    storage = holder(tensor)
+    if storage is not None:
+        mark(storage, label)
+
+
+def place(tensor: Tensor, device: Device, verb: str = "made") -> Tensor:
+    """Declare that `tensor`, which nothing else shares, is on `device`."""
+    attach(tensor, Label(device, caller(), verb))
+    return tensor
+
+
+def is_pinned(storage: Storage | None) -> bool:
+    return getattr(storage, "virtual_pinned", False)
+
+
+def pin(tensor: Tensor) -> Tensor:
+    storage = holder(tensor)
+    if storage is not None:
+        storage.virtual_pinned = True
+    return tensor

@@ -1,0 +1,103 @@
+"""What the dispatch mode needs to know about an operator, worked out once from its schema."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from samestep.virtual.core.known_devices import CPU, Device
+from samestep.virtual.core.labels import Tensor
+
+_Key = torch._C.DispatchKey
+_IMPLICIT = _Key.CompositeImplicitAutograd
+_COMPOSITE_KEYS = (_IMPLICIT, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    position: int
+    keyword_only: bool
+    written: bool
+
+
+@dataclass(frozen=True)
+class Operand:
+    parameter: Parameter
+    #: The place in a list of tensors.
+    item: int | None
+    tensor: Tensor
+    device: Device
+
+    @property
+    def name(self) -> str:
+        return self.parameter.name
+
+    @property
+    def is_cpu_scalar(self) -> bool:
+        return self.device is CPU and self.tensor.dim() == 0
+
+
+class Operator:
+    def __init__(self, overload: Any) -> None:
+        schema = overload._schema
+        self.overload = overload
+        self.call = overload._op
+        self.namespace, self.name = schema.name.split("::")
+        self.variant: str = schema.overload_name
+        #: The name without the marks of an in-place or private variant: how findings and rules know it.
+        self.family: str = self.name.strip("_")
+        self.positions: dict[str, int] = {argument.name: place for place, argument in enumerate(schema.arguments)}
+        self.tensors = [
+            Parameter(
+                argument.name, place, argument.kwarg_only, bool(argument.alias_info and argument.alias_info.is_write)
+            )
+            for place, argument in enumerate(schema.arguments)
+            if "Tensor" in str(argument.type)
+        ]
+        self.tensor_positions = tuple(tensor.position for tensor in self.tensors if not tensor.keyword_only)
+        self.tensor_keywords = tuple(tensor.name for tensor in self.tensors if tensor.keyword_only)
+        self.takes_device = any(
+            argument.name == "device" and "Device" in str(argument.type) for argument in schema.arguments
+        )
+        self.is_random = torch.Tag.nondeterministic_seeded in overload.tags or "generator" in self.positions
+        #: Where its kernel is registered, if it has one that only calls other operators.
+        self.composite_key = next((key for key in _COMPOSITE_KEYS if self.has_kernel(key)), None)
+        # `reshape` and `to` are declared as views but may copy. They get this far only in inference mode.
+        aliases = all(result.alias_info for result in schema.returns) and self.composite_key != _IMPLICIT
+        self.allocates = not aliases and any("Tensor" in str(result.type) for result in schema.returns)
+        #: Views and in-place operators on one tensor can neither break a rule nor make a storage.
+        self.is_inert = not (self.allocates or self.is_random or self.takes_device) and (
+            len(self.tensors) == 1 and "List" not in str(schema.arguments[self.tensors[0].position].type)
+        )
+        #: Whether a call whose tensors share one device needs nothing but its results labelled.
+        self.is_plain = self.namespace == "aten" and not (self.is_random or self.takes_device)
+
+    def has_kernel(self, key: Any) -> bool:
+        name = self.overload.name()
+        return bool(torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def argument(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    position = operator.positions.get(name)
+    return args[position] if position is not None and position < len(args) else kwargs.get(name)
+
+
+def with_argument(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, value: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    position = operator.positions[name]
+    if position < len(args):
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}

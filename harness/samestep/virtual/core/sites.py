@@ -1,0 +1,96 @@
+"""The line of user or library code on whose behalf torch is working."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import sysconfig
+import threading
+from pathlib import Path
+from types import CodeType, FrameType
+
+from samestep.records.source import location, source_line
+
+#: A code object and an instruction offset. Every tensor gets one, so the line number is worked out only on demand.
+Site = tuple[CodeType, int]
+
+_VIRTUAL = f"{Path(__file__).parents[1]}/"
+_SAMESTEP = f"{Path(__file__).parents[2]}/"
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
+
+
+class _Plumbing(dict[str, bool]):
+    """Whether a file belongs to torch, samestep or Python itself."""
+
+    def __missing__(self, filename: str) -> bool:
+        torch_folder = f"{sys.modules['torch'].__path__[0]}/"
+        standard = filename.startswith(_STANDARD_LIBRARY) and "-packages/" not in filename
+        standard = standard or filename.endswith("/typing_extensions.py")  # torch's deprecated functions go through it
+        self[filename] = standard or filename.startswith((torch_folder, _SAMESTEP, "<frozen "))
+        return self[filename]
+
+
+_plumbing = _Plumbing()
+
+
+def caller(start: FrameType | None = None) -> Site:
+    """The innermost frame that is not plumbing; failing that, the innermost of samestep's worker."""
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if not _plumbing[code.co_filename]:
+            return code, frame.f_lasti
+        frame = frame.f_back
+    frame = innermost = start or sys._getframe(1)
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        if filename.startswith(_SAMESTEP) and not filename.startswith(_VIRTUAL):
+            return frame.f_code, frame.f_lasti
+        if innermost.f_code.co_filename.startswith(_VIRTUAL):
+            innermost = frame
+        frame = frame.f_back
+    return innermost.f_code, innermost.f_lasti
+
+
+def call_chain(length: int = 3) -> list[Site]:
+    """The innermost line of each library on the stack, innermost first. A library is rarely at fault alone."""
+    innermost: FrameType = sys._getframe(1)
+    if caller(innermost)[0].co_filename.startswith(_VIRTUAL):
+        # On real GPUs, backward runs in threads of C++'s own, on behalf of the main thread.
+        innermost = sys._current_frames().get(threading.main_thread().ident or 0, innermost)
+    chain: dict[str, Site] = {}
+    frame: FrameType | None = innermost
+    while frame is not None and len(chain) < length:
+        filename = frame.f_code.co_filename
+        if not _plumbing[filename]:
+            chain.setdefault(_library(filename), (frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return list(chain.values()) or [caller(innermost)]
+
+
+@functools.cache
+def _library(filename: str) -> str:
+    """An installed package's name. Each of the user's own files counts as one."""
+    return location(filename, 0).partition("/")[0] or filename
+
+
+def called_by_autograd() -> bool:
+    """Whether the current operation comes from the autograd engine itself, and not from a hook or a Python formula."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_VIRTUAL):
+        frame = frame.f_back
+    return frame is not None and "run_backward" in frame.f_code.co_names
+
+
+def _line(site: Site) -> int:
+    code, offset = site
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line is not None)
+    return next(lines, code.co_firstlineno)
+
+
+def site_location(site: Site) -> str:
+    return location(site[0].co_filename, _line(site))
+
+
+def site_source(site: Site) -> str | None:
+    return source_line(site[0].co_filename, _line(site))

@@ -1,0 +1,1 @@
+"""The replacements for `torch.cuda` and `torch.accelerator`."""

@@ -1,0 +1,1 @@
+"""The stand-in for NCCL, and the journal of collectives."""

@@ -1,0 +1,1 @@
+"""What libraries get in place of their compiled GPU code."""

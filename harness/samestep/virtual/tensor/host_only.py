@@ -1,0 +1,57 @@
+"""Arguments and results that live on the CPU even when the rest of a call is on a GPU.
+
+C++ checks or makes them out of the dispatch mode's sight, so their entry points are wrapped.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samestep.virtual.core import labels, violations
+from samestep.virtual.core.known_devices import CPU
+from samestep.virtual.core.labels import Tensor
+
+Function = Callable[..., Any]
+
+
+def _requiring_cpu(function: Function, position: int, keyword: str, kind: type[Exception], message: str) -> Function:
+    name = function.__name__.strip("_")
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        value = args[position] if position < len(args) else kwargs.get(keyword)
+        device = labels.label_of(value).device if isinstance(value, torch.Tensor) else None
+        if device is not None and device.type == "cuda":
+            summary = f"{name} needs {keyword} on cpu, and got {device}"
+            violations.report(kind(message.format(device=device)), name, summary, [value])
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _with_lengths_on_cpu(function: Function) -> Function:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        data, lengths = function(*args, **kwargs)
+        return data, labels.place(lengths, CPU)
+
+    return run
+
+
+def install() -> None:
+    message = "'lengths' argument should be a 1D CPU int64 tensor, but got 1D {device} Long tensor"
+    pack = _requiring_cpu(torch._pack_padded_sequence, 1, "lengths", RuntimeError, message)
+    torch._VF._pack_padded_sequence = _with_lengths_on_cpu(pack)
+    torch._VF._pad_packed_sequence = _with_lengths_on_cpu(torch._pad_packed_sequence)
+
+    message = "tensor_split expected tensor_indices_or_sections to be on cpu, but it's on {device}"
+    for owner in (torch, torch.Tensor):
+        owner.tensor_split = _requiring_cpu(owner.tensor_split, 1, "tensor_indices_or_sections", RuntimeError, message)
+
+    for name in ("apply_", "map_", "map2_"):
+        message = f"{name} is only implemented on CPU tensors"
+        setattr(torch.Tensor, name, _requiring_cpu(getattr(torch.Tensor, name), 0, "self", TypeError, message))
