@@ -63,6 +63,7 @@ def install(count: int, *, keep_going: bool = False) -> None:
 
 
 def is_installed() -> bool:
+    """Return whether `install` has been called in this process."""
     return _installed
 
 

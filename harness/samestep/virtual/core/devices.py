@@ -29,14 +29,14 @@ class _Thread(threading.local):
 class _Process:
     attached = 0
     hidden = False
-    #: CUDA reads CUDA_VISIBLE_DEVICES once, at first use. None until then.
+    #: The device count, which CUDA fixes from CUDA_VISIBLE_DEVICES at first use. It is None until then.
     fixed_count: int | None = None
     bad_fork = False
 
 
 thread = _Thread()
 _process = _Process()
-#: Threads older than the devices, each with what it must do before it first uses one.
+#: The threads that started before `install`, each with the function to call before it first uses a device.
 unwatched_threads: dict[int | None, Callable[[], None]] = {}
 
 
@@ -103,7 +103,7 @@ def _after_fork() -> None:
 
 
 def cuda(index: int | None = None) -> Device:
-    """Device `index` (by default the current one), about to be used."""
+    """Return the GPU with this index, or the current GPU, and initialize CUDA as a first use does."""
     if unwatched_threads:
         unwatched_threads.pop(threading.get_ident(), lambda: None)()
     if _process.fixed_count is None or _process.bad_fork:
@@ -117,14 +117,14 @@ def cuda(index: int | None = None) -> Device:
 
 
 def parse(*args: Any, **kwargs: Any) -> Device:
-    """`torch.device(...)`, except that C++ is not asked which accelerator a bare index means."""
+    """Build a `torch.device` without asking C++ which accelerator a bare index means."""
     if len(args) == 1 and not kwargs and hasattr(args[0], "__index__") and not isinstance(args[0], bool):
         return _device("cuda", int(args[0]))
     return _device(*args, **kwargs)
 
 
 def resolve(spelling: Any) -> Device:
-    """The interned device for anything that torch accepts as one."""
+    """Return the object in `known_devices` for anything that torch accepts as a device."""
     device = spelling if type(spelling) is _device else parse(spelling)
     kind = device.type
     if kind == "cuda":
@@ -155,6 +155,7 @@ def exchange(index: int) -> int:
 
 
 def carrier(device: Device) -> Device:
+    """Return the CPU device that stands for `device` in a call to C++."""
     return _CARRIERS.get(device, device)
 
 

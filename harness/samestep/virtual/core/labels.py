@@ -1,4 +1,4 @@
-"""The device of a tensor. It is kept on the storage, so views, `.data` swaps and resizing all keep it."""
+"""Labels record the device of a tensor. They sit on its storage, so views and `.data` swaps keep them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Storage = Any
 
 TensorBase = torch._C.TensorBase
 storage_of = TensorBase.untyped_storage
-#: Other classes may have a `__torch_function__` that objects to being asked for a storage.
+#: The tensor classes that are safe to ask for a storage. Others may object in their `__torch_function__`.
 ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _real_device = TensorBase.device.__get__
 _real_storage_device = torch._C.StorageBase.device.__get__
@@ -23,7 +23,7 @@ _functorch = torch._C._functorch
 
 
 class Label:
-    """Where a storage is, and which line put it there.
+    """A label says which device a storage is on, and which line put it there.
 
     C++ makes helper tensors "on the device of that input", which reaches us as the CPU. Their `device` is None:
     they agree with whatever they meet, and `presumed` stands in if the program asks first.
@@ -46,7 +46,7 @@ class Label:
 
 
 class TensorProperty(property):
-    """Stands in for an attribute that C++ defines. Dynamo's import asks each of those for its name and class."""
+    """A property that replaces one of C++'s tensor attributes, with the name and class that dynamo asks for."""
 
     __objclass__ = TensorBase
 

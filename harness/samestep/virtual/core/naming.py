@@ -37,7 +37,7 @@ def module_tensor_names(tensors: Sequence[Tensor], innermost: FrameType) -> list
 
 
 def _modules_in_scope(innermost: FrameType) -> Iterator[tuple[str, Any]]:
-    """Outer frames first: what a trainer holds as `ref_model` is just `model` or `self` further in."""
+    """Yield the modules on the stack, outer frames first, since `ref_model` is only `self` further in."""
     frames: list[FrameType] = []
     frame: FrameType | None = innermost
     while frame is not None:

@@ -18,6 +18,8 @@ _COMPOSITE_KEYS = (_IMPLICIT, _Key.CompositeExplicitAutograd, _Key.CompositeExpl
 
 @dataclass(frozen=True)
 class Parameter:
+    """A tensor parameter in an operator's schema."""
+
     name: str
     position: int
     keyword_only: bool
@@ -26,8 +28,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor that was passed to an operator, with the device that it is on."""
+
     parameter: Parameter
-    #: The place in a list of tensors.
+    #: The tensor's position, if the argument is a list of tensors.
     item: int | None
     tensor: Tensor
     device: Device
@@ -42,13 +46,15 @@ class Operand:
 
 
 class Operator:
+    """One overload of an operator. The dispatch mode builds this at the first call, and keeps it."""
+
     def __init__(self, overload: Any) -> None:
         schema = overload._schema
         self.overload = overload
         self.call = overload._op
         self.namespace, self.name = schema.name.split("::")
         self.variant: str = schema.overload_name
-        #: The name without the marks of an in-place or private variant: how findings and rules know it.
+        #: The name that findings and rules use, without the underscores of an in-place or private variant.
         self.family: str = self.name.strip("_")
         self.positions: dict[str, int] = {argument.name: place for place, argument in enumerate(schema.arguments)}
         self.tensors = [
@@ -64,7 +70,7 @@ class Operator:
             argument.name == "device" and "Device" in str(argument.type) for argument in schema.arguments
         )
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags or "generator" in self.positions
-        #: Where its kernel is registered, if it has one that only calls other operators.
+        #: The dispatch key of the operator's composite kernel, which only calls other operators, if it has one.
         self.composite_key = next((key for key in _COMPOSITE_KEYS if self.has_kernel(key)), None)
         # `reshape` and `to` are declared as views but may copy. They get this far only in inference mode.
         aliases = all(result.alias_info for result in schema.returns) and self.composite_key != _IMPLICIT

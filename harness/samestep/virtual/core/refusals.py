@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 
 def refuse(what: str, instead: str) -> Callable[..., NoReturn]:
+    """Return a function that raises an error which names `what` and gives the advice in `instead`."""
+
     def refused(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"{what} cannot run on samestep's virtual GPUs. {instead}")
 

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 
 from samestep.records.source import location, source_line
 
-#: A code object and an instruction offset. Every tensor gets one, so the line number is worked out only on demand.
+#: A place in a program: a code object and an instruction offset. Its line number is worked out only on demand.
 Site = tuple[CodeType, int]
 
 _VIRTUAL = f"{Path(__file__).parents[1]}/"
@@ -20,7 +20,7 @@ _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
 class _Plumbing(dict[str, bool]):
-    """Whether a file belongs to torch, samestep or Python itself."""
+    """A cache that tells whether a file belongs to torch, samestep or Python itself."""
 
     def __missing__(self, filename: str) -> bool:
         torch_folder = f"{sys.modules['torch'].__path__[0]}/"
@@ -34,7 +34,7 @@ _plumbing = _Plumbing()
 
 
 def caller(start: FrameType | None = None) -> Site:
-    """The innermost frame that is not plumbing; failing that, the innermost of samestep's worker."""
+    """Return the innermost site in user or library code or, if there is none, in samestep's worker."""
     frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         code = frame.f_code
@@ -53,7 +53,7 @@ def caller(start: FrameType | None = None) -> Site:
 
 
 def call_chain(length: int = 3) -> list[Site]:
-    """The innermost line of each library on the stack, innermost first. A library is rarely at fault alone."""
+    """Return the innermost site in each library on the stack, since a library is rarely at fault alone."""
     innermost: FrameType = sys._getframe(1)
     if caller(innermost)[0].co_filename.startswith(_VIRTUAL):
         # On real GPUs, backward runs in threads of C++'s own, on behalf of the main thread.
@@ -70,7 +70,7 @@ def call_chain(length: int = 3) -> list[Site]:
 
 @functools.cache
 def _library(filename: str) -> str:
-    """An installed package's name. Each of the user's own files counts as one."""
+    """Return the package that a file belongs to. Each of the user's own files counts as a package."""
     return location(filename, 0).partition("/")[0] or filename
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from samestep.records.finding import Finding
 from samestep.virtual.core.sites import caller, site_location, site_source
 
-#: Record a broken rule and carry on, instead of raising.
+#: Whether a broken rule is recorded and the program carries on, instead of getting an error.
 keep_going = False
-#: Each is told of every error that is raised, and of each distinct one that `keep_going` lets pass.
+#: These functions are told of every raised error, and once of each error that `keep_going` lets pass.
 listeners: list[Callable[[Finding, Exception], None]] = []
 
 _recorded: dict[tuple[str, str | None], Finding] = {}
@@ -36,7 +36,7 @@ def report(error: Exception, operation: str, summary: str | None = None, tensors
 
 
 def recorded_findings() -> list[Finding]:
-    """What `keep_going` has let pass in this process, once for each operation and line."""
+    """Return the findings that `keep_going` has let pass in this process, one for each operation and line."""
     return list(_recorded.values())
 
 

@@ -19,7 +19,7 @@ _NCCL_VERSION = (2, 27, 5)
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    """Those of an A100, the oldest kind on which libraries take their bf16 paths."""
+    """The properties of a virtual GPU. They copy the A100, the oldest GPU on which libraries use bf16."""
 
     uuid: uuid.UUID
     name: str = "Virtual GPU"
@@ -63,7 +63,7 @@ def _accelerator(*args: Any, **kwargs: Any) -> Any:
 
 
 class _Cuda(type(torch.cuda)):  # type: ignore[misc]
-    """Gradient checkpointing reads this flag to decide whether the GPU's random state is worth saving."""
+    """The class of `torch.cuda`. Checkpointing saves the GPU's random state only if `_initialized` is true."""
 
     @property
     def _initialized(self) -> bool:

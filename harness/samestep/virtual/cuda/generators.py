@@ -30,6 +30,8 @@ _by_address: weakref.WeakValueDictionary[int, CudaGenerator] = weakref.WeakValue
 
 
 class CudaGenerator(_CpuGenerator):  # type: ignore[misc,valid-type]
+    """The generator of a virtual GPU. It subclasses the CPU's, so that C++ accepts it as an argument."""
+
     def __new__(cls, device: Device) -> CudaGenerator:
         return super().__new__(cls)  # type: ignore[no-any-return]
 
@@ -81,7 +83,7 @@ class CudaGenerator(_CpuGenerator):  # type: ignore[misc,valid-type]
         return CudaGenerator(self._device).manual_seed(self._seed).set_offset(self._offset)
 
     def advance(self) -> int:
-        """A seed for the next draw."""
+        """Move the offset on, and return the seed from which the CPU draws the next numbers."""
         digest = hashlib.blake2b(_STATE.pack(self._seed, self._offset), digest_size=7).digest()
         self._offset += 4
         return int.from_bytes(digest, "little")
@@ -91,7 +93,7 @@ _defaults = tuple(CudaGenerator(device) for device in CUDA)
 
 
 class _DefaultGenerators:
-    """`torch.cuda.default_generators`, whose length follows the device count."""
+    """A replacement for `torch.cuda.default_generators`, whose length follows the device count."""
 
     def __len__(self) -> int:
         return devices.count()

@@ -19,6 +19,8 @@ _StreamBase: Any = next((base for base in torch.cuda.Stream.__mro__ if base.__na
 
 
 class Event(_EventBase):  # type: ignore[misc]
+    """A replacement for `torch.cuda.Event`, which is complete as soon as it is recorded."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = None
         self._recorded_at: float | None = None
@@ -43,6 +45,8 @@ class Event(_EventBase):  # type: ignore[misc]
 
 
 class Stream(_StreamBase):  # type: ignore[misc]
+    """A replacement for `torch.cuda.Stream`, which has an identity and a device but queues no work."""
+
     def __init__(self, device: Any = None, priority: int = 0, **identity: int) -> None:
         on_cpu = device is not None and devices.parse(device).type == "cpu"
         self.device_index = identity.get("device_index", -1 if on_cpu else devices.index_of(device))

@@ -33,24 +33,26 @@ _PUBLIC_NAMES = {
 
 @dataclass(frozen=True)
 class CollectiveCall:
-    #: Such as `allreduce` or `allgather_base`.
+    """One call of a collective, as guards, observers and the backend see it before it runs."""
+
+    #: The operator's name, such as `allreduce` or `allgather_base`.
     name: str
     group: Any
-    #: By their names in the operator's schema, and in its order.
+    #: The arguments, by their names in the operator's schema and in its order.
     arguments: dict[str, Any]
     #: Whether the operator returns its first argument along with its work.
     returns_outputs: bool
-    #: Runs the call on the group's own backend.
+    #: A function that runs the call on the group's own backend.
     proceed: Callable[[], Any]
 
     @property
     def public_name(self) -> str:
-        """As `torch.distributed` spells it."""
+        """The name of the collective in `torch.distributed`."""
         return _PUBLIC_NAMES.get(self.name, self.name)
 
     @property
     def reduction(self) -> str | None:
-        """None if the call has none, or if an older torch does not reveal it."""
+        """The name of the reduction, or None if the call has none or an older torch does not reveal it."""
         operation = self.arguments.get("reduce_op")
         if operation is None:
             return None
@@ -63,11 +65,11 @@ class _Asked(threading.local):
 
 _asked = _Asked()
 
-#: Each may refuse a call, which then counts as never made.
+#: These functions see a call first. If one raises an error, the call counts as never made.
 guards: list[Callable[[CollectiveCall], None]] = []
-#: Each is told of every call.
+#: These functions are told of every call that the guards let through.
 observers: list[Callable[[CollectiveCall], None]] = []
-#: Runs a call.
+#: The function that carries out a call.
 backend: Callable[[CollectiveCall], Any] = lambda call: call.proceed()  # noqa: E731
 
 _libraries: list[Any] = []  # registrations end with their library

@@ -62,7 +62,7 @@ def _create_on_gloo(create: Any) -> Any:
 
 
 def _placed(call: CollectiveCall) -> list[tuple[Tensor, Device, bool]]:
-    """Each tensor with its device, and whether it has a say in the choice of backend, as those in nested lists do not.
+    """List each tensor with its device and whether it helps to choose the backend. Nested lists do not.
 
     A tensor that C++ made for its own use has no device yet, and is taken to be where it has to be.
     """

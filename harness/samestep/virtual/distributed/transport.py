@@ -34,6 +34,8 @@ _GLOO_REDUCES = (
 
 
 class _Gloo:
+    """The gloo backend of one call's group, with the settings of that call."""
+
     def __init__(self, call: CollectiveCall) -> None:
         self.backend = call.group._get_backend(CPU)
         self.size: int = call.group.size()
@@ -191,7 +193,7 @@ def _pairwise(collective: Callable[[_Gloo, Tensor, Tensor], Work]) -> Callable[.
     return lambda gloo, outputs, inputs: [collective(gloo, *pair) for pair in zip(outputs, inputs, strict=True)][-1]
 
 
-#: Each takes the arguments that come before the process group. The rest are the same on gloo as on NCCL.
+#: These functions take the arguments that precede the process group. Other collectives run on gloo as they are.
 _COLLECTIVES: dict[str, Callable[..., Work]] = {
     "broadcast": _broadcast,
     "allreduce": _allreduce_each,
@@ -211,6 +213,8 @@ _COLLECTIVES: dict[str, Callable[..., Work]] = {
 
 
 class _Batch(dist.Work):  # type: ignore[misc]
+    """The work that stands for a batch of coalesced sends and receives."""
+
     def __init__(self) -> None:
         super().__init__()
         self.messages: list[Work] = []

@@ -16,10 +16,12 @@ _STRUCTURED = re.compile(r"^  structured(?:: True|_delegate:)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Declaration:
+    """What torch's table of operators says about the CUDA kernel of one operator."""
+
     has_cuda_kernel: bool
-    #: The generated wrapper insists on one device before the kernel runs, with no exception for CPU scalars.
+    #: Whether the kernel's generated wrapper insists on one device, with no exception for CPU scalars.
     wrapper_checks: bool
-    #: As CUDA's error message names it.
+    #: The name of the wrapper, as CUDA's error message gives it.
     wrapper: str
 
 

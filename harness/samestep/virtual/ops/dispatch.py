@@ -27,7 +27,7 @@ _Tensor = torch.Tensor
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _NO_KWARGS: Kwargs = {}
-# Declared as views, but of storages that the label on a sparse tensor's values does not cover.
+# These operators are declared as views, but the label on a sparse tensor's values does not cover their results.
 _SPARSE_PARTS = ("indices", "crow_indices", "col_indices", "ccol_indices", "row_indices")
 
 # Keyed by id because an overload's hash is computed in Python. Each value keeps its overload alive.
@@ -46,7 +46,7 @@ def _describe(overload: Any) -> Operator:
 
 
 class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
-    """One instance per thread."""
+    """The dispatch mode behind the virtual devices. Each thread has its own, at the bottom of its stack."""
 
     supports_higher_order_operators = True
 
@@ -302,7 +302,7 @@ def _watch_this_thread() -> None:
 
 
 def _skip_custom_rules() -> None:
-    """Before every call, torch asks a registry whether the mode has a special rule for it. This one never has."""
+    """Skip the registry of per-mode rules that torch consults before every call. It has none for this mode."""
     registry = sys.modules.get("torch._library.simple_registry")
     find = getattr(registry, "find_torch_dispatch_rule", None)
     if find is not None:

@@ -16,6 +16,8 @@ _SAME_DEVICE = "Expected all tensors to be on the same device, but "
 
 
 class Broken(Exception):
+    """A rule raises this with CUDA's message and the tensors that are at fault."""
+
     def __init__(self, message: str, *operands: Operand) -> None:
         super().__init__(message)
         self.tensors = [operand.tensor for operand in operands]
@@ -42,7 +44,7 @@ def _without(operands: Sequence[Operand], *names: str) -> list[Operand]:
 
 
 def _wrapper_check(operator: Operator, operands: Sequence[Operand]) -> Device:
-    """Everything on one device, even a 0-dim or empty tensor. Keyword-only inputs are not looked at."""
+    """Require one device, even for a 0-dim or empty tensor. Keyword-only inputs are not checked."""
     checked = [item for item in _written_first(operands) if item.parameter.written or not item.parameter.keyword_only]
     for operand in checked:
         if operand.device is not checked[0].device:
@@ -57,7 +59,7 @@ def _wrapper_check(operator: Operator, operands: Sequence[Operand]) -> Device:
 
 
 def _one_device(operator: Operator, operands: Sequence[Operand]) -> Device:
-    """Elementwise, without the exception for CPU scalars."""
+    """Require one device for all tensors, with no exception for CPU scalars."""
     common = next((operand for operand in _written_first(operands) if operand.device is not CPU), None)
     if common is None:
         return CPU
@@ -69,12 +71,12 @@ def _one_device(operator: Operator, operands: Sequence[Operand]) -> Device:
 
 
 def scalars_pass(operator: Operator, operands: Sequence[Operand]) -> Device:
-    """One device, but for any number of 0-dim CPU inputs."""
+    """Require one device, but allow any number of 0-dim CPU inputs."""
     return _one_device(operator, [item for item in operands if item.parameter.written or not item.is_cpu_scalar])
 
 
 def _elementwise(operator: Operator, operands: Sequence[Operand]) -> Device:
-    """One device, but for a single 0-dim CPU input, which the kernel takes by value."""
+    """Require one device, but allow a single 0-dim CPU input, which the kernel takes by value."""
     device = scalars_pass(operator, operands)
     scalars = [operand for operand in operands if operand.is_cpu_scalar]
     if device is not CPU and len(scalars) > 1:
@@ -91,7 +93,7 @@ def _scalar_only_as(*names: str) -> Rule:
 
 
 def _first_decides(operator: Operator, operands: Sequence[Operand]) -> Device:
-    """The other tensors are copied from, or only their shapes or values are read."""
+    """Allow any devices. The first tensor decides, and the others are only copied or measured."""
     return _written_first(operands)[0].device
 
 
@@ -203,7 +205,7 @@ _OWN_RULES: dict[str, Rule] = {family: rule for rule, families in _RULE_FAMILIES
 
 
 def rule_for(operator: Operator) -> Rule | None:
-    """None for an operator that has no CUDA kernel, and so leaves checks to the operators that it is made of."""
+    """Return the operator's rule, or None if it has no CUDA kernel and so leaves the checks to its parts."""
     if operator.namespace != "aten":
         return None
     if operator.family in _OWN_RULES:

@@ -87,7 +87,7 @@ def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
 
 
 def explain(error: BaseException) -> str | None:
-    """Why a program failed, if that was for want of Triton. Python's own message for a hidden module tells nothing."""
+    """Explain an error that comes from hiding Triton, since Python's own message does not say why it is missing."""
     hidden = sys.modules.get("triton", True) is None
     if hidden and isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "triton":
         return "Triton kernels cannot run on samestep's virtual GPUs. Turn off the option that needs them."
@@ -96,7 +96,7 @@ def explain(error: BaseException) -> str | None:
 
 @functools.cache
 def prepare() -> None:
-    """The part that does not need torch, and must come before any library, even one that is imported first."""
+    """Set up the environment and the import hooks. This needs no torch, and must precede every library's import."""
     os.environ.update(_ENVIRONMENT)
     # Libraries use Triton whenever they can import it, and fall back to plain torch when they cannot.
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]

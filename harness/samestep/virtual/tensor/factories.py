@@ -31,7 +31,7 @@ _LEGACY_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
 
 
 def _default_device() -> Device | None:
-    """What `torch.set_default_device` or `with torch.device(...)` asks for."""
+    """Return the device that `torch.set_default_device` or `with torch.device(...)` has chosen."""
     for depth in reversed(range(torch._C._len_torch_function_stack())):
         mode = torch._C._get_function_stack_at(depth)
         if isinstance(mode, DeviceContext):
@@ -98,7 +98,7 @@ def _source(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _copy_data(factory: Factory, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """These factories fill the tensor out of the dispatch mode's sight, so it is labelled afterwards."""
+    """Run a factory that copies data, and label the result, since the dispatch mode does not see the copy."""
     pinned = _wants_pinning(kwargs, device)
     kwargs["device"] = CPU if device.type == "cuda" else device
     made = labels.place(factory(*args, **kwargs), device)
@@ -171,7 +171,7 @@ def _after_legacy_constructor(tensor: Tensor, *args: Any, **kwargs: Any) -> None
 
 
 class _LegacyType(type):
-    """`torch.cuda.FloatTensor` and its kin."""
+    """The metaclass of `torch.cuda.FloatTensor` and the other legacy tensor types."""
 
     on_cpu: Any
     dtype: Any

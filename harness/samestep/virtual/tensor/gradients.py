@@ -49,7 +49,7 @@ def route_back(operands: Sequence[Operand], device: Device) -> None:
 
 
 class _ToLeaf:
-    """A leaf outlives the graph and can be moved, so it gets one hook, which looks up its device each time."""
+    """A hook that brings a gradient to its leaf's device, which it looks up each time because a leaf can move."""
 
     __name__ = "to_leaf"
     __torch_unserializable__ = True
@@ -86,7 +86,7 @@ def _set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
 
 
 def _validated(gradient: Any, source: Tensor | None, device: Device | None, message: str) -> Any:
-    """What the engine does to a gradient that is due on `device`: it moves a 0-dim one and refuses any other."""
+    """Treat a gradient that is not on `device` as autograd does: move it if it is 0-dim, or else refuse it."""
     actual = labels.label_of(gradient).device if isinstance(gradient, torch.Tensor) else None
     if actual is None or device is None or actual is device or META in (actual, device):
         return gradient

@@ -24,7 +24,7 @@ _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 def replace_method(name: str, implementation: Callable[..., Any]) -> None:
-    """Subclasses and modes get their turn first, as with torch's own methods, and see the caller's arguments."""
+    """Replace a tensor method. As with torch's own methods, subclasses and modes see the call first."""
 
     def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if has_torch_function_unary(tensor):
@@ -152,7 +152,7 @@ def _record_stream(tensor: Tensor, stream: Any) -> None:
 
 
 def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
-    """A mask may come from any device. Newer releases fill by it directly when C++ sees only one."""
+    """Move masks to the tensor before an assignment. CUDA does so, but C++ sees one device and would not."""
     parts = index if type(index) is tuple else (index,)
     if any(isinstance(part, torch.Tensor) and part.dtype in _MASK_DTYPES for part in parts):
         device = _device(tensor)
@@ -162,7 +162,7 @@ def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
 
 
 def _as_subclass(tensor: Tensor, cls: type) -> Tensor:
-    """Older releases cannot give a class to a tensor that a dispatch mode has seen. An alias needs no label."""
+    """Make the alias outside the dispatch mode, since older releases cannot subclass a tensor that it has seen."""
     with torch._C._DisableTorchDispatch() if type(tensor) in ORDINARY else contextlib.nullcontext():
         return TensorBase.as_subclass(tensor, cls)
 
