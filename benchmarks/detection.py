@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from samestep.engine.engine import Engine
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult
+from samestep.engine.session import Session
 from samestep.launch.capacity import cores
 from samestep.records import codec
+from samestep.records.events import Event
 from samestep.records.job import RunFolder
-from samestep.records.trace import Trace
 from samestep.scenario.case import trainer_label
 from samestep.scenario.load import load_cases
 from samestep.scenario.requirements import package_name
@@ -85,8 +85,8 @@ def real_rows(results: list[CaseResult]) -> Iterator[list[str]]:
 
 def dies(result: CaseResult) -> bool:
     assert result.logs
-    folder = RunFolder(result.logs)
-    return any(codec.read(Trace, folder.trace(rank)).failure for rank in range(result.case.settings.ranks))
+    events = RunFolder(result.logs).events.read_text().splitlines()
+    return any(codec.loads(Event, line).kind == "failed" for line in events)
 
 
 def curve_shows(result: CaseResult) -> bool:
@@ -100,11 +100,11 @@ def curve_shows(result: CaseResult) -> bool:
 
 
 def main() -> int:
-    with Engine(Options()) as engine, ThreadPoolExecutor(cores()) as pool:
+    with Session(Options()) as session, ThreadPoolExecutor(cores()) as pool:
 
         def run(scenario: str | Path) -> list[CaseResult]:
             results = []
-            for result in pool.map(engine.run, load_cases([str(scenario)])):
+            for result in pool.map(session.run_case, load_cases([str(scenario)])):
                 print(result.status, result.case.scenario, result.case.id, flush=True)
                 results.append(result)
             return results

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from samestep.checks.bounds import bounds_for
 from samestep.checks.gaps import step_gaps
-from samestep.engine.engine import Engine
 from samestep.engine.jobs import job_for
 from samestep.engine.options import Options
+from samestep.engine.session import Session
 from samestep.scenario.load import load_cases
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
 
@@ -16,19 +16,19 @@ from samestep.scenario.vocabulary import DEFAULT_CHECKS
 def main(scenarios: list[str]) -> None:
     worst: dict[tuple[str, str], tuple[float, float, str]] = {}
     counts: dict[str, int] = defaultdict(int)
-    with Engine(Options()) as engine:
+    with Session(Options()) as session:
         for case in load_cases(scenarios or ["full", "variants", str(Path(__file__).parent)]):
             settings = case.settings
             if settings.why_impossible() or any(
                 e.check in DEFAULT_CHECKS or e.check == "crash" for e in case.expectations
             ):
                 continue
-            venue = engine.venue(settings, engine.options.stack)
-            run = engine.execute(venue.stack, job_for(settings, venue.devices), settings.timeout)
-            if not run.completed:
+            target = session.target(case, session.options.stack)
+            run = session.execute(target.stack, job_for(case, target.devices), settings.timeout)
+            if not run.outcome.completed:
                 continue
-            reference = engine.execute(venue.stack, run.job.reference(run.traces[0].reference), settings.timeout)
-            if reference.job == run.job or not reference.completed:
+            reference = session.execute(target.stack, run.job.reference(run.traces[0].reference), settings.timeout)
+            if reference.job == run.job or not reference.outcome.completed:
                 continue
             group = "int8" if settings.quantization == "int8" and settings.precision != "bf16" else settings.precision
             counts[group] += 1

@@ -5,8 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.engine.session import Session
 from samestep.host.cache import cache_root
 from samestep.scenario.load import make_case
 from samestep.stacks.provider import StackChoice
@@ -25,16 +25,16 @@ def unshared_bytes(folder: Path, seen: set[int]) -> int:
 def probe(release: str) -> tuple[float, Path]:
     started = time.monotonic()
     case = make_case({"trainer": "causal_lm", "parallelism": "ddp"}, Path.cwd())
-    with Engine(Options(StackChoice((f"transformers=={release}",)), use_stored=False)) as engine:
-        result = engine.run(case)
+    with Session(Options(StackChoice((f"transformers=={release}",)), use_stored=False)) as session:
+        result = session.run_case(case)
         assert result.status in ("passed", "failed"), result.reason
-        return time.monotonic() - started, engine.venue(case.settings, engine.options.stack).stack.bin.parent
+        return time.monotonic() - started, session.target(case, session.options.stack).stack.bin.parent
 
 
 def main() -> None:
     for release in RELEASES:
-        with Engine(Options()) as engine:
-            engine.stacks.get(StackChoice((f"transformers=={release}",)))  # fills uv's download cache
+        with Session(Options()) as session:
+            session.stacks.get(StackChoice((f"transformers=={release}",)))  # fills uv's download cache
     with tempfile.TemporaryDirectory(dir=cache_root()) as empty:  # on the same disk, for hard links
         os.environ["SAMESTEP_CACHE"] = empty
         seen: set[int] = set()

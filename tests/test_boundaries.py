@@ -55,6 +55,6 @@ def test_no_dependency_of_the_controller_leaks_into_a_stack(default_stack):
     assert found.strip() == "[None, None]"
 
 
-def test_the_plugin_loads_without_the_engine():
+def test_the_plugin_loads_without_the_session():
     probe = "import sys, samestep.pytest_plugin; print({'pydantic', 'numpy', 'ruamel'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"

@@ -12,16 +12,18 @@ from hypothesis import strategies as st
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
 from samestep.engine.jobs import job_for
+from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
+from samestep.records.layout import MODES
 from samestep.records.trace import Engagement, Placement, Step, Trace, tensor_key
 from samestep.scenario.load import make_case
-from samestep.scenario.vocabulary import DEFAULT_CHECKS, MODES
+from samestep.scenario.vocabulary import DEFAULT_CHECKS
 
 
 def healthy(**keys):
-    point = make_case({"steps": 2, **keys}, Path()).settings
-    job, mode = job_for(point, "virtual"), point.mode
+    job = job_for(make_case({"steps": 2, **keys}, Path()), "virtual")
+    mode = job.layout.mode
     traces, tensors = [], []
     for rank in range(job.ranks):
         home = f"cuda:{rank}"
@@ -43,15 +45,15 @@ def healthy(**keys):
         )
         steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(2)]
         homes = ["cuda:0", "cuda:1"] if mode.splits_layers else [home]
-        traces.append(Trace(rank, homes, steps=steps, engagement=engagement, finished=True))
+        traces.append(Trace(rank, homes, steps=steps, engagement=engagement))
         tensors.append({tensor_key("weights", s, name): numpy.full(4, 1.0 + s) for s in range(3) for name in "ab"})
     return FinishedRun(job, RunFolder(Path()), traces, tensors)
 
 
 def findings_of(run, reference=None, checks=DEFAULT_CHECKS):
-    evidence = Evidence(MODES[run.job.parallelism], run, None)
+    evidence = Evidence(run, None)
     vars(evidence)["reference"] = reference or healthy()
-    return run_checks(checks, evidence)[0]
+    return run_checks(checks, evidence).findings
 
 
 def signatures(run, **keys):
@@ -187,13 +189,13 @@ def test_the_applied_gradient_is_the_mean_of_the_local_ones(applied, clip, is_ri
 
 
 def test_a_broken_reference_fails_the_case_and_is_named():
-    reference = dataclasses.replace(healthy(), ending=Finding("crash", "KeyError"))
+    reference = dataclasses.replace(healthy(), outcome=Outcome(Finding("crash", "KeyError")))
     (finding,) = findings_of(healthy(parallelism="ddp"), reference)
     assert finding.message == "in the reference run (one process): KeyError"
 
 
 def test_a_run_that_died_fails_whichever_checks_are_on():
-    run = dataclasses.replace(healthy(), ending=Finding("placement", "mul"))
+    run = dataclasses.replace(healthy(), outcome=Outcome(Finding("placement", "mul")))
     assert [finding.check for finding in findings_of(run)] == ["placement"]
     assert [finding.check for finding in findings_of(run, checks=[])] == ["crash"]
 

@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from samestep.checks.run import Curves
 from samestep.engine.options import Options, stack_choice
-from samestep.engine.results import CaseResult, Curves, exit_status
+from samestep.engine.results import CaseResult, exit_status
 from samestep.records.finding import Finding
 from samestep.report.json_report import cases_json
 from samestep.report.junit import junit_xml

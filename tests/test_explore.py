@@ -4,8 +4,9 @@ import pytest
 
 from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
+from samestep.records.layout import MODES
 from samestep.scenario.load import load_scenario
-from samestep.scenario.vocabulary import DEFAULT_CHECKS, MODES
+from samestep.scenario.vocabulary import DEFAULT_CHECKS
 from samestep.search.explore import Explorer, Space
 
 SPACE = Space(["causal_lm", "sft", "dpo"], list(MODES), DEFAULT_CHECKS)

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from samestep.checks.comparison import compare_verdicts
-from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.engine.session import Session
 from samestep.launch import capacity
 from samestep.launch.gpus import real_gpus
 from samestep.launch.leases import lease_gpus
@@ -48,11 +48,11 @@ def install_gpus(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def engine_on(default_stack, install_gpus, monkeypatch):
+def session_on(default_stack, install_gpus, monkeypatch):
     def make(count, devices, has_cuda_torch=True):
         install_gpus(count)
         monkeypatch.setattr(Stack, "has_cuda_torch", has_cuda_torch)
-        return Engine(Options(StackChoice(python=default_stack.python), devices, use_stored=False))
+        return Session(Options(StackChoice(python=default_stack.python), devices, use_stored=False))
 
     return make
 
@@ -105,11 +105,11 @@ def test_leases_never_overlap_and_end_with_their_holder(install_gpus, tmp_path, 
         (0, {"parallelism": "ddp"}, "virtual", ""),
     ],
 )
-def test_auto_takes_real_gpus_where_it_can_and_says_where_not(engine_on, tmp_path, count, settings, devices, note):
-    engine = engine_on(count, "auto")
-    venue = engine.venue(make_case(settings, tmp_path).settings, engine.options.stack)
-    assert (venue.devices, len(venue.notes)) == (devices, int(bool(note)))
-    assert note in " ".join(venue.notes)
+def test_auto_takes_real_gpus_where_it_can_and_says_where_not(session_on, tmp_path, count, settings, devices, note):
+    session = session_on(count, "auto")
+    target = session.target(make_case(settings, tmp_path), session.options.stack)
+    assert (target.devices, len(target.notes)) == (devices, int(bool(note)))
+    assert note in " ".join(target.notes)
 
 
 @pytest.mark.parametrize(
@@ -121,16 +121,16 @@ def test_auto_takes_real_gpus_where_it_can_and_says_where_not(engine_on, tmp_pat
         (2, "cuda", False, "built without CUDA"),
     ],
 )
-def test_cuda_never_falls_back(engine_on, tmp_path, count, devices, has_cuda_torch, words):
-    result = engine_on(count, devices, has_cuda_torch).run(make_case({"parallelism": "device_map"}, tmp_path))
+def test_cuda_never_falls_back(session_on, tmp_path, count, devices, has_cuda_torch, words):
+    result = session_on(count, devices, has_cuda_torch).run_case(make_case({"parallelism": "device_map"}, tmp_path))
     assert result.status == "error"
     assert words in result.reason
 
 
-def test_a_gpu_that_torch_cannot_reach_is_not_green(engine_on, tmp_path):
-    with engine_on(1, "cuda") as engine:
+def test_a_gpu_that_torch_cannot_reach_is_not_green(session_on, tmp_path):
+    with session_on(1, "cuda") as session:
         (tmp_path / "sitecustomize.py").unlink()
-        result = engine.run(make_case({"trainer": "causal_lm", "steps": 1}, tmp_path))
+        result = session.run_case(make_case({"trainer": "causal_lm", "steps": 1}, tmp_path))
     assert result.status == "error"
     assert "torch finds no GPU" in result.reason
 
@@ -142,24 +142,24 @@ def test_a_gpu_that_torch_cannot_reach_is_not_green(engine_on, tmp_path):
         *(pytest.param("dpo", mode, marks=pytest.mark.long) for mode in ("fsdp1", "fsdp2", "zero3")),
     ],
 )
-def test_ranks_share_one_gpu_and_agree_with_virtual_devices(engine_on, tmp_path, trainer, parallelism):
+def test_ranks_share_one_gpu_and_agree_with_virtual_devices(session_on, tmp_path, trainer, parallelism):
     case = make_case({"trainer": trainer, "parallelism": parallelism, "checks": ["placement", "engagement"]}, tmp_path)
-    with engine_on(1, "both") as engine:
-        result = engine.run(case)
+    with session_on(1, "both") as session:
+        result = session.run_case(case)
     assert (result.status, result.devices) == ("passed", "cuda"), (result.reason, result.findings)
     assert [set(rank["policy"].values()) for rank in result.modules] == [{"cuda:0"}] * 2
     assert result.comparison.largest_gaps == {"loss": 0, "gradient norm": 0, "update": 0}
 
 
 @pytest.mark.long
-def test_ranks_run_on_the_gpus_that_were_leased(engine_on, tmp_path, monkeypatch):
+def test_ranks_run_on_the_gpus_that_were_leased(session_on, tmp_path, monkeypatch):
     (tmp_path / "driver.py").write_text(
         "import os\ndef go(run):\n    raise KeyError(os.environ['CUDA_VISIBLE_DEVICES'])\n"
     )
-    with engine_on(4, "cuda") as engine:
+    with session_on(4, "cuda") as session:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,2")
         with lease_gpus(1, threading.Event()):
-            result = engine.run(make_case({"trainer": "driver.py:go", "parallelism": "ddp"}, tmp_path))
+            result = session.run_case(make_case({"trainer": "driver.py:go", "parallelism": "ddp"}, tmp_path))
     assert result.findings[0].message == "KeyError: '1,2'"
 
 
@@ -181,7 +181,7 @@ def test_cases_at_once_follow_the_scarcest_resource(install_gpus, monkeypatch, c
     assert capacity.cases_at_once("auto") == expected
 
 
-def test_a_broken_driver_is_named(engine_on, tmp_path):
-    engine = engine_on(1, "cuda")
+def test_a_broken_driver_is_named(session_on, tmp_path):
+    session = session_on(1, "cuda")
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Driver/library version mismatch; exit 18\n")
-    assert "version mismatch" in engine.run(make_case({}, tmp_path)).reason
+    assert "version mismatch" in session.run_case(make_case({}, tmp_path)).reason

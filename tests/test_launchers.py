@@ -6,8 +6,8 @@ import numpy
 import pytest
 import safetensors.numpy
 
-from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.engine.session import Session
 from samestep.launch import real
 from samestep.scenario.load import make_case
 
@@ -25,8 +25,8 @@ OTHERS = [
 def test_same_numbers_as_the_warm_launcher(samestep, tmp_path, launcher, trainer, parallelism):
     settings = {"trainer": trainer, "parallelism": parallelism, "grad_accum": 2, "checks": ["placement", "engagement"]}
     warm = samestep.check(**settings)
-    with Engine(Options(launcher=launcher, use_stored=False)) as engine:
-        launched = engine.run(make_case(settings, tmp_path))
+    with Session(Options(launcher=launcher, use_stored=False)) as session:
+        launched = session.run_case(make_case(settings, tmp_path))
     assert launched.status == "passed", (launched.reason, launched.findings)
     assert (launched.logs / "launcher.log").exists()
     assert launched.curves == warm.curves
@@ -40,10 +40,10 @@ def test_a_port_that_is_taken_before_the_launcher_binds_it_is_given_up(tmp_path,
     case = make_case({"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "checks": ["engagement"]}, tmp_path)
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
-        Engine(Options(launcher=launcher, use_stored=False)) as engine,
+        Session(Options(launcher=launcher, use_stored=False)) as session,
     ):
         ports = [real._free_port(), taken.getsockname()[1]]
         monkeypatch.setattr(real, "_free_port", ports.pop)
-        result = engine.run(case)
+        result = session.run_case(case)
     assert result.status == "passed", (result.reason, result.findings)
     assert len(ports) == (launcher == "accelerate")  # which finds another port by itself

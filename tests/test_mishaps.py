@@ -1,5 +1,6 @@
 """Ranks and servers that die or hang: the case fails with the cause, and the session goes on."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,8 @@ def test_a_hang_ends_at_the_timeout_with_the_line_of_each_rank(samestep):
     finding, logs = only_finding(samestep, "hangs", timeout=3)
     assert finding.check == "timeout"
     assert [label for label, text in finding.details if "mishaps.py" in text] == ["rank 0", "rank 1"]
-    assert not any(is_running(int(file.read_text())) for file in logs.glob("*.pid"))
+    pids = {json.loads(line)["pid"] for line in (logs / "events.jsonl").read_text().splitlines()}
+    assert len(pids) == 2 and not any(map(is_running, pids))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_a_rank_that_prints_without_end_cannot_fill_the_disk(samestep):
 
 def test_the_session_outlives_its_fork_server(samestep):
     finding, _ = only_finding(samestep, "kills_its_server", parallelism="single")
-    assert "the fork server died" in finding.message
+    assert "the fork server ended with status 137" in finding.message
     samestep.check(trainer="causal_lm")
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.engine.session import Session
 from samestep.scenario.load import make_case
 from samestep.stacks.recipe import FALLBACKS
 
@@ -61,9 +61,9 @@ def test_sound_runs_pass_the_checks_on_request(samestep):
 def test_the_oracle_catches_what_is_equally_wrong_in_every_mode(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(OVERCOUNTING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with Engine(Options(use_stored=False)) as engine:
+    with Session(Options(use_stored=False)) as session:
         settings = {"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "checks": ["parity", "oracle"]}
-        result = engine.run(make_case(settings, tmp_path))
+        result = session.run_case(make_case(settings, tmp_path))
     assert [finding.signature for finding in result.findings] == [
         "oracle:loss",
         "oracle:gradient norm",

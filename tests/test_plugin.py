@@ -2,8 +2,8 @@
 
 import pytest
 
-from samestep.engine.engine import Engine
 from samestep.engine.results import CaseResult
+from samestep.engine.session import Session
 from samestep.records.finding import Finding
 
 SCENARIO = "matrix:\n  trainer: [sft, dpo]\n  parallelism: [ddp, fsdp2, zero2-offload]\n"
@@ -18,20 +18,20 @@ STATUSES = {
 
 
 @pytest.fixture
-def engine_calls(monkeypatch):
+def session_calls(monkeypatch):
     """Stands in for training, which test_smoke.py does through the plugin for real."""
     calls = []
 
-    def run(engine, case):
-        calls.append((case.id, engine.options))
+    def run(session, case):
+        calls.append((case.id, session.options))
         findings = [Finding("parity", "the loss is off", "model.py:7")] * (STATUSES[case.id] == "failed")
         return CaseResult(case, STATUSES[case.id], findings, reason="the reason", devices="virtual")
 
-    monkeypatch.setattr(Engine, "run", run)
+    monkeypatch.setattr(Session, "run_case", run)
     return calls
 
 
-def test_each_status_has_its_pytest_outcome(pytester, engine_calls):
+def test_each_status_has_its_pytest_outcome(pytester, session_calls):
     pytester.makefile(".yaml", sharded=SCENARIO)
     result = pytester.runpytest_inprocess("--strict-markers")
     result.assert_outcomes(passed=1, failed=2, xfailed=1, skipped=1, errors=1)
@@ -53,24 +53,24 @@ def test_each_status_has_its_pytest_outcome(pytester, engine_calls):
         (["sharded.yaml::sft-ddp"], ["sft-ddp"]),
     ],
 )
-def test_selection(pytester, engine_calls, arguments, expected):
+def test_selection(pytester, session_calls, arguments, expected):
     pytester.makefile(".yaml", sharded=SCENARIO)
     pytester.runpytest_inprocess(*arguments)
-    assert [name for name, _ in engine_calls] == expected
+    assert [name for name, _ in session_calls] == expected
 
 
-def test_last_failed(pytester, engine_calls):
+def test_last_failed(pytester, session_calls):
     pytester.makefile(".yaml", sharded=SCENARIO)
     pytester.runpytest_inprocess()
-    engine_calls.clear()
+    session_calls.clear()
     pytester.runpytest_inprocess("--lf")
-    assert {name for name, _ in engine_calls} == {"sft-fsdp2", "dpo-ddp", "dpo-zero2-offload"}
+    assert {name for name, _ in session_calls} == {"sft-fsdp2", "dpo-ddp", "dpo-zero2-offload"}
 
 
-def test_options_reach_the_engine(pytester, engine_calls):
+def test_options_reach_the_session(pytester, session_calls):
     pytester.makefile(".yaml", sharded=SCENARIO)
     pytester.runpytest_inprocess("-k", "sft-ddp", "--samestep-with=TRL==0.16.0", "--samestep-launcher=torchrun")
-    assert engine_calls[0][1].as_arguments() == ["--with", "trl==0.16.0", "--launcher", "torchrun"]
+    assert session_calls[0][1].as_arguments() == ["--with", "trl==0.16.0", "--launcher", "torchrun"]
     result = pytester.runpytest_inprocess("--samestep-as-of=soon")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*--samestep-as-of: expected a date*"])
@@ -85,7 +85,7 @@ def test_other_yaml_is_left_alone_and_a_bad_scenario_is_reported(pytester):
     result.stdout.fnmatch_lines(["*typo.yml:4: unknown key 'grad_acum'; did you mean 'grad_accum'?*"])
 
 
-def test_the_fixture_fails_a_test_unless_its_case_passes(pytester, engine_calls):
+def test_the_fixture_fails_a_test_unless_its_case_passes(pytester, session_calls):
     pytester.makepyfile(
         """
         def test_good(samestep):

@@ -10,26 +10,26 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from samestep.engine import store
-from samestep.engine.engine import Engine
 from samestep.engine.options import Options
+from samestep.engine.session import Session
 from samestep.engine.store import RunStore
 from samestep.host.cache import cache_root
 from samestep.scenario.load import make_case
 
 
 @pytest.fixture(scope="module")
-def warm_engine():
-    with Engine(Options()) as engine:
-        yield engine
+def warm_session():
+    with Session(Options()) as session:
+        yield session
 
 
 @pytest.fixture
-def in_new_session(warm_engine, tmp_path):
+def in_new_session(warm_session, tmp_path):
     """Runs a case as a later command would, but on a fork server that is there already."""
 
     def run(**settings):
-        warm_engine._store = RunStore(os.urandom(8).hex(), use_stored=True)
-        return warm_engine.run(make_case({"trainer": "causal_lm", "steps": 1, **settings}, tmp_path))
+        warm_session._store = RunStore(os.urandom(8).hex(), use_stored=True)
+        return warm_session.run_case(make_case({"trainer": "causal_lm", "steps": 1, **settings}, tmp_path))
 
     return run
 
@@ -48,20 +48,20 @@ def test_a_stored_run_is_reused_until_a_file_that_it_read_changes(tmp_path):
     (tmp_path / "helper.py").write_text("def build(run):\n    return run.build('causal_lm')\n")
     (tmp_path / "native.bin").write_text("read by no Python")
     case = make_case({"trainer": "driver.py:go", "steps": 1, "params": {"f": str(tmp_path / "native.bin")}}, tmp_path)
-    with Engine(Options()) as first, Engine(Options()) as second:
-        made, reused = first.run(case), second.run(case)
+    with Session(Options()) as first, Session(Options()) as second:
+        made, reused = first.run_case(case), second.run_case(case)
         assert (made.status, made.cached, reused.cached, reused.curves) == ("passed", False, True, made.curves)
         (tmp_path / "native.bin").write_text("changed")
-        assert first.run(case).logs != made.logs
+        assert first.run_case(case).logs != made.logs
         (tmp_path / "helper.py").write_text("def build(run):\n    raise KeyError\n")
-        assert first.run(case).status == "failed"
+        assert first.run_case(case).status == "failed"
 
 
-def test_a_folder_that_takes_the_place_of_another_is_noticed(in_new_session, warm_engine, tmp_path):
+def test_a_folder_that_takes_the_place_of_another_is_noticed(in_new_session, warm_session, tmp_path):
     for name, body in (("current", "return run.build('causal_lm')"), ("next", "raise KeyError")):
         (tmp_path / name).mkdir()
         (tmp_path / name / "driver.py").write_text(f"def go(run):\n    {body}\n")
-    warm_engine._executor._launcher.close()  # so that both files are older than the server
+    warm_session._executor._launcher.close()  # so that both files are older than the server
     assert in_new_session(trainer="current/driver.py:go").status == "passed"
     assert in_new_session(trainer="current/driver.py:go").cached
     (tmp_path / "current").rename(tmp_path / "former")
@@ -91,7 +91,7 @@ def test_xdist_workers_share_a_reference(own_cache, tmp_path):
         [sys.executable, "-m", "pytest", "s.yaml", "-n2"], cwd=tmp_path, capture_output=True, text=True
     )
     assert "3 passed" in done.stdout
-    modes = [json.loads(file.read_text())["parallelism"] for file in own_cache.glob("runs/*/job.json")]
+    modes = [json.loads(file.read_text())["layout"]["parallelism"] for file in own_cache.glob("runs/*/job.json")]
     assert sorted(modes) == ["ddp", "fsdp1", "fsdp2", "single"]
 
 

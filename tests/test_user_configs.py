@@ -8,8 +8,9 @@ from samestep.engine.jobs import job_for
 from samestep.errors import UsageError
 from samestep.launch.configs import write_configs
 from samestep.records.job import RunFolder
+from samestep.records.layout import MODES, Mode
+from samestep.scenario.case import Case
 from samestep.scenario.load import load_scenario
-from samestep.scenario.vocabulary import MODES, Mode
 
 ZERO3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "train_batch_size": 512, "scheduler": {}}
 
@@ -53,7 +54,7 @@ def test_the_mode_follows_from_the_file(settings_with, content, mode):
     ],
 )
 def test_a_deepspeed_file_in_any_form_is_fitted_to_the_case(settings_with, tmp_path, content):
-    job = job_for(settings_with(content, "my config.json"), "virtual")
+    job = job_for(Case("", settings_with(content, "my config.json")), "virtual")
     write_configs(job, RunFolder(tmp_path))
     written = json.loads(RunFolder(tmp_path).deepspeed_config.read_text())
     assert (job.parallelism, job.precision) == ("zero3", "bf16")

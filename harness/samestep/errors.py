@@ -4,11 +4,13 @@ from __future__ import annotations
 
 
 class SamestepError(Exception):
+    """An error whose text is meant for the user. The command ends with its `exit_status`."""
+
     exit_status: int
 
 
 class UsageError(SamestepError):
-    """A wrong call or scenario."""
+    """The call or the scenario is wrong."""
 
     exit_status = 2
 
@@ -17,3 +19,7 @@ class CannotRun(SamestepError):
     """The call is right, but this machine could not carry it out."""
 
     exit_status = 3
+
+
+class Misconfigured(CannotRun):
+    """A case's own settings are wrong, in a way that showed only when it was started."""

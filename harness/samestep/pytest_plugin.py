@@ -13,18 +13,20 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from samestep.errors import UsageError
+from samestep.records.layout import MODES
 from samestep.scenario import vocabulary
 
 if TYPE_CHECKING:
-    from samestep.engine.engine import Engine
     from samestep.engine.options import Options
     from samestep.engine.results import CaseResult
+    from samestep.engine.session import Session
+    from samestep.progress import Progress
     from samestep.scenario.case import Case
 
-_ENGINE = pytest.StashKey["Engine"]()
+_SESSION = pytest.StashKey["Session"]()
 _MARKED_SETTINGS: dict[str, Collection[str]] = {
     "trainer": vocabulary.TRAINERS,
-    "parallelism": vocabulary.MODES,
+    "parallelism": MODES,
     "quantization": vocabulary.QUANTIZATIONS,
     "adapter": vocabulary.ADAPTERS,
     "precision": vocabulary.PRECISIONS,
@@ -63,8 +65,8 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
-    if _ENGINE in config.stash:
-        config.stash[_ENGINE].close()
+    if _SESSION in config.stash:
+        config.stash[_SESSION].close()
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> ScenarioFile | None:
@@ -101,11 +103,13 @@ class CaseItem(pytest.Item):
 
     def setup(self) -> None:
         """Runs the case. A case that cannot run fails here, which pytest counts as an error."""
+        from samestep.report.junit import properties_of
+
         try:
-            self.result = _engine(self.config).run(self.case)
+            self.result = _session(self.config).run_case(self.case)
         except UsageError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        self.user_properties += [("devices", self.result.devices), *self.result.versions.items()]
+        self.user_properties += properties_of(self.result)
         self.user_properties += [("note", note) for note in self.result.notes]
         self.user_properties += [("cached", self.result.cached)]
         if self.result.status == "error":
@@ -145,15 +149,15 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 class Runner:
     """The `samestep` fixture."""
 
-    def __init__(self, engine: Engine, folder: Path) -> None:
-        self._engine = engine
+    def __init__(self, session: Session, folder: Path) -> None:
+        self._session = session
         self._folder = folder
 
     def run(self, **settings: Any) -> CaseResult:
         """Run one case. Takes a scenario's settings; relative paths start beside the test file."""
         from samestep.scenario.load import make_case
 
-        return self._engine.run(make_case(settings, self._folder))
+        return self._session.run_case(make_case(settings, self._folder))
 
     def check(self, **settings: Any) -> CaseResult:
         """Run one case, and fail the test unless it passes."""
@@ -168,7 +172,7 @@ class Runner:
 @pytest.fixture(name="samestep")
 def runner(request: pytest.FixtureRequest) -> Runner:
     """Runs samestep cases from Python: `samestep.run(trainer="dpo", parallelism="fsdp2")`."""
-    return Runner(_engine(request.config), request.path.parent)
+    return Runner(_session(request.config), request.path.parent)
 
 
 def _marker(value: str) -> str:
@@ -192,19 +196,19 @@ def _options(config: pytest.Config) -> Options:
     return Options(stack, option.samestep_devices, option.samestep_launcher, use_stored=not option.samestep_no_cache)
 
 
-def _engine(config: pytest.Config) -> Engine:
-    if _ENGINE not in config.stash:
-        from samestep.engine.engine import Engine
+def _session(config: pytest.Config) -> Session:
+    if _SESSION not in config.stash:
+        from samestep.engine.session import Session
 
-        session = getattr(config, "workerinput", {}).get("testrunuid") or uuid.uuid4().hex
-        config.stash[_ENGINE] = Engine(_options(config), functools.partial(_show_progress, config), session)
-    return config.stash[_ENGINE]
+        name = getattr(config, "workerinput", {}).get("testrunuid") or uuid.uuid4().hex
+        config.stash[_SESSION] = Session(_options(config), functools.partial(_show_progress, config), name)
+    return config.stash[_SESSION]
 
 
-def _show_progress(config: pytest.Config, message: str) -> None:
+def _show_progress(config: pytest.Config, progress: Progress) -> None:
     """Building a stack takes a while, so it is shown past pytest's capture. xdist workers have only standard error."""
-    if not message.startswith(("building", "built", "waiting")):
+    if progress.activity not in ("building", "waiting"):
         return
     capture = config.pluginmanager.getplugin("capturemanager")
     with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-        os.write(2, f"\nsamestep: {message}\n".encode())
+        os.write(2, f"\nsamestep: {progress.text}\n".encode())

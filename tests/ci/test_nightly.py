@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from samestep.cli import main
-from samestep.engine.engine import Engine
 from samestep.engine.results import CaseResult
+from samestep.engine.session import Session
 from samestep.errors import CannotRun
 from samestep.records.finding import Finding
 
@@ -21,12 +21,12 @@ SPLIT = "trainer: causal_lm\nparallelism: device_map\n"
     [(CannotRun("no network"), 1, "no network"), (KeyboardInterrupt(), 130, "the search did not finish")],
 )
 def test_a_finding_stays_red_and_is_reported_when_its_search_fails(tmp_path, monkeypatch, trouble, status, obstacle):
-    def run(engine, case, stack=None, base=None):
+    def run(session, case, stack=None, base=None):
         if stack:  # only a probe names one
             raise trouble
         return CaseResult(case, "failed", [Finding("crash", "``` <b>", kind="KeyError")])
 
-    monkeypatch.setattr(Engine, "run", run)
+    monkeypatch.setattr(Session, "run_case", run)
     monkeypatch.chdir(tmp_path)
     Path("split.yaml").write_text(SPLIT)
     Path("summary.md").write_text("an earlier step")

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from samestep.cli import main
 from samestep.cli.submit_command import job_entries
 from samestep.engine.results import CaseResult
-from samestep.launch.slurm import Ending
+from samestep.launch.slurm import FinishedJob
 from samestep.records.finding import Finding
 from samestep.report.json_report import cases_json
 from samestep.scenario.case import Case
@@ -58,7 +58,7 @@ def test_ranks_that_die_with_their_job_are_no_finding(tmp_path, status, last):
     findings = [Finding("parity", "differs"), Finding("crash", "rank 0 was killed by SIGTERM", kind="rank died")]
     results = [CaseResult(Case(found.check, Settings(), file=tmp_path), "failed", [found]) for found in findings]
     (tmp_path / "shard.json").write_text(cases_json(results))
-    ending = Ending(0, "7", status, tmp_path / "log")
+    ending = FinishedJob(0, "7", status, tmp_path / "log")
     entries = job_entries([result.case for result in results], tmp_path / "shard.json", ending)
     assert [entry["status"] for entry in entries] == ["failed", last]
 

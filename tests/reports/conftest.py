@@ -7,13 +7,15 @@ import types
 
 import pytest
 
-from samestep.engine.results import CaseResult, Curves
+from samestep.checks.run import Curves
+from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
+from samestep.records.layout import MODES
 from samestep.report.json_report import case_entry, finding_entry, to_json
 from samestep.report.search import probe_entry
 from samestep.scenario.case import Case, case_id
 from samestep.scenario.settings import Settings
-from samestep.scenario.vocabulary import MODES, TRAINERS
+from samestep.scenario.vocabulary import TRAINERS
 from samestep.search.probe import Probe
 
 VERSIONS = {"torch": "2.13.0+cpu", "transformers": "4.46.3", "trl": "0.12.1", "accelerate": "1.1.1"}

@@ -13,15 +13,15 @@ from samestep.records.finding import Finding
 
 
 def why_incomparable(base: FinishedRun) -> str | None:
-    fault = base.ending or (next(not_training(base), None) if base.completed else None)
-    return fault.message if fault else base.unsupported
+    fault = base.failure or (next(not_training(base), None) if base.outcome.completed else None)
+    return fault.message if fault else base.outcome.unsupported
 
 
 def compare(
     head: FinishedRun, base: FinishedRun, name: str = "the base stack"
 ) -> tuple[list[Finding], dict[str, float]]:
     """Findings, and the largest gap in each quantity: absolute for the loss, and otherwise relative."""
-    if not head.completed or any(not_training(head)):
+    if not head.outcome.completed or any(not_training(head)):
         return [], {}  # its own findings say why
     findings = differences(head, base, bounds_for(head.job), name)
     largest: dict[str, float] = {}

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from samestep.checks.run import Evidence
 from samestep.records.finding import Finding
 from samestep.records.job import Job
+from samestep.records.layout import Mode
 from samestep.records.trace import Engagement, Trace
-from samestep.scenario.vocabulary import Mode
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 #: A shard may exceed an even share by this factor, for padding and for rows that do not divide.
@@ -16,13 +16,13 @@ _SHARD_SLACK = 1.25
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    job, reported = evidence.run.job, set()
+    job, mode, reported = evidence.run.job, evidence.run.job.layout.mode, set()
     for trace in evidence.run.traces:
         seen = trace.engagement
         if seen is None:
             problems = [("steps", "no training step was taken")]
         else:
-            problems = list(_wrong_launch(job, evidence.mode, seen) or _wrong_spread(job, evidence.mode, seen, trace))
+            problems = list(_wrong_launch(job, mode, seen) or _wrong_spread(job, mode, seen, trace))
             problems += _wrong_model(job, seen)
         for kind, message in problems:
             if kind not in reported:
@@ -42,14 +42,15 @@ def _wrong_launch(job: Job, mode: Mode, seen: Engagement) -> list[tuple[str, str
 
 
 def _wrong_spread(job: Job, mode: Mode, seen: Engagement, trace: Trace) -> Iterator[tuple[str, str]]:
+    shards = job.layout.mesh.shard
     for is_sharded, what, held, whole in (
         (mode.shards_parameters, "parameters", seen.resident_elements, seen.elements),
         (mode.shards_optimizer, "optimizer", seen.stepped_elements, seen.trainable_elements),
     ):
-        if is_sharded and held > _SHARD_SLACK * whole / job.ranks:
+        if is_sharded and held > _SHARD_SLACK * whole / shards:
             yield (
                 f"{what} shards",
-                f"the {what} should be split {job.ranks} ways, but a rank holds {held:,} of {whole:,} elements",
+                f"the {what} should be split {shards} ways, but a rank holds {held:,} of {whole:,} elements",
             )
 
     def devices(role: str, kind: str) -> set[str]:

@@ -11,14 +11,14 @@ from samestep.records.finding import Finding
 
 
 def check(evidence: Evidence) -> list[Finding]:
-    job = dataclasses.replace(evidence.run.job, steps=1)
-    saved = evidence.companion(dataclasses.replace(job, task="export"))
-    if saved.ending:
+    job = evidence.run.job.with_settings(steps=1)
+    saved = evidence.run_of(dataclasses.replace(job, task="export"))
+    if saved.failure:
         return [_ended(saved, "while saving")]
     (expected,) = saved.tensors("logits", 0).values()
     source = {"folder": str(saved.folder.output), "is_scorer": expected.shape[-1] == 1}
-    reloaded = evidence.companion(dataclasses.replace(job.in_one_process(), task="reload", task_input=source))
-    if reloaded.ending:
+    reloaded = evidence.run_of(dataclasses.replace(job.in_one_process(), task="reload", task_input=source))
+    if reloaded.failure:
         return [_ended(reloaded, "what save_model wrote does not load")]
     (logits,) = reloaded.tensors("logits", 0).values()
     # An adapter that was trained in 16 bits is loaded in 32.
@@ -36,6 +36,6 @@ def check(evidence: Evidence) -> list[Finding]:
 
 
 def _ended(run: FinishedRun, when: str) -> Finding:
-    assert run.ending
-    details = (*run.ending.details, ("its log", str(run.folder.path)))
-    return dataclasses.replace(run.ending, check="export", message=f"{when}: {run.ending.message}", details=details)
+    assert run.failure
+    details = (*run.failure.details, ("its log", str(run.folder.path)))
+    return dataclasses.replace(run.failure, check="export", message=f"{when}: {run.failure.message}", details=details)

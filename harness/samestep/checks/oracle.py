@@ -30,13 +30,17 @@ def check(evidence: Evidence) -> list[Finding]:
     if unknown := [name for name in job.trainer_args if not name.startswith(_UNDERSTOOD + _OPTIMIZER)]:
         raise NotApplicable(f"it does not follow {unknown[0]} of trainer_args")
     if run.traces[0].reference != "full_batch":
-        run = evidence.companion(job.in_one_process())  # a mean of means is rightly not the textbook's mean
-    if fault := run.ending or next(not_training(run), None):
+        run = evidence.run_of(job.in_one_process())  # a mean of means is rightly not the textbook's mean
+    if fault := run.failure or next(not_training(run), None):
         return [dataclasses.replace(fault, check="oracle")]
-    task = dataclasses.replace(job.in_one_process(), precision="fp32", task="oracle", task_input={"rows": run.rows(1)})
-    textbook = evidence.companion(task)
-    if textbook.ending:
-        return [dataclasses.replace(textbook.ending, check="oracle", message=f"in {_NAME}: {textbook.ending.message}")]
+    task = dataclasses.replace(
+        job.in_one_process().with_settings(precision="fp32"), task="oracle", task_input={"rows": run.rows(1)}
+    )
+    textbook = evidence.run_of(task)
+    if textbook.failure:
+        return [
+            dataclasses.replace(textbook.failure, check="oracle", message=f"in {_NAME}: {textbook.failure.message}")
+        ]
     if start := different_start(run, textbook, _NAME):
         return [dataclasses.replace(start, check="oracle")]
     has_own_optimizer = any(name.startswith(_OPTIMIZER) for name in job.trainer_args)

@@ -12,7 +12,7 @@ import numpy
 from samestep.checks.bounds import bounds_for
 from samestep.checks.differences import beyond_bounds, differences, gap_finding, not_training
 from samestep.checks.gaps import Gap, norm, tensor_gaps
-from samestep.checks.run import Evidence, FinishedRun, NotApplicable, Tensors
+from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToCompare, Tensors
 from samestep.records.finding import Finding
 
 
@@ -30,9 +30,13 @@ def check(evidence: Evidence) -> list[Finding]:
                 "the ranks agree, but no simpler run equals this one, and their own gradients could not be taken, "
                 "as under reentrant checkpointing"
             )
+        if not findings and not run.tensors("local_gradient", 1):
+            raise NothingToCompare("the weights move and stay finite, but no run is simpler than one process")
         return findings
     name = describe_run(reference)
-    faults = [reference.ending] if reference.ending else list(not_training(reference)) or list(_inconsistent(reference))
+    faults = (
+        [reference.failure] if reference.failure else list(not_training(reference)) or list(_inconsistent(reference))
+    )
     if faults:
         log = ("its log", str(reference.folder.path))
         faults = [dataclasses.replace(fault, details=(*fault.details, log)) for fault in faults]

@@ -14,11 +14,12 @@ _NEAR = 0.02
 def constant_factor(gap: Gap, job: Job) -> str | None:
     if not gap.value or not gap.expected:
         return None
+    replicas = job.layout.data_parallel_size
     candidates = {
         "the accumulation": job.grad_accum,
-        "the world size": job.ranks,
-        "the accumulation times the world size": job.grad_accum * job.ranks
-        if 1 not in (job.grad_accum, job.ranks)
+        "the world size": replicas,
+        "the accumulation times the world size": job.grad_accum * replicas
+        if 1 not in (job.grad_accum, replicas)
         else 1,
     }
     for direction, factor in (("too large", gap.value / gap.expected), ("too small", gap.expected / gap.value)):

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from samestep.checks.run import Evidence
 from samestep.records.finding import Finding
+from samestep.records.layout import Mode
 from samestep.records.trace import Placement
-from samestep.scenario.vocabulary import Mode
 
 #: Causes before their effects: a misplaced model draws its batch and its loss after it.
 _KINDS = ("parameter", "buffer", "gradient", "state", "batch", "loss")
@@ -23,7 +23,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         for number, step in enumerate(trace.steps, start=1):
             misplaced: dict[str, list[Placement]] = {}
             for found in sorted(step.placements, key=lambda found: _KINDS.index(found.kind)):
-                if found.device not in trace.home_devices and not _is_intended(found, evidence.mode):
+                if found.device not in trace.home_devices and not _is_intended(found, evidence.run.job.layout.mode):
                     misplaced.setdefault(found.role, []).append(found)
             for role, (first, *others) in misplaced.items():
                 if role not in reported:

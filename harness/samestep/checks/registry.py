@@ -1,35 +1,47 @@
-"""The checks by name, and running those that a case asks for."""
+"""Applying the checks that a case asks for."""
 
 from __future__ import annotations
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
-from samestep.checks import engagement, export, oracle, parity, placement, resume
-from samestep.checks.run import Evidence, NotApplicable
+from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
+from samestep.scenario.vocabulary import CHECKS
 
-#: `collectives` is not here: it is applied while the ranks run, because what it finds would make them hang.
+#: A name without its module, or a module without its `check`, is an error here, at import.
 _CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
-    "placement": placement.check,
-    "engagement": engagement.check,
-    "parity": parity.check,
-    "oracle": oracle.check,
-    "resume": resume.check,
-    "export": export.check,
+    name: importlib.import_module(f"samestep.checks.{name}").check for name in CHECKS
 }
 
 
-def run_checks(names: Sequence[str], evidence: Evidence) -> tuple[list[Finding], list[str]]:
-    """The findings, and a note for each check that does not apply."""
-    if ending := evidence.run.ending:
+@dataclass
+class Verdicts:
+    """What the checks of one case found, which of them applied, and why the others did not."""
+
+    findings: list[Finding] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    not_checked: dict[str, NotApplicable] = field(default_factory=dict)
+
+
+def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
+    verdicts, wanted = Verdicts(), [name for name in _CHECKS if name in names]
+    if failure := evidence.run.failure:
         # A run that died fails even if the check that explains it is switched off.
-        return [ending if ending.check in (*names, "timeout") else dataclasses.replace(ending, check="crash")], []
-    findings: list[Finding] = []
-    notes = []
-    for name in (name for name in _CHECKS if name in names):
+        verdicts.findings = [
+            failure if failure.check in (*names, "timeout") else dataclasses.replace(failure, check="crash")
+        ]
+        verdicts.checked = [name for name in wanted if name == failure.check]
+        verdicts.not_checked = {
+            name: NothingToCompare("the run ended early") for name in wanted if name != failure.check
+        }
+        return verdicts
+    for name in wanted:
         try:
-            findings += _CHECKS[name](evidence)
+            verdicts.findings += _CHECKS[name](evidence)
+            verdicts.checked.append(name)
         except NotApplicable as reason:
-            notes.append(f"{name} was not checked: {reason}")
-    return findings, notes
+            verdicts.not_checked[name] = reason
+    return verdicts

@@ -16,14 +16,14 @@ STEPS_AFTER = 2
 
 def check(evidence: Evidence) -> list[Finding]:
     step, job = evidence.resume_at, evidence.run.job
-    job = dataclasses.replace(job, steps=step + STEPS_AFTER, steps_per_epoch=job.steps_per_epoch or STEPS_PER_EPOCH)
-    whole = evidence.companion(dataclasses.replace(job, task="checkpoint", task_input={"step": step}))
-    if fault := whole.ending or next(not_training(whole), None):
+    job = job.with_settings(steps=step + STEPS_AFTER, steps_per_epoch=job.steps_per_epoch or STEPS_PER_EPOCH)
+    whole = evidence.run_of(dataclasses.replace(job, task="checkpoint", task_input={"step": step}))
+    if fault := whole.failure or next(not_training(whole), None):
         return [_as_ours(fault, f"in a run that saves a checkpoint after step {step}", 0)]
     source = {"step": step, "folder": str(whole.folder.output)}
-    resumed = evidence.companion(dataclasses.replace(job, task="resume", task_input=source))
-    resumed = dataclasses.replace(resumed, job=dataclasses.replace(job, steps=STEPS_AFTER))
-    findings = [resumed.ending] if resumed.ending else list(not_training(resumed))
+    resumed = evidence.run_of(dataclasses.replace(job, task="resume", task_input=source))
+    resumed = dataclasses.replace(resumed, job=job.with_settings(steps=STEPS_AFTER))
+    findings = [resumed.failure] if resumed.failure else list(not_training(resumed))
     findings = findings or differences(resumed, whole.after(step), bounds_for(job), "the uninterrupted run")
     return [_as_ours(finding, f"after resuming from step {step}", step) for finding in findings]
 

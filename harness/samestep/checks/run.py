@@ -5,57 +5,60 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from samestep.engine.results import Curves
 from samestep.records import codec
+from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.records.job import Job, RunFolder
 from samestep.records.trace import TensorKind, Trace, tensor_key
-from samestep.scenario.vocabulary import Mode
 
 Tensors = dict[str, NDArray[numpy.floating]]
 
 
 @dataclass(frozen=True)
+class Curves:
+    """A run's numbers, one per step."""
+
+    loss: list[float]
+    gradient_norm: list[float]
+
+
+@dataclass(frozen=True)
 class FinishedRun:
+    """All that one job left behind."""
+
     job: Job
     folder: RunFolder
-    #: By rank. Complete only if the run is.
+    #: By rank. They are complete only if the run is.
     traces: list[Trace]
     stored_tensors: list[Tensors]
-    #: What ended the run early.
-    ending: Finding | None = None
-    #: It was made by an earlier session.
+    outcome: Outcome = field(default_factory=Outcome)
+    #: The run was made by an earlier session.
     cached: bool = False
 
     @classmethod
-    def read(cls, job: Job, folder: RunFolder, ending: Finding | None, cached: bool = False) -> FinishedRun:
-        ranks = range(job.ranks)
-        traces = [codec.read(Trace, folder.trace(rank)) for rank in ranks if folder.trace(rank).exists()]
-        has_tensors = ending is None and all(trace.finished for trace in traces)
+    def read(cls, job: Job, folder: RunFolder, outcome: Outcome, cached: bool = False) -> FinishedRun:
+        """Raises OSError if a file that a completed run must have is missing or damaged."""
+        ranks = range(0 if job.task == "exec" else job.layout.world_size)
+        traces = [
+            codec.read(Trace, folder.trace(rank)) for rank in ranks if outcome.completed or folder.trace(rank).exists()
+        ]
         try:
-            tensors = [safetensors.numpy.load_file(folder.tensors(rank)) for rank in ranks if has_tensors]
+            tensors = [safetensors.numpy.load_file(folder.tensors(rank)) for rank in ranks if outcome.completed]
         except safetensors.SafetensorError as error:
             raise OSError(f"{folder.path} holds a damaged tensor file: {error}") from None
-        return cls(job, folder, traces, tensors, ending, cached)
+        return cls(job, folder, traces, tensors, outcome, cached)
 
     @property
-    def completed(self) -> bool:
-        return self.ending is None and len(self.traces) == self.job.ranks and all(t.finished for t in self.traces)
-
-    @property
-    def unsupported(self) -> str | None:
-        return next((trace.unsupported for trace in self.traces if trace.unsupported and not self.ending), None)
-
-    @property
-    def misconfigured(self) -> str | None:
-        return next((trace.misconfigured for trace in self.traces if trace.misconfigured and not self.ending), None)
+    def failure(self) -> Finding | None:
+        """What ended the run early."""
+        return self.outcome.failure
 
     @property
     def curves(self) -> Curves:
@@ -81,7 +84,9 @@ class FinishedRun:
             }
             for trace in traces
         ]
-        return replace(self, job=replace(self.job, steps=self.job.steps - step), traces=traces, stored_tensors=stored)
+        return replace(
+            self, job=self.job.with_settings(steps=self.job.steps - step), traces=traces, stored_tensors=stored
+        )
 
     def tensors(self, kind: TensorKind, step: int, rank: int = 0) -> Tensors:
         """By parameter name."""
@@ -94,22 +99,27 @@ class NotApplicable(Exception):
     """A check has nothing to say about this case. The result notes why."""
 
 
+class NothingToCompare(NotApplicable):
+    """The check applies to such a case, but this run offers nothing to compare. The case is not skipped for it."""
+
+
 @dataclass(frozen=True)
 class Evidence:
-    #: What the case asked for.
-    mode: Mode
+    """What a check is given: the run under test, and a way to make further runs."""
+
     run: FinishedRun
     #: Gives the run of another job on the same stack.
     execute: Callable[[Job], FinishedRun]
     resume_at: int = 3
 
-    def companion(self, job: Job) -> FinishedRun:
+    def run_of(self, job: Job) -> FinishedRun:
+        """The run of another job. A job that this stack cannot run makes the check not apply."""
         run = self.run if job == self.run.job else self.execute(job)
-        if run.unsupported:
-            raise NotApplicable(run.unsupported)
+        if run.outcome.unsupported:
+            raise NotApplicable(run.outcome.unsupported)
         return run
 
     @functools.cached_property
     def reference(self) -> FinishedRun:
-        """The run itself where no simpler one equals it."""
-        return self.companion(self.run.job.reference(self.run.traces[0].reference))
+        """The simplest run that should equal the one under test, which may be that run itself."""
+        return self.run_of(self.run.job.reference(self.run.traces[0].reference))

@@ -6,13 +6,12 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import page_options, write_reports
-from samestep.cli.searching import SubjectCommand, package_option, search_session, subject_options
+from samestep.cli.options import page_options
+from samestep.cli.searching import SearchArguments, ShownSearch, SubjectCommand, package_option, subject_options
 from samestep.errors import UsageError
 from samestep.report.search import bisection_json, bisection_text
 from samestep.search.bisect import Bisector
-from samestep.search.candidates import Line, commit_line, day_line, release_line
-from samestep.search.repository import Repository
+from samestep.search.candidates import line_between
 
 
 @click.command("bisect", cls=SubjectCommand)
@@ -25,18 +24,11 @@ from samestep.search.repository import Repository
 @page_options
 def command(package: str | None, good: str, bad: str, repo: str | None, numbers: bool, **options: Any) -> None:
     """Find the release, commit or day at which a scenario or a command changed."""
-    with search_session(options) as (call, session):
-        if numbers and call.words:
+    search = ShownSearch(arguments := SearchArguments(**options))
+    with search.session:
+        if numbers and arguments.words:
             raise UsageError("--numbers needs a scenario; a command's numbers are not recorded")
-        prober = session.prober(_line(package, good, bad, repo))
-        result = Bisector(prober, session.show_probe, signature=call.signature, numbers=numbers).run()
-    session.conclude(bisection_text(result))
-    write_reports(bisection_json(result), call.json_file, call.html_file, call.markdown_file)
-
-
-def _line(package: str | None, good: str, bad: str, repo: str | None) -> Line:
-    if repo is None:
-        return release_line(package, good, bad) if package else day_line(good, bad)
-    if package is None:
-        raise UsageError("--repo needs --package, the name under which the repository installs")
-    return commit_line(package, Repository(repo), good, bad)
+        prober = search.prober(line_between(package, good, bad, repo))
+        result = Bisector(prober, search.show_probe, signature=arguments.signature, numbers=numbers).run()
+    search.conclude(bisection_text(result))
+    arguments.write_reports(bisection_json(result))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from samestep.cli.options import shared_options, write_report
-from samestep.engine.options import stack_choice
-from samestep.errors import CannotRun
-from samestep.launch.gpus import real_gpus
-from samestep.launch.program import Outcome, Program, run_program
-from samestep.records.program import MAX_GPUS
-from samestep.report.json_report import finding_entry, to_json
-from samestep.report.text import finding_rows, headline, labelled
-from samestep.stacks.provider import StackChoice, StackProvider
-from samestep.stacks.stack import Stack
+from samestep.cli.options import Arguments, shared_options, write_report
+from samestep.engine.results import CaseResult
+from samestep.engine.session import Session
+from samestep.errors import CannotRun, UsageError
+from samestep.records.job import Command
+from samestep.records.layout import MAX_GPUS
+from samestep.report.json_report import finding_entry, scope_entries, to_json
+from samestep.report.terminal import printable
+from samestep.report.text import finding_rows, labelled
+from samestep.scenario.case import unaltered_case
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -30,53 +32,54 @@ from samestep.stacks.stack import Stack
 )
 @shared_options
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
-def command(
-    gpus: int,
-    keep_going: bool,
-    timeout: float | None,
-    requirements: tuple[str, ...],
-    as_of: str | None,
-    python: str | None,
-    devices: str,
-    json_file: Path | None,
-    words: tuple[str, ...],
-) -> None:
+def command(gpus: int, keep_going: bool, timeout: float | None, words: tuple[str, ...], **options: Any) -> None:
     """Run any command, and every Python process that it starts, on N GPUs, virtual where real ones are missing.
 
     Exit status: 1 for findings, and otherwise the command's own.
     """
-    stack, devices = _venue(stack_choice(requirements, as_of, python), words, devices, gpus)
-    if keep_going and devices == "cuda":
-        _say("--keep-going has no effect on real GPUs, where a broken rule is CUDA's own error")
-    hardware = f"{gpus} {'virtual' if devices == 'virtual' else 'real'} GPU{'s' * (gpus > 1)}"
-    _say(f"running on {hardware}")
-    outcome = run_program(Program(words, stack, devices, gpus, keep_going, timeout))
-    _summarize(outcome, hardware)
-    if json_file:
-        findings = [finding_entry(finding) for finding in outcome.findings]
-        facts = {"command": words, "exit_status": outcome.status, "devices": devices, "gpus": gpus}
-        write_report(json_file, to_json(**facts, versions=stack.versions, findings=findings))
-    sys.exit(1 if outcome.findings else outcome.status)
+    arguments = Arguments(**options)
+    case = unaltered_case(Command(words, str(Path.cwd()), keep_going=keep_going, keeps_streams=True), gpus, timeout)
+    with Session(arguments.options, lambda progress: _say(progress.text)) as session:
+        target = session.target(case, session.options.stack)
+        if keep_going and target.devices == "cuda":
+            _say("--keep-going has no effect on real GPUs, where a broken rule is CUDA's own error")
+        hardware = f"{gpus} {'virtual' if target.devices == 'virtual' else 'real'} GPU{'s' * (gpus > 1)}"
+        _say(f"running on {hardware}")
+        result = session.run_case(case)
+    if result.logs:
+        shutil.rmtree(result.logs, ignore_errors=True)  # the output went to the terminal
+    if result.status in ("error", "skipped"):
+        raise (UsageError if result.is_misconfigured else CannotRun)(result.reason)
+    for finding in result.findings:
+        click.echo("\n".join(["", f"FAILED {finding.headline}", *labelled(finding_rows(finding))]), err=True)
+    for sentence in result.changed:
+        _say(sentence)
+    for python in (python for python in result.interpreters if Path(python).parent != target.stack.bin):
+        _say(f"the command ran {python}, which is not the Python of {target.stack.description}")
+    _say(_last_line(result, hardware))
+    if arguments.json_file:
+        facts = {"command": words, "exit_status": result.exit_status, "devices": result.devices, "gpus": gpus}
+        findings = [finding_entry(finding) for finding in result.findings]
+        further = {**scope_entries(result), "interpreters": result.interpreters}
+        write_report(arguments.json_file, to_json(**facts, versions=result.versions, findings=findings, **further))
+    sys.exit(1 if result.findings else result.exit_status)
 
 
-def _venue(choice: StackChoice, words: tuple[str, ...], wanted: str, gpus: int) -> tuple[Stack, str]:
-    available = 0 if wanted == "virtual" else len(real_gpus())
-    if wanted == "cuda" and available < gpus:
-        raise CannotRun(f"--devices cuda: {gpus} GPU(s) were asked for, and this machine offers {available}")
-    needs = ["deepspeed"] if any("deepspeed" in word for word in words) else []
-    stack = StackProvider(_say).get(choice, needs, cuda=available >= gpus)
-    if wanted == "cuda" and not stack.has_cuda_torch:
-        raise CannotRun(f"--devices cuda: the torch of {stack.description} was built without CUDA")
-    return stack, "cuda" if available >= gpus and stack.has_cuda_torch else "virtual"
-
-
-def _summarize(outcome: Outcome, hardware: str) -> None:
-    for finding in outcome.findings:
-        click.echo("\n".join(["", f"FAILED {headline(finding)}", *labelled(finding_rows(finding))]), err=True)
-    count = len(outcome.findings)
-    ending = "was stopped" if outcome.status is None else f"ended with status {outcome.status}"
-    _say(f"{count or 'no'} finding{'s' * (count != 1)} on {hardware}; the command {ending}")
+def _last_line(result: CaseResult, hardware: str) -> str:
+    """How the command ended, what was looked at, and what was not."""
+    ended = "was stopped" if result.exit_status is None else f"ended with status {result.exit_status}"
+    if result.crash and result.crash.location and not result.findings:
+        ended += f" after {result.crash.message} at {result.crash.location}"
+    pythons = f" in {', '.join(result.interpreters)}" if result.interpreters else ""
+    if not result.checked and not result.findings:
+        return f"the command {ended}{pythons}; nothing was checked, since none of its processes imported torch"
+    count = len(result.findings)
+    found = f"{count or 'no'} finding{'s' * (count != 1)}"
+    if result.crash and not count:
+        found = "until then, nothing was wrong"
+    looked_at = f"{' and '.join(result.checked) or 'time'} on {hardware}{pythons}"
+    return f"the command {ended}; {found} in {looked_at}; numbers were not compared, which `samestep check` does"
 
 
 def _say(text: str) -> None:
-    click.echo(f"samestep: {text}", err=True)  # standard output belongs to the command
+    click.echo(f"samestep: {printable(text)}", err=True)  # standard output belongs to the command

@@ -12,21 +12,22 @@ from typing import Any
 import click
 from ruamel.yaml import YAML
 
-from samestep.cli.options import launch_options, shared_options, writable, write_report
-from samestep.engine.engine import Engine
-from samestep.engine.options import Options, stack_choice
+from samestep.cli.options import Arguments, launch_options, shared_options, writable, write_report
+from samestep.engine.options import Options
 from samestep.engine.results import CaseResult
+from samestep.engine.session import Session
 from samestep.errors import CannotRun
+from samestep.records.layout import MODES
 from samestep.report.json_report import case_entry, finding_entry, to_json
 from samestep.report.terminal import make_console, printable
-from samestep.report.text import describe_result, headline
+from samestep.report.text import describe_result
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
-from samestep.scenario.vocabulary import DEFAULT_CHECKS, MODES, TRAINERS
+from samestep.scenario.vocabulary import DEFAULT_CHECKS, TRAINERS
 from samestep.search.explore import Discovery, Explorer, Space
 
 #: Simplest first. PPO is left out because it mostly runs on another stack than the one that was asked for.
-_DEFAULT_TRAINERS = ("causal_lm", *(name for name in TRAINERS if name not in ("causal_lm", "ppo")))
+_DEFAULT_TRAINERS = tuple(dict.fromkeys(["causal_lm", "sft", *(name for name in TRAINERS if name != "ppo")]))
 
 
 @click.command("explore")
@@ -56,8 +57,8 @@ def command(
     **shared: Any,
 ) -> None:
     """Draw configurations until the time is up. Each distinct failure is shrunk and written as a scenario file."""
-    choice = stack_choice(shared["requirements"], shared["as_of"], shared["python"])
-    options = Options(choice, shared["devices"], shared["launcher"], use_stored=not shared["no_cache"])
+    options = Arguments(json_file=json_file, **shared).options
+    choice = options.stack
     space = Space(
         [_validated("trainer", name) for name in trainers or _DEFAULT_TRAINERS],
         [_validated("parallelism", name) for name in modes or MODES],
@@ -67,13 +68,13 @@ def command(
     found = []
 
     def run(case: Case) -> CaseResult:
-        result = engine.run(case)
-        remark = headline(result.findings[0]) if result.findings else result.reason or ""
+        result = session.run_case(case)
+        remark = result.findings[0].headline if result.findings else result.reason or ""
         console.print(printable(f"{result.status:<7} {case.id}  {' '.join(remark.split())[:100]}".rstrip()))
         return result
 
-    with Engine(options, lambda message: console.print(printable(message), style="dim")) as engine:
-        engine.venue(make_case({"trainer": "causal_lm"}, Path.cwd()).settings, choice)  # built before the clock starts
+    with Session(options, lambda progress: console.print(printable(progress.text), style="dim")) as session:
+        session.target(make_case({"trainer": "causal_lm"}, Path.cwd()), choice)  # built before the clock starts
         explorer = Explorer(space, run, budget, seed)
         for discovery in explorer.discoveries():
             found.append((discovery, _write_scenario(discovery, options, output)))
@@ -109,7 +110,7 @@ def _write_scenario(discovery: Discovery, options: Options, folder: Path) -> Pat
     stack = {"packages": list(options.stack.packages), "as_of": options.stack.as_of}
     shrunk = "shrunk" if discovery.is_fully_shrunk else "shrunk until the time ran out"
     scenario = {
-        "description": f"Found by samestep explore and {shrunk}. {headline(discovery.finding)}",
+        "description": f"Found by samestep explore and {shrunk}. {discovery.finding.headline}",
         **discovery.settings,
         **({"stack": written} if (written := {key: value for key, value in stack.items() if value}) else {}),
     }

@@ -15,13 +15,15 @@ class InterimReport:
     #: Each writing takes longer than the last, so a long run would otherwise slow down.
     _SHARE_OF_TIME = 0.02
 
-    def __init__(self, file: Path, text: Callable[[], str]) -> None:
+    def __init__(self, file: Path | None, text: Callable[[], str]) -> None:
         self._file = file
         self._text = text
         self._due = 0.0
         self._lock = threading.Lock()
 
     def update(self) -> None:
+        if self._file is None:
+            return
         with self._lock, contextlib.suppress(OSError):  # the last writing reports it
             started = time.monotonic()
             is_ordinary = not self._file.is_symlink() and (self._file.is_file() or not self._file.exists())

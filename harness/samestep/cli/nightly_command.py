@@ -6,7 +6,6 @@ import dataclasses
 import datetime
 import json
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,14 @@ from typing import Any
 import click
 
 from samestep.cli.options import writable, write_report
-from samestep.cli.running import Call, case_options, run_and_report
-from samestep.engine.engine import Engine
+from samestep.cli.running import ReportedRun, RunArguments, case_options
 from samestep.engine.options import Options, stack_choice
-from samestep.engine.results import CaseResult
+from samestep.engine.session import Session
 from samestep.errors import CannotRun, UsageError
 from samestep.report.json_report import to_json
 from samestep.report.nightly import failure_entry, failure_text, nightly_markdown
-from samestep.report.search import probe_story, short
+from samestep.report.search import short
 from samestep.report.terminal import printable
-from samestep.scenario.case import Case
 from samestep.search.nightly import Failure, Investigator, distinct_failures
 from samestep.search.nightly_stacks import HEADS, base_stack, head_stack
 from samestep.search.probe import Probe
@@ -56,30 +53,31 @@ def command(
 
     The base is the pinned default stack unless you name another. The exit status is that of `run`.
     """
-    call = Call(**options)
-    if call.python:
+    arguments = RunArguments(**options)
+    if arguments.python:
         raise UsageError("a search builds a stack for each probe, so it cannot take --python")
-    if call.devices == "both":
+    if arguments.devices == "both":
         raise UsageError("a search runs on one kind of device; `samestep run --devices both` compares the two")
-    shared = stack_choice(call.requirements, None, None)
+    shared = stack_choice(arguments.requirements, None, None)
     good = base_stack(shared, stack_choice(base, _checked_date(base_as_of), None, "--base"))
     today = datetime.datetime.now(datetime.timezone.utc).date()
-    tested = head_stack(stack, shared, stack_choice(head, call.as_of, None, "--head"), today)
-    call = dataclasses.replace(call, requirements=tested.packages, as_of=str(tested.as_of) if tested.as_of else None)
+    tested = head_stack(stack, shared, stack_choice(head, arguments.as_of, None, "--head"), today)
+    arguments = dataclasses.replace(
+        arguments, requirements=tested.packages, as_of=str(tested.as_of) if tested.as_of else None
+    )
 
     failures: list[Failure] = []
-    with tempfile.TemporaryDirectory() as folder:
-        run_file = Path(folder, "run.json")
-        try:
-            status, results = _run(dataclasses.replace(call, json_file=run_file))
-            failures = distinct_failures(results)
-            _investigate(failures, good, call.options, time.monotonic() + budget)
-        finally:  # a job that is cancelled in the middle of a search still tells what it found
-            run = json.loads(run_file.read_text(encoding="utf-8")) if run_file.exists() else None
-            if summary:
-                _append(summary, nightly_markdown(failures, good, call.options, run))
-            if run and call.json_file:
-                write_report(call.json_file, to_json(**run, culprits=list(map(failure_entry, failures))))
+    reported = ReportedRun(arguments, ["run"])
+    try:
+        status = reported.run()
+        failures = distinct_failures(sorted(reported.results, key=lambda result: result.case.id))
+        _investigate(failures, good, arguments.options, time.monotonic() + budget)
+    finally:  # a job that is cancelled in the middle of a search still tells what it found
+        run = json.loads(reported.json())
+        if summary:
+            _append(summary, nightly_markdown(failures, good, arguments.options, run))
+        if arguments.json_file:
+            write_report(arguments.json_file, to_json(**run, culprits=list(map(failure_entry, failures))))
     sys.exit(status)
 
 
@@ -90,26 +88,12 @@ def _checked_date(text: str | None) -> str | None:
         raise UsageError(f"--base-as-of: expected a date written YYYY-MM-DD, not {text!r}") from None
 
 
-def _run(call: Call) -> tuple[str | int | None, list[CaseResult]]:
-    """All that `samestep run` does, short of exiting."""
-    results: list[CaseResult] = []
-
-    def run_case(engine: Engine, case: Case) -> CaseResult:
-        results.append(result := engine.run(case))
-        return result
-
-    try:
-        run_and_report(call, run_case, ["run"])
-    except SystemExit as ending:
-        return ending.code, sorted(results, key=lambda result: result.case.id)
-
-
 def _investigate(failures: list[Failure], base: StackChoice, head: Options, deadline: float) -> None:
     def show(probe: Probe) -> None:
-        click.echo(printable(f"{probe.verdict:<7} {short(probe.version)}  {probe_story(probe)}".rstrip()))
+        click.echo(printable(f"{probe.verdict:<7} {short(probe.version)}  {probe.story}".rstrip()))
 
-    with Engine(head) as engine:
-        investigator = Investigator(lambda case: Cases(engine, [case]), base, head.stack, deadline, show)
+    with Session(head) as session:
+        investigator = Investigator(lambda case: Cases(session, [case]), base, head.stack, deadline, show)
         for number, failure in enumerate(failures, 1):
             click.echo(
                 printable(f"\nsearching for the cause of {failure.finding.signature} ({number}/{len(failures)})")

@@ -6,11 +6,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from samestep.engine.options import Options
 from samestep.errors import CannotRun, UsageError
 from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
 
@@ -102,3 +104,28 @@ launch_options = together(
     click.option("--launcher", type=click.Choice(LAUNCHERS, case_sensitive=False), default="warm", show_default=True),
     click.option("--no-cache", is_flag=True, help="Ignore stored results. Stacks are still reused."),
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """The values of the options that the commands which run cases share."""
+
+    requirements: tuple[str, ...]
+    as_of: str | None
+    python: str | None
+    devices: str
+    json_file: Path | None
+    launcher: str = "warm"
+    no_cache: bool = False
+    html_file: Path | None = None
+    markdown_file: Path | None = None
+    files: tuple[str, ...] = ()
+    expression: str | None = None
+    ids: tuple[str, ...] = ()
+
+    @property
+    def options(self) -> Options:
+        return Options.parse(self.requirements, self.as_of, self.python, self.devices, self.launcher, not self.no_cache)
+
+    def write_reports(self, text: str) -> None:
+        write_reports(text, self.json_file, self.html_file, self.markdown_file)

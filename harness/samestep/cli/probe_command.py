@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from samestep.cli.options import write_report
-from samestep.cli.searching import SubjectCommand, search_session, subject_options
+from samestep.cli.searching import SearchArguments, ShownSearch, SubjectCommand, subject_options
 from samestep.errors import UsageError
 from samestep.report.json_report import to_json
-from samestep.report.search import probe_entry, probe_story
+from samestep.report.search import probe_entry
 from samestep.search.probe import judge
 from samestep.search.subjects import UNKNOWN_STATUS
 
@@ -39,12 +39,13 @@ def command(**options: Any) -> None:
     Exit status: 0 good, 1 bad, 125 unknown, 128 a wrong call.
     """
     try:
-        with search_session(options) as (call, session):
-            probe = judge("", session.subject.observe(session.engine.options.stack), call.signature)
+        search = ShownSearch(arguments := SearchArguments(**options))
+        with search.session:
+            probe = judge("", search.subject.observe(search.session.options.stack), arguments.signature)
     except UsageError as error:
         error.exit_status = _ABORT_STATUS
         raise
-    session.conclude(f"{probe.verdict}  {probe_story(probe)}".rstrip())
-    if call.json_file:
-        write_report(call.json_file, to_json(probes=[probe_entry(probe)]))
+    search.conclude(f"{probe.verdict}  {probe.story}".rstrip())
+    if arguments.json_file:
+        write_report(arguments.json_file, to_json(probes=[probe_entry(probe)]))
     sys.exit({"good": 0, "bad": 1, "unknown": UNKNOWN_STATUS}[probe.verdict])

@@ -12,7 +12,6 @@ from samestep.report import page_run, page_search
 from samestep.report.json_report import to_json
 from samestep.report.merge import merge_reports, report_status
 from samestep.report.stored import Report, RunReport, parse_report, read_report
-from samestep.report.text import headline
 
 
 @click.command("report")
@@ -38,7 +37,7 @@ def _summary(report: Report) -> list[str]:
     if not isinstance(report, RunReport):
         return [page_search.search_title(report), *page_search.search_remarks(report)]
     failures = [
-        f"{case.status.upper()} {case.id}  {headline(case.findings[0]) if case.findings else case.reason or ''}"
+        f"{case.status.upper()} {case.id}  {case.findings[0].headline if case.findings else case.reason or ''}"
         for case in page_run.worst_first(report.cases)
         if not case.as_expected
     ]

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 import click
 
 from samestep.cli.interim import InterimReport
 from samestep.cli.options import (
+    Arguments,
     Function,
     launch_options,
     page_options,
@@ -22,13 +20,10 @@ from samestep.cli.options import (
     shared_options_with,
     together,
     write_report,
-    write_reports,
 )
-from samestep.engine.engine import Engine
-from samestep.engine.options import Options, stack_choice
 from samestep.engine.results import CaseResult, exit_status
+from samestep.engine.session import Session
 from samestep.errors import UsageError
-from samestep.launch.capacity import cases_at_once
 from samestep.report.json_report import cases_json
 from samestep.report.junit import junit_xml
 from samestep.report.terminal import Terminal, printable
@@ -37,6 +32,7 @@ from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select, selection_digest, shard_of
 from samestep.scenario.vocabulary import DEVICES
+from samestep.stacks.provider import StackChoice
 
 
 def _jobs(context: click.Context, option: click.Parameter, text: str) -> int | None:
@@ -66,96 +62,77 @@ case_options: Callable[[Function], Function] = together(
 )
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(frozen=True, kw_only=True)
+class RunArguments(Arguments):
     """The values of `case_options`."""
 
-    files: tuple[str, ...]
-    expression: str | None
-    ids: tuple[str, ...]
-    #: None: as many as the machine has room for.
-    jobs: int | None
-    launcher: str
-    no_cache: bool
-    requirements: tuple[str, ...]
-    as_of: str | None
-    python: str | None
-    devices: str
-    json_file: Path | None
-    junit_file: Path | None
-    html_file: Path | None = None
-    markdown_file: Path | None = None
+    #: With None, as many cases run at once as the machine has room for.
+    jobs: int | None = None
+    junit_file: Path | None = None
     shard: tuple[int, int] | None = None
 
+
+class ReportedRun:
+    """The selected cases of one call, run with live progress. Its reports are written even if it is interrupted."""
+
+    def __init__(self, arguments: RunArguments, command: Sequence[str]) -> None:
+        """`command` is the subcommand with its own options, for the line that reruns a case."""
+        self._arguments, self.options = arguments, arguments.options
+        self._command = command
+        self._every_case = load_cases(arguments.files)
+        cases = select(self._every_case, arguments.expression, arguments.ids)
+        self._selection = selection_digest(cases)
+        self.cases = shard_of(cases, *arguments.shard) if arguments.shard else cases
+        self._finished: dict[int, CaseResult] = {}
+        self._reruns: dict[int, str | None] = {}
+
     @property
-    def options(self) -> Options:
-        choice = stack_choice(self.requirements, self.as_of, self.python)
-        return Options(choice, self.devices, self.launcher, use_stored=not self.no_cache)
+    def results(self) -> list[CaseResult]:
+        return [self._finished[index] for index in sorted(self._finished)]
 
+    def rerun(self, case: Case) -> str | None:
+        if id(case) not in self._reruns:
+            self._reruns[id(case)] = rerun_command(case, self._every_case, self.options, self._command)
+        return self._reruns[id(case)]
 
-def run_and_report(call: Call, run_case: Callable[[Engine, Case], CaseResult], command: Sequence[str]) -> NoReturn:
-    """`command`: the subcommand and its own options, for the line that reruns a case."""
-    options, every_case = call.options, load_cases(call.files)
-    cases = select(every_case, call.expression, call.ids)
-    selection = selection_digest(cases)
-    cases = shard_of(cases, *call.shard) if call.shard else cases
-    jobs = call.jobs or cases_at_once(options.devices)
-    finished: dict[int, CaseResult] = {}
-    reruns: dict[int, str | None] = {}
-    terminal = Terminal(len(cases))
+    def json(self) -> str:
+        shard = self._arguments.shard
+        return cases_json(self.results, self.rerun, selected=len(self.cases), shard=shard, selection=self._selection)
 
-    def run_one(index: int) -> None:
-        terminal.case_started(cases[index])
-        finished[index] = run_case(engine, cases[index])
-        terminal.case_finished(finished[index])
-        if interim:
+    def run(self, stack: StackChoice | None = None, base: StackChoice | None = None) -> int:
+        """Run the cases, report on them, and return the exit status."""
+        arguments, terminal = self._arguments, Terminal(len(self.cases))
+        interim = InterimReport(arguments.json_file, self.json)
+        interim.update()  # an earlier run's report must not pass for this one's
+
+        def keep(index: int, result: CaseResult) -> None:
+            self._finished[index] = result
+            terminal.case_finished(result)
             interim.update()
 
-    def rerun(case: Case) -> str | None:
-        if id(case) not in reruns:
-            reruns[id(case)] = rerun_command(case, every_case, options, command)
-        return reruns[id(case)]
+        try:
+            with terminal, Session(self.options, terminal.notify) as session:
+                session.run_cases(
+                    self.cases, stack, base, jobs=arguments.jobs, on_start=terminal.case_started, on_result=keep
+                )
+        finally:
+            self.report(terminal, self.results, self.json)
+        return self.exit_status(self.results)
 
-    def report_so_far() -> str:
-        results = [finished[index] for index in sorted(finished)]
-        return cases_json(results, rerun, selected=len(cases), shard=call.shard, selection=selection)
-
-    interim = InterimReport(call.json_file, report_so_far) if call.json_file else None
-    if interim:
-        interim.update()  # an earlier run's report must not pass for this one's
-    try:
-        with terminal, Engine(options, terminal.notify) as engine:
-            _for_each(run_one, len(cases), jobs, engine.close)
-    finally:
-        # Also after an interruption: what has finished is worth having.
-        results = [finished[index] for index in sorted(finished)]
+    def report(self, terminal: Terminal, results: Sequence[CaseResult], json: Callable[[], str]) -> None:
+        arguments = self._arguments
         if results:
-            terminal.summary(results, rerun)
-        if call.json_file or call.html_file or call.markdown_file:  # each case's rerun command searches all cases
-            write_reports(report_so_far(), call.json_file, call.html_file, call.markdown_file)
-        if call.junit_file:
-            write_report(call.junit_file, junit_xml(results, rerun))
-    if misconfigured := next((result for result in results if result.is_misconfigured), None):
-        click.echo(f"error: {misconfigured.case.id}: {printable(misconfigured.reason or '')}", err=True)
-    if all(result.status == "skipped" for result in results):
-        if call.shard and call.shard[1] > 1:
-            sys.exit(0)  # other shards may hold the cases that can run, which their merged report tells
-        raise UsageError("nothing ran: every selected case was skipped")
-    sys.exit(exit_status(results))
+            terminal.summary(results, self.rerun)
+        if arguments.json_file or arguments.html_file or arguments.markdown_file:  # the JSON takes long to make
+            arguments.write_reports(json())
+        if arguments.junit_file:
+            write_report(arguments.junit_file, junit_xml(results, self.rerun))
 
-
-def _for_each(work: Callable[[int], None], count: int, threads: int, abort: Callable[[], None]) -> None:
-    if threads == 1:
-        for index in range(count):
-            work(index)
-        return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for future in as_completed([pool.submit(work, index) for index in range(count)]):
-            future.result()
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        abort()
-        raise
-    finally:
-        pool.shutdown()
+    def exit_status(self, results: Sequence[CaseResult]) -> int:
+        if misconfigured := next((result for result in results if result.is_misconfigured), None):
+            click.echo(f"error: {misconfigured.case.id}: {printable(misconfigured.reason or '')}", err=True)
+        if all(result.status == "skipped" for result in results):
+            if self._arguments.shard and self._arguments.shard[1] > 1:
+                return 0  # other shards may hold the cases that can run, which their merged report tells
+            raise UsageError("nothing ran: every selected case was skipped")
+        return exit_status(results)

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import page_options, write_reports
-from samestep.cli.searching import SubjectCommand, package_option, search_session, subject_options
+from samestep.cli.options import page_options
+from samestep.cli.searching import SearchArguments, ShownSearch, SubjectCommand, package_option, subject_options
 from samestep.errors import CannotRun
 from samestep.report.search import scan_json, scan_text
 from samestep.search.candidates import release_line
@@ -23,10 +23,11 @@ from samestep.search.scan import scan
 @page_options
 def command(package: str, start: str, end: str, **options: Any) -> None:
     """Try every release in a range, and print the good and the bad stretches. Exits with 1 if any is bad."""
-    with search_session(options) as (call, session):
-        result = scan(session.prober(release_line(package, start, end)), session.show_probe, call.signature)
-    session.conclude(scan_text(result))
-    write_reports(scan_json(result), call.json_file, call.html_file, call.markdown_file)
+    search = ShownSearch(arguments := SearchArguments(**options))
+    with search.session:
+        result = scan(search.prober(release_line(package, start, end)), search.show_probe, arguments.signature)
+    search.conclude(scan_text(result))
+    arguments.write_reports(scan_json(result))
     verdicts = {probe.verdict for probe in result.probes}
     if verdicts == {"unknown"}:
         raise CannotRun("no release gave a verdict")

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import click
 from packaging.utils import InvalidName, canonicalize_name
 
-from samestep.cli.options import Function, launch_options, selection_options, shared_options, together
-from samestep.engine.engine import Engine
-from samestep.engine.options import Options, stack_choice
+from samestep.cli.options import Arguments, Function, launch_options, selection_options, shared_options, together
+from samestep.engine.session import Session
 from samestep.errors import UsageError
-from samestep.report.search import probe_story, short
+from samestep.progress import Progress
+from samestep.report.search import short
 from samestep.report.terminal import make_console, printable
 from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select
 from samestep.search.candidates import Line
 from samestep.search.probe import Probe
 from samestep.search.prober import Prober
-from samestep.search.subjects import Cases, Command, Subject
+from samestep.search.subjects import Cases, Subject, UnalteredCommand
 
 _STYLES = {"good": "green", "bad": "bold red", "unknown": "yellow"}
 
@@ -51,69 +48,47 @@ subject_options: Callable[[Function], Function] = together(
 )
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(frozen=True, kw_only=True)
+class SearchArguments(Arguments):
     """The values of `subject_options`."""
 
-    files: tuple[str, ...]
     words: tuple[str, ...]
     signature: str | None
     gpus: int
     timeout: float
-    expression: str | None
-    ids: tuple[str, ...]
-    launcher: str
-    no_cache: bool
-    requirements: tuple[str, ...]
-    as_of: str | None
-    python: str | None
-    devices: str
-    json_file: Path | None
-    html_file: Path | None = None
-    markdown_file: Path | None = None
 
 
-class Session:
-    def __init__(self, call: Call) -> None:
-        if bool(call.files) == bool(call.words):
+class ShownSearch:
+    """The session and the subject of one search, with its progress in the terminal."""
+
+    def __init__(self, arguments: SearchArguments) -> None:
+        if bool(arguments.files) == bool(arguments.words):
             raise UsageError("give either a scenario or, after --, a command")
-        self._call = call
         self._console = make_console()
         self._last_probe = time.monotonic()
-        choice = stack_choice(call.requirements, call.as_of, call.python)
-        self.engine = Engine(Options(choice, call.devices, call.launcher, not call.no_cache), self._notify_of_stacks)
+        self.session = Session(arguments.options, self._notify)
         self.subject: Subject = (
-            Command(call.words, call.gpus, call.devices, call.timeout, self.engine.stacks)
-            if call.words
-            else Cases(self.engine, select(load_cases(call.files), call.expression, call.ids))
+            UnalteredCommand(self.session, arguments.words, arguments.gpus, arguments.timeout)
+            if arguments.words
+            else Cases(self.session, select(load_cases(arguments.files), arguments.expression, arguments.ids))
         )
 
     def prober(self, line: Line) -> Prober:
-        return Prober(self.subject, line, self.engine.options.stack, self.notify, resume=not self._call.no_cache)
-
-    def notify(self, message: str) -> None:
-        self._console.print(printable(message), style="dim")
+        options = self.session.options
+        return Prober(self.subject, line, options.stack, self._notify, resume=options.use_stored)
 
     def show_probe(self, probe: Probe, in_question: int) -> None:
         seconds, self._last_probe = time.monotonic() - self._last_probe, time.monotonic()
         self._console.print(f"{probe.verdict:<7}", style=_STYLES[probe.verdict], end=" ")
-        line = f"{short(probe.version)}  ({seconds:.0f} s, {in_question} in question)  {probe_story(probe)}"
+        line = f"{short(probe.version)}  ({seconds:.0f} s, {in_question} in question)  {probe.story}"
         self._console.print(printable(line.rstrip()))
 
     def conclude(self, text: str) -> None:
         self._console.print("\n" + printable(text))
 
-    def _notify_of_stacks(self, message: str) -> None:
-        if message.startswith(("waiting", "  Downloading")):  # the rest would drown the probes
-            self.notify(message)
-
-
-@contextlib.contextmanager
-def search_session(options: dict[str, Any]) -> Iterator[tuple[Call, Session]]:
-    call = Call(**options)
-    session = Session(call)
-    with session.engine:
-        yield call, session
+    def _notify(self, progress: Progress) -> None:
+        if progress.activity in ("searching", "waiting", "downloading"):  # the rest would drown the probes
+            self._console.print(printable(progress.text), style="dim")
 
 
 def package_option(context: click.Context, option: click.Parameter, name: str | None) -> str | None:

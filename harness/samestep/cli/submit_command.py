@@ -12,26 +12,22 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import write_report, write_reports
-from samestep.cli.running import Call, case_options
-from samestep.engine.results import CaseResult, exit_status
+from samestep.cli.running import ReportedRun, RunArguments, case_options
+from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun, UsageError
-from samestep.launch.slurm import Ending, JobArray, require_slurm
+from samestep.launch.slurm import FinishedJob, JobArray, require_slurm
 from samestep.launch.supervisor import tail
 from samestep.report.json_report import case_entry, to_json
-from samestep.report.junit import junit_xml
 from samestep.report.merge import merge_reports
 from samestep.report.stored import MAX_SHARDS, StoredCase, read_report
 from samestep.report.terminal import Terminal
-from samestep.report.text import rerun_command
 from samestep.scenario.case import Case
-from samestep.scenario.load import load_cases
-from samestep.scenario.selection import select, shard_of
+from samestep.scenario.selection import shard_of
 
 _COUNT = click.IntRange(min=1)
 #: Those of a run that nothing interrupted.
 _OWN_STATUSES = (0, 1, UsageError.exit_status, CannotRun.exit_status)
-_ENDINGS = {None: "died", 130: "was cancelled or met its time limit"}
+_CUT_SHORT = {None: "died", 130: "was cancelled or met its time limit"}
 
 
 @click.command("submit")
@@ -62,11 +58,11 @@ def command(
     **options: Any,
 ) -> None:
     """Run scenarios as Slurm jobs, wait for them, and report as `run` does."""
-    call = Call(**options)
-    if call.shard:
+    arguments = RunArguments(**options)
+    if arguments.shard:
         raise UsageError("submit runs every shard; give their number with --shards")
-    every_case, run = load_cases(call.files), _run_command(call)
-    cases = select(every_case, call.expression, call.ids)
+    reported, run = ReportedRun(arguments, ["run"]), _run_command(arguments)
+    cases = reported.cases
     shards = min(shards, len(cases))
     named = {"partition": partition, "gpus-per-node": gpus_per_node, "cpus-per-task": cpus, "mem": mem}
     resources = _sbatch_options([*(f"{name}={value}" for name, value in named.items() if value), *sbatch])
@@ -79,37 +75,32 @@ def command(
     results: list[CaseResult] = []
     terminal = Terminal(len(cases))
 
-    def rerun(case: Case) -> str | None:
-        return rerun_command(case, every_case, call.options)
-
     try:
         with terminal, JobArray(folder, minutes, resources) as jobs:
-            terminal.notify(f"submitted job {jobs.submit(commands)}; its logs are in {folder}")
-            for ending in jobs.endings(terminal.notify):
-                shard = (ending.index + 1, shards)
+            terminal.remark(f"submitted job {jobs.submit(commands)}; its logs are in {folder}")
+            for job in jobs.finished_jobs(terminal.remark):
+                shard = (job.index + 1, shards)
                 own_cases = shard_of(cases, *shard)
-                entries = job_entries(own_cases, files[ending.index], ending)
-                reports.append((files[ending.index], {"schema": 1, "shard": shard, "cases": entries}))
+                entries = job_entries(own_cases, files[job.index], job)
+                reports.append((files[job.index], {"schema": 1, "shard": shard, "cases": entries}))
                 for case, entry in zip(own_cases, entries, strict=True):
-                    results.append(_result(case, entry, ending))
+                    results.append(_result(case, entry, job))
                     terminal.case_started(case)
                     terminal.case_finished(results[-1])
     finally:
         if results:
-            terminal.summary(results, rerun)
-            write_reports(to_json(**merge_reports(reports)), call.json_file, call.html_file, call.markdown_file)
-            if call.junit_file:
-                write_report(call.junit_file, junit_xml(results, rerun))
-    if all(result.status == "skipped" for result in results):
-        raise UsageError("nothing ran: every selected case was skipped")
-    sys.exit(exit_status(results))
+            reported.report(terminal, results, lambda: to_json(**merge_reports(reports)))
+    sys.exit(reported.exit_status(results))
 
 
-def _run_command(call: Call) -> list[str]:
-    words = [f"./{file}" if file.startswith("-") else file for file in call.files]
-    words += [*(["-k", call.expression] if call.expression else []), *(f"--case={name}" for name in call.ids)]
-    words += ["-j", str(call.jobs or "auto"), *(["--no-cache"] if call.no_cache else [])]
-    return [sys.executable, "-m", "samestep", "run", *words, *call.options.as_arguments()]
+def _run_command(arguments: RunArguments) -> list[str]:
+    words = [f"./{file}" if file.startswith("-") else file for file in arguments.files]
+    words += [
+        *(["-k", arguments.expression] if arguments.expression else []),
+        *(f"--case={name}" for name in arguments.ids),
+    ]
+    words += ["-j", str(arguments.jobs or "auto"), *(["--no-cache"] if arguments.no_cache else [])]
+    return [sys.executable, "-m", "samestep", "run", *words, *arguments.options.as_arguments()]
 
 
 def _sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
@@ -136,19 +127,19 @@ def _new_folder(parent: Path) -> Path:
         raise CannotRun(f"cannot make a folder in {parent}: {error.strerror}") from None
 
 
-def job_entries(cases: Sequence[Case], file: Path, ending: Ending) -> list[dict[str, Any]]:
+def job_entries(cases: Sequence[Case], file: Path, job: FinishedJob) -> list[dict[str, Any]]:
     """A job's report on each of its cases. Those that it did not finish are errors."""
     try:
         reported = {(entry["file"], entry["id"]): entry for entry in read_report(file)["cases"]}
     except UsageError:  # missing, or cut off
         reported = {}
-    if ending.status not in _OWN_STATUSES:
+    if job.status not in _OWN_STATUSES:
         # Slurm signals every process of a job at once, so the cases in progress may have seen their ranks die.
         reported = {key: entry for key, entry in reported.items() if not _may_be_cut_short(entry)}
-    how = _ENDINGS.get(ending.status, f"exited with status {ending.status}")
-    log = tail(ending.log, 30)
-    reason = f"job {ending.job_id} {how} without a result for this case. " + (
-        f"The end of {ending.log}:\n{log}" if log else f"It wrote nothing to {ending.log}; do the nodes share it?"
+    how = _CUT_SHORT.get(job.status, f"exited with status {job.status}")
+    log = tail(job.log, 30)
+    reason = f"job {job.job_id} {how} without a result for this case. " + (
+        f"The end of {job.log}:\n{log}" if log else f"It wrote nothing to {job.log}; do the nodes share it?"
     )
     return [
         reported.get((str(case.file), case.id)) or case_entry(CaseResult(case, "error", reason=reason))
@@ -161,7 +152,7 @@ def _may_be_cut_short(entry: dict[str, Any]) -> bool:
     return entry["status"] == "error" or bool(kinds & {"rank died", "launcher died"})
 
 
-def _result(case: Case, entry: dict[str, Any], ending: Ending) -> CaseResult:
+def _result(case: Case, entry: dict[str, Any], job: FinishedJob) -> CaseResult:
     stored = StoredCase.model_validate(entry)
     return CaseResult(
         case,
@@ -171,8 +162,11 @@ def _result(case: Case, entry: dict[str, Any], ending: Ending) -> CaseResult:
         stored.devices,
         stored.versions,
         notes=stored.notes,
+        checked=stored.checked,
+        not_checked=stored.not_checked,
+        changed=stored.changed,
         logs=Path(stored.logs) if stored.logs else None,
         cached=stored.cached,
         seconds=stored.seconds,
-        is_misconfigured=ending.status == UsageError.exit_status,
+        is_misconfigured=stored.misconfigured,
     )

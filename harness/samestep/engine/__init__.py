@@ -1,1 +1,1 @@
-"""Running cases. The command line and the pytest plugin are both thin fronts over `Engine`."""
+"""Running cases. The command line, the pytest plugin, searches and the Python API all go through its `Session`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import platform
 import shutil
 import tempfile
@@ -14,15 +13,18 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from samestep.engine.jobs import required_libraries
 from samestep.engine.options import Options
-from samestep.engine.venue import choose_venue, why_not_on_real_gpus
+from samestep.engine.target import choose_target, why_not_on_real_gpus
 from samestep.errors import CannotRun, SamestepError
 from samestep.host.cache import cache_folder, cache_root
 from samestep.launch import capacity
 from samestep.launch.gpus import driver_fault, real_gpus
+from samestep.launch.slurm import require_slurm
+from samestep.records.layout import MODES
 from samestep.scenario import vocabulary
+from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
-from samestep.scenario.settings import Settings
 from samestep.stacks.index import pip_sources
 from samestep.stacks.provider import NotBuilt, StackProvider
 from samestep.stacks.releases import list_releases
@@ -48,7 +50,7 @@ class Diagnosis:
         """One for each value of the settings and options that ask something of the machine."""
         samples: dict[str, dict[str, Any]] = {
             **{name: {"trainer": name} for name in vocabulary.TRAINERS},
-            **{name: {"parallelism": name} for name in vocabulary.MODES},
+            **{name: {"parallelism": name} for name in MODES},
             "lora": {"adapter": "lora"},
             **{name: {"quantization": name} for name in vocabulary.QUANTIZATIONS if name != "none"},
             "4 ranks": {"parallelism": "ddp", "gpus": 4},
@@ -86,30 +88,28 @@ class Diagnosis:
         return {name: stack.versions for name, stack in self._seen.items()} if self.cases else {}
 
     def _ability(self, name: str, keys: dict[str, Any], launcher: str) -> Ability:
-        settings = make_case(keys, Path.cwd()).settings
+        case = make_case(keys, Path.cwd())
         try:
             if self._cache_fault:
                 raise CannotRun(self._cache_fault)
-            return Ability(name, True, self._where(settings, launcher))
+            return Ability(name, True, self._where(case, launcher))
         except NotBuilt as stack:
             if self._index_fault:
                 return Ability(name, False, f"{stack} is not built yet: {self._index_fault}")
-            is_virtual = self._options.devices == "virtual" or why_not_on_real_gpus(settings, len(real_gpus()))
+            is_virtual = self._options.devices == "virtual" or why_not_on_real_gpus(case, len(real_gpus()))
             return Ability(name, True, f"on {'virtual' if is_virtual else 'cuda'} devices, once {stack} is built")
         except CannotRun as error:
             return Ability(name, False, str(error))
 
-    def _where(self, settings: Settings, launcher: str) -> str:
-        venue = choose_venue(settings, self._options.stack, self._stacks, self._options.devices, launcher)
-        self._seen[venue.stack.description] = venue.stack
-        files = vocabulary.TRAINERS[settings.trainer]
-        if files and not venue.stack.has_trl_file(files):
-            raise CannotRun(f"the TRL of {venue.stack.description} has no such trainer")
-        if venue.shares_gpu and launcher == "deepspeed":
+    def _where(self, case: Case, launcher: str) -> str:
+        target = choose_target(case, self._options.stack, self._stacks, self._options.devices, launcher)
+        self._seen[target.stack.description] = target.stack
+        if "trl" in required_libraries(case, launcher) and not target.stack.has_trl_trainer(case.settings.trainer):
+            raise CannotRun(f"the TRL of {target.stack.description} has no such trainer")
+        if target.shares_gpu and launcher == "deepspeed":
             raise CannotRun("it starts one rank per GPU, so its ranks cannot share one")
-        return (
-            f"on {'one shared GPU' if venue.shares_gpu else f'{venue.devices} devices'}, in {venue.stack.description}"
-        )
+        devices = "one shared GPU" if target.shares_gpu else f"{target.devices} devices"
+        return f"on {devices}, in {target.stack.description}"
 
     @functools.cached_property
     def _cache_fault(self) -> str | None:
@@ -134,6 +134,8 @@ class Diagnosis:
 
 
 def _slurm_fault() -> str | None:
-    if importlib.util.find_spec("submitit") is None:
-        return "submitit is not installed; it comes with the extra `slurm`"
-    return None if shutil.which("sbatch") else "sbatch is not on PATH"
+    try:
+        require_slurm()
+    except CannotRun as error:
+        return str(error)
+    return None

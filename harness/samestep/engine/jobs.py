@@ -1,42 +1,63 @@
-"""From a case's settings to the job that ranks run, and the libraries that it needs."""
+"""Turning a case into the job that its processes run, and into the libraries that they need."""
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
-from samestep.records.job import Job
-from samestep.scenario.settings import Settings
+from samestep.records.job import BuiltInTrainer, Job, UserFunction
+from samestep.records.layout import Layout, Mesh
+from samestep.scenario.case import Case
+from samestep.scenario.settings import ABOUT
+
+#: The settings that go into a job's workload or layout. Every other one that ranks may read is passed on by name.
+_OWN_PLACE = ("trainer", "parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by")
 
 
-def job_for(settings: Settings, devices: str, *, shares_gpu: bool = False) -> Job:
-    names = {field.name for field in fields(Job)} & {*Settings.model_fields, "ranks"}
-    job = Job(**{name: getattr(settings, name) for name in names}, devices=devices, shares_gpu=shares_gpu)
-    config = settings.user_config
-    if config is None:
-        return job
-    # The reference has to clip as the file does.
-    clipping = {"max_grad_norm": config.max_grad_norm} if config.max_grad_norm else {}
-    return replace(
-        job,
-        parallelism=config.mode.wrapper if config.mode.distributed else "single",
-        user_config=config.section or None,
-        zero3_init=config.zero3_init,
-        trainer_args=clipping | job.trainer_args,
+def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
+    settings = case.settings
+    if case.unaltered:
+        return Job(case.unaltered, Layout(devices, settings.gpus, Mesh(settings.gpus)), task="exec")
+    file, _, name = settings.trainer.rpartition(":")
+    layout = Layout(
+        devices,
+        settings.gpus,
+        settings.mesh,
+        settings.parallelism,
+        settings.mode,
+        settings.nodes,
+        settings.first_gpu,
+        settings.choose_gpus_by,
+        shares_gpu,
     )
+    values = {key: getattr(settings, key) for key in ABOUT if ABOUT[key].reaches_ranks and key not in _OWN_PLACE}
+    if config := settings.user_config:
+        parallelism = config.mode.wrapper if config.mode.distributed else "single"
+        layout = replace(
+            layout, parallelism=parallelism, user_config=config.section or None, zero3_init=config.zero3_init
+        )
+        if config.max_grad_norm:  # the reference has to clip as the file does
+            values["trainer_args"] = {"max_grad_norm": config.max_grad_norm} | settings.trainer_args
+    return Job(UserFunction(file, name) if file else BuiltInTrainer(name), layout, values)
 
 
-def optional_libraries(settings: Settings, launcher: str) -> list[str]:
+def optional_libraries(case: Case, launcher: str) -> list[str]:
+    """The libraries that a stack gets only for the cases that need them."""
+    if case.unaltered:
+        return ["deepspeed"] if any("deepspeed" in word for word in case.unaltered.words) else []
     needed = {
-        "deepspeed": settings.mode.zero_stage is not None or launcher == "deepspeed",
-        "bitsandbytes": settings.quantization != "none",
+        "deepspeed": case.settings.mode.zero_stage is not None or launcher == "deepspeed",
+        "bitsandbytes": case.settings.quantization != "none",
     }
     return [name for name, is_needed in needed.items() if is_needed]
 
 
-def required_libraries(settings: Settings, launcher: str) -> list[str]:
+def required_libraries(case: Case, launcher: str) -> list[str]:
+    """The libraries without which a case cannot start. Only a command itself knows what it needs."""
+    if case.unaltered:
+        return []
     return [
         *("torch", "transformers", "accelerate", "datasets"),
-        *(["trl"] if settings.trainer != "causal_lm" and ":" not in settings.trainer else []),
-        *(["peft"] if settings.adapter != "none" else []),
-        *optional_libraries(settings, launcher),
+        *(["trl"] if case.settings.trainer != "causal_lm" and ":" not in case.settings.trainer else []),
+        *(["peft"] if case.settings.adapter != "none" else []),
+        *optional_libraries(case, launcher),
     ]

@@ -9,17 +9,37 @@ from pathlib import Path
 from shutil import which
 
 from samestep.errors import UsageError
+from samestep.scenario.names import unknown_name
 from samestep.scenario.requirements import normalize_requirement, overlay
+from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
 from samestep.stacks.provider import StackChoice
 
 
 @dataclass(frozen=True)
 class Options:
+    """The stack, the devices and the launcher of a session. `parse` makes them from the text that a user types."""
+
     stack: StackChoice = StackChoice()  # noqa: RUF009 - frozen
     devices: str = "auto"
     launcher: str = "warm"
     #: Whether runs that earlier sessions stored may stand in for new ones.
     use_stored: bool = True
+
+    @classmethod
+    def parse(
+        cls,
+        packages: Sequence[str] = (),
+        as_of: str | None = None,
+        python: str | None = None,
+        devices: str = "auto",
+        launcher: str = "warm",
+        use_stored: bool = True,
+    ) -> Options:
+        """Take the values of `--with`, `--as-of`, `--python`, `--devices` and `--launcher`."""
+        for what, name, names in (("devices", devices, (*DEVICES, "both")), ("launcher", launcher, LAUNCHERS)):
+            if name not in names:
+                raise UsageError(unknown_name(what, name, names))
+        return cls(stack_choice(packages, as_of, python), devices, launcher, use_stored)
 
     def as_arguments(self) -> list[str]:
         """The command-line options that give the same choices."""
@@ -37,7 +57,8 @@ class Options:
 def stack_choice(
     requirements: Sequence[str], as_of: str | None, python: str | None, option: str = "--with"
 ) -> StackChoice:
-    """From the options as a user typed them."""
+    """The choice that the options make, as a user typed them."""
+    requirements = [requirements] if isinstance(requirements, str) else requirements
     if python and (requirements or as_of):
         raise UsageError("--python tests an environment as it is, so it cannot be combined with --with or --as-of")
     try:
@@ -49,6 +70,22 @@ def stack_choice(
     except ValueError:
         raise UsageError(f"--as-of: expected a date written YYYY-MM-DD, not {as_of!r}") from None
     return StackChoice(packages, day, _interpreter(python) if python else None)
+
+
+def sides_to_compare(options: Options, base: Sequence[str], head: Sequence[str]) -> tuple[StackChoice, StackChoice]:
+    """The base and the head stack: each side's requirements, laid over the session's own."""
+    if options.devices == "both":
+        raise UsageError("compare varies the stack; to vary the devices, use `samestep run --devices both`")
+    if not base and not head:
+        raise UsageError("give --base or --head, or there is nothing to compare")
+    own = options.stack
+    base_stack, head_stack = (
+        stack_choice(side, None, None, option).over(own.packages, own.as_of) if side else own
+        for option, side in (("--base", base), ("--head", head))
+    )
+    if base_stack == head_stack:
+        raise UsageError("--base and --head are the same stack")
+    return base_stack, head_stack
 
 
 def _interpreter(typed: str) -> Path:

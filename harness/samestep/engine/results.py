@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from samestep.checks.run import Curves
 from samestep.records.finding import Finding
-
-if TYPE_CHECKING:
-    from samestep.scenario.case import Case
+from samestep.scenario.case import Case
 
 Status = Literal["passed", "failed", "xfailed", "xpassed", "skipped", "error"]
-
-
-@dataclass(frozen=True)
-class Curves:
-    """A run's numbers, one per step."""
-
-    loss: list[float]
-    gradient_norm: list[float]
 
 
 @dataclass(frozen=True)
@@ -36,12 +27,14 @@ class Comparison:
 
 @dataclass(frozen=True)
 class CaseResult:
+    """The verdict on one case, with its findings, what it rests on, and where it ran."""
+
     case: Case
     status: Status
     findings: list[Finding] = field(default_factory=list)
-    #: Why it was skipped, could not run, or met or missed an expectation.
+    #: Why the case was skipped, could not run, or met or missed an expectation.
     reason: str | None = None
-    #: `virtual` or `cuda`; None if it never got that far.
+    #: `virtual` or `cuda`, or None if the case never got that far.
     devices: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     #: Everything in the stack, where `versions` has the main libraries.
@@ -58,12 +51,33 @@ class CaseResult:
     #: The run was made by an earlier session; its checks were not.
     cached: bool = False
     seconds: float = 0.0
-    #: It is an error because of its own settings, which only the stack could tell.
+    #: The case is an error because of its own settings, which only the stack could tell.
     is_misconfigured: bool = False
+    #: The checks that applied, and the reason for each that was asked for and did not.
+    checked: list[str] = field(default_factory=list)
+    not_checked: dict[str, str] = field(default_factory=dict)
+    #: What samestep altered in the run, one sentence each.
+    changed: list[str] = field(default_factory=list)
+    #: Of an unaltered command: its exit status unless it was stopped, what made it fail, and the Pythons that it ran.
+    exit_status: int | None = None
+    crash: Finding | None = None
+    interpreters: list[str] = field(default_factory=list)
 
     @property
     def as_expected(self) -> bool:
         return self.status in ("passed", "xfailed", "skipped")
+
+    def compared(self, findings: list[Finding], notes: list[str], comparison: Comparison) -> CaseResult:
+        """This result with that of a comparison between stacks or devices, which is a parity check of its own."""
+        result = replace(self, findings=[*findings, *self.findings], notes=[*self.notes, *notes], comparison=comparison)
+        if not comparison.largest_gaps or "parity" in self.checked:
+            return result
+        others = {name: why for name, why in self.not_checked.items() if name != "parity"}
+        return replace(result, checked=[*self.checked, "parity"], not_checked=others)
+
+
+def not_checked_note(check: str, reason: str) -> str:
+    return f"{check} was not checked: {reason}"
 
 
 def exit_status(results: Sequence[CaseResult]) -> int:

@@ -21,8 +21,8 @@ from samestep.checks.run import FinishedRun
 from samestep.host.cache import cache_folder, keep_in_use
 from samestep.launch.environment import environment_state
 from samestep.records import codec
-from samestep.records.finding import Finding
-from samestep.records.job import Job, RunFolder
+from samestep.records.events import Outcome
+from samestep.records.job import Command, Job, RunFolder
 from samestep.records.source import file_state
 from samestep.stacks.stack import Stack
 
@@ -34,20 +34,20 @@ _PRUNE_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Receipt:
-    """Written when a run has ended."""
+class StoredRun:
+    """Says where the run of a job lies, which session made it, and how it ended."""
 
     folder: str
     session: str
-    #: When the ranks' code began to be imported. A source that changed later may not be the one that ran.
-    born: float
-    ending: Finding | None
+    outcome: Outcome
 
 
-Execute = Callable[[RunFolder], tuple[Finding | None, float]]
+Execute = Callable[[RunFolder], Outcome]
 
 
 class RunStore:
+    """Gives a session the run of each job, from the cache if a stored one still holds."""
+
     def __init__(self, session: str, *, use_stored: bool) -> None:
         self._session = session
         self._use_stored = use_stored
@@ -55,36 +55,43 @@ class RunStore:
     def get(self, stack: Stack, job: Job, launcher: str, execute: Execute) -> FinishedRun:
         root = cache_folder("runs")
         keep_in_use(root)
+        if isinstance(job.workload, Command):
+            return _make(root, job, execute)  # nobody knows all that a command reads
         key = _key(stack, job, launcher)
-        receipt_file = root / f"{key}.json"
+        entry = root / f"{key}.json"
         with filelock.FileLock(root / f"{key}.lock"):
-            if stored := self._stored(receipt_file, job):
+            if stored := self._stored(entry, job):
                 return stored
-            folder = RunFolder(root / uuid.uuid4().hex[:12])
-            try:
-                ending, born = execute(folder)
-            except BaseException:
-                shutil.rmtree(folder.path, ignore_errors=True)
-                raise
-            codec.write(receipt_file, Receipt(folder.path.name, self._session, born, ending))
-            return FinishedRun.read(job, folder, ending)
+            run = _make(root, job, execute)
+            codec.write(entry, StoredRun(run.folder.path.name, self._session, run.outcome))
+            return run
 
-    def _stored(self, receipt_file: Path, job: Job) -> FinishedRun | None:
+    def _stored(self, entry: Path, job: Job) -> FinishedRun | None:
         try:
-            receipt = codec.read(Receipt, receipt_file)
-            is_ours = receipt.session == self._session
+            stored = codec.read(StoredRun, entry)
+            is_ours, outcome = stored.session == self._session, stored.outcome
             if not (is_ours or self._use_stored):
                 return None
-            run = FinishedRun.read(job, RunFolder(receipt_file.parent / receipt.folder), receipt.ending, not is_ours)
+            run = FinishedRun.read(job, RunFolder(entry.parent / stored.folder), outcome, not is_ours)
             sources = {source for trace in run.traces for source in trace.sources.items()}
             # A run that failed is tried again: the cause may have been the machine's.
-            is_current = run.completed or (is_ours and run.ending is not None and run.ending.check != "timeout")
-            if not is_current or any(_changed(path, state, receipt.born) for path, state in sources):
+            is_current = outcome.completed or (is_ours and run.failure is not None and run.failure.check != "timeout")
+            if not is_current or any(_changed(path, state, outcome.imported_at) for path, state in sources):
                 return None
             run.folder.path.touch()
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             return None  # missing or damaged, so it is run again
         return run
+
+
+def _make(root: Path, job: Job, execute: Execute) -> FinishedRun:
+    folder = RunFolder(root / uuid.uuid4().hex[:12])
+    try:
+        outcome = execute(folder)
+    except BaseException:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        raise
+    return FinishedRun.read(job, folder, outcome)
 
 
 def prune_runs() -> None:

@@ -1,8 +1,5 @@
 """Ranks must enter the same collectives in the same order, and stay until the others have.
 
-Each rank calls `virtual.distributed.journal.start(folder)` before `init_process_group`. The controller makes a
-`checks.journals.JournalWatch(folder)`, polls it while the ranks run, and polls once more after they end.
-
 A disagreement makes the backend hang, abort or return garbage, and a rank that leaves makes its peers fail with a
 lost connection. So a disagreement outranks any crash. A departure outranks its peers' crashes, but not the
 leaver's own error.

@@ -3,35 +3,61 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from samestep.records.job import LOSS_SCALE, UNREACHED_NORM, Job, RunFolder
-from samestep.scenario.vocabulary import MODES, Mode
+from samestep.records.layout import MODES, Layout, Mode
 
 _REPLACED = ("optimizer", "scheduler", "bfloat16")
 
 
 def write_configs(job: Job, folder: RunFolder) -> None:
-    mode = MODES.get(job.parallelism) or Mode(job.parallelism)  # a user's file can ask for ZeRO stage 0
-    config: dict[str, Any] = {
+    config = {
         "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "MULTI_GPU" if mode.distributed else "NO",
         "num_machines": 1,
-        "num_processes": job.ranks,
+        "num_processes": job.layout.world_size,
         "use_cpu": False,
+        **_WRAPPERS[job.layout.mode.wrapper](job, folder),
     }
-    if mode.zero_stage is not None:
-        folder.deepspeed_config.write_text(json.dumps(_deepspeed(job, mode), indent=2), encoding="utf-8")
-        settings = {
-            "deepspeed_config_file": str(folder.deepspeed_config),
-            "zero3_init_flag": mode.shards_parameters and job.zero3_init,
-        }
-        config.update(distributed_type="DEEPSPEED", deepspeed_config=settings)
-    else:
+    if "deepspeed_config" not in config:
         config["mixed_precision"] = "no" if job.precision == "fp32" else job.precision
-    if mode.fsdp_version:
-        config.update(distributed_type="FSDP", fsdp_config=job.user_config or _fsdp(mode))
     folder.accelerate_config.write_text(json.dumps(config, indent=2), encoding="utf-8")  # JSON is YAML too
+
+
+def config_changes(layout: Layout) -> list[str]:
+    """How the config that is written differs from the user's own file."""
+    if layout.mode.zero_stage is None or not layout.user_config:
+        return []
+    replaced = [key for key in ("optimizer", "scheduler") if key in layout.user_config]
+    return [
+        "The DeepSpeed config's batch sizes, clipping and precision follow the case's settings.",
+        *(f"The DeepSpeed config's {key} gave way to the case's own." for key in replaced),
+    ]
+
+
+def _fsdp_section(job: Job, folder: RunFolder) -> dict[str, Any]:
+    return {"distributed_type": "FSDP", "fsdp_config": job.layout.user_config or _fsdp(job.layout.mode)}
+
+
+def _deepspeed_section(job: Job, folder: RunFolder) -> dict[str, Any]:
+    folder.deepspeed_config.write_text(json.dumps(_deepspeed(job, job.layout.mode), indent=2), encoding="utf-8")
+    settings = {
+        "deepspeed_config_file": str(folder.deepspeed_config),
+        "zero3_init_flag": job.layout.mode.shards_parameters and job.layout.zero3_init,
+    }
+    return {"distributed_type": "DEEPSPEED", "deepspeed_config": settings}
+
+
+#: For each wrapper that a mode can name, the part of accelerate's config that asks for it.
+_WRAPPERS: dict[str, Callable[[Job, RunFolder], dict[str, Any]]] = {
+    "none": lambda job, folder: {"distributed_type": "NO"},
+    "ddp": lambda job, folder: {"distributed_type": "MULTI_GPU"},
+    **dict.fromkeys(("fsdp1", "fsdp2"), _fsdp_section),
+    **dict.fromkeys(("zero0", "zero1", "zero2", "zero3"), _deepspeed_section),
+}
+if _unwritten := [name for name, mode in MODES.items() if mode.wrapper not in _WRAPPERS]:
+    raise ImportError(f"no accelerate config is written for the mode {_unwritten[0]}")
 
 
 def _fsdp(mode: Mode) -> dict[str, Any]:

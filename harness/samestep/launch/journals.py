@@ -28,10 +28,29 @@ def ended_processes(members: list[Member]) -> dict[int, str | None]:
     return {member.rank: None for member in members if not is_running(member.pid)}
 
 
+class LineReader:
+    """Reads a file that other processes are still appending lines to."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def new_lines(self) -> list[str]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            whole_lines, newline, _ = file.read().rpartition(b"\n")
+        self._offset += len(whole_lines) + len(newline)
+        return whole_lines.decode().splitlines()
+
+
 class JournalWatch:
+    """Reads the journals in a folder as they grow, and holds the ranks of each world against each other."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._offsets: dict[Path, int] = {}
+        self._readers: dict[Path, LineReader] = {}
         self._journals: dict[Path, Journal] = {}
 
     def poll(self, departures: Departures = ended_processes) -> list[Finding]:
@@ -57,11 +76,7 @@ class JournalWatch:
 
     def _read(self) -> None:
         for path in sorted(self._folder.glob(f"*{JOURNAL_SUFFIX}")):
-            with path.open("rb") as file:
-                file.seek(self._offsets.get(path, 0))
-                whole_lines, newline, _ = file.read().rpartition(b"\n")
-            self._offsets[path] = self._offsets.get(path, 0) + len(whole_lines) + len(newline)
-            for line in whole_lines.decode().splitlines():
+            for line in self._readers.setdefault(path, LineReader(path)).new_lines():
                 if path in self._journals:
                     self._journals[path].add(codec.loads(Collective, line))
                 else:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from samestep.records.job import Job, RunFolder
+from samestep.records.layout import Layout
 from samestep.stacks.stack import Stack
 
 #: How long a launcher may take to start its first rank.
@@ -15,29 +16,32 @@ _LONGEST_TEMPORARY_FOLDER = 70
 
 
 class Launch(Protocol):
-    """Ranks that were started."""
+    """The processes that a launcher has started for one job."""
 
-    #: When the process that imports their code was started, in seconds since the epoch.
-    born: float
+    #: What started them, as a message names it.
+    name: str
+    #: When the process that imports the ranks' code was started, in seconds since the epoch.
+    imported_at: float
 
-    def why_over(self) -> str | None:
-        """None as long as whatever started the ranks is still there."""
+    def status(self) -> int | None:
+        """The exit status of whatever started the ranks, or None while it runs."""
 
     def stop(self) -> None:
         """Release what belongs to this launch alone."""
 
 
 class Launcher(Protocol):
+    """Starts the processes of jobs."""
+
     def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
-        """`gpus` are those that the job may use, as CUDA_VISIBLE_DEVICES takes them, node after node."""
-
-    def close(self) -> None: ...
+        """Start a job on `gpus`, which are named as CUDA_VISIBLE_DEVICES takes them, node after node."""
 
 
-def run_environment(job: Job, folder: RunFolder, gpus: Sequence[str], node: int = 0) -> dict[str, str]:
-    names = gpus if job.shares_gpu else gpus[node * job.machine_gpus :]
-    environment = {"CUDA_VISIBLE_DEVICES": ",".join(names[position] for position in job.visible_gpus)}
-    if job.nodes > 1:
+def run_environment(layout: Layout, folder: RunFolder, gpus: Sequence[str], node: int = 0) -> dict[str, str]:
+    """The variables that tie one node's processes to their GPUs and to their run's folder."""
+    names = gpus if layout.shares_gpu else gpus[node * layout.gpus_per_node :]
+    environment = {"CUDA_VISIBLE_DEVICES": ",".join(names[position] for position in layout.visible_gpus)}
+    if layout.nodes > 1:
         environment["NCCL_HOSTID"] = f"node{node}"  # so that NCCL goes between the nodes as over a network
     if len(str(folder.scratch)) <= _LONGEST_TEMPORARY_FOLDER:
         environment["TMPDIR"] = str(folder.scratch)  # which is removed however the run ends

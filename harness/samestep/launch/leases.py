@@ -28,9 +28,10 @@ def lease_for(job: Job, stopping: threading.Event) -> Iterator[list[str]]:
         if job.devices == "cuda":
             gpus = held.enter_context(lease_gpus(job.gpus_in_all, stopping))
         else:
-            gpus = [str(index) for index in range(job.machine_gpus)] * job.nodes
+            gpus = [str(index) for index in range(job.layout.gpus_per_node)] * job.nodes
         slots = {str(index): str(index) for index in range(ranks_at_once())}
-        held.enter_context(_lease("rank", slots, min(job.ranks, len(slots)), stopping))
+        if job.task != "exec":  # an unaltered command may run for days, or start samestep itself
+            held.enter_context(_lease("rank", slots, min(job.ranks, len(slots)), stopping))
         yield gpus
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from samestep.errors import CannotRun
 from samestep.host.process import KeptProcess
@@ -43,24 +44,26 @@ _COMMANDS: dict[str, Callable[[Job, RunFolder, int, int], list[str]]] = {
 }
 
 
-class _RealLaunch:
-    """One launcher process for each node."""
+class ProcessLaunch:
+    """The processes of a real launcher, one for each node, or the process of a command."""
 
     def __init__(self, name: str) -> None:
-        self.born = time.time()
-        self._name = name
+        self.name = name
+        self.imported_at = time.time()
         self._processes: list[KeptProcess] = []
 
-    def add(self, command: list[str], environment: dict[str, str], folder: RunFolder) -> None:
-        with folder.launcher_log.open("ab") as log:
-            process = KeptProcess(command, environment, cwd=folder.scratch, stdout=log, stderr=subprocess.STDOUT)
+    def add(self, command: Sequence[str], environment: dict[str, str], cwd: Path, folder: RunFolder | None) -> None:
+        """Start a process. It writes to the log of `folder` or, without one, keeps the controller's streams."""
+        if folder is None:
+            process = KeptProcess(command, environment, cwd=cwd, stdin=None)
+        else:
+            with folder.launcher_log.open("ab") as log:
+                process = KeptProcess(command, environment, cwd=cwd, stdout=log, stderr=subprocess.STDOUT)
         self._processes.append(process)
 
-    def why_over(self) -> str | None:
+    def status(self) -> int | None:
         statuses = [process.status() for process in self._processes]
-        if None in statuses and not any(statuses):
-            return None
-        return f"{self._name} ended with status {next(filter(None, statuses), 0)}"
+        return next(filter(None, statuses), None if None in statuses else 0)
 
     def stop(self) -> None:
         for process in self._processes:
@@ -68,6 +71,8 @@ class _RealLaunch:
 
 
 class RealLauncher:
+    """Starts the ranks of a trainer with accelerate, torchrun or deepspeed."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -77,18 +82,19 @@ class RealLauncher:
                 raise CannotRun(f"the deepspeed launcher is not installed in {stack.description}")
             if job.shares_gpu:
                 raise CannotRun("the deepspeed launcher starts one rank per GPU, so its ranks cannot share one")
-        launch, port = _RealLaunch(self._name), _free_port()
+        launch, port = ProcessLaunch(self._name), _free_port()
         try:
             for node in range(job.nodes):
-                environment = {**worker_environment(stack, job.devices), **run_environment(job, folder, gpus, node)}
-                launch.add([str(stack.python), "-m", *self._arguments(job, folder, port, node)], environment, folder)
+                environment = {
+                    **worker_environment(stack, job.devices),
+                    **run_environment(job.layout, folder, gpus, node),
+                }
+                command = [str(stack.python), "-m", *self._arguments(job, folder, port, node)]
+                launch.add(command, environment, folder.scratch, folder)
         except BaseException:
             launch.stop()
             raise
         return launch
-
-    def close(self) -> None:
-        """Nothing outlives a launch."""
 
     def _arguments(self, job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
         if job.ranks == 1 and self._name != "accelerate":

@@ -25,8 +25,10 @@ _FILE_DELAY_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Ending:
-    #: Of the command, among those submitted.
+class FinishedJob:
+    """One Slurm job of an array, after it has ended."""
+
+    #: The position of the job's command among those submitted.
     index: int
     job_id: str
     #: The command's exit status. None if the job died first.
@@ -87,7 +89,7 @@ class JobArray:
             raise KeyboardInterrupt
         return self._id
 
-    def endings(self, notify: Callable[[str], None]) -> Iterator[Ending]:
+    def finished_jobs(self, notify: Callable[[str], None]) -> Iterator[FinishedJob]:
         """Asks squeue, because submitit's own wait asks sacct, and never ends on a cluster without accounting."""
         started = next_look = time.monotonic()
         gone_since: dict[int, float] = {}
@@ -104,7 +106,7 @@ class JobArray:
                 if has_result or now - gone_since.get(index, now) > _FILE_DELAY_SECONDS:
                     del self._waiting[index]
                     status = job.result() if has_result and job.exception() is None else None
-                    yield Ending(index, job.job_id, status, job.paths.stdout)
+                    yield FinishedJob(index, job.job_id, status, job.paths.stdout)
 
     def _queued(self, notify: Callable[[str], None]) -> set[str] | None:
         """None if Slurm does not answer, which says nothing of the jobs."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import signal
 import threading
 import time
 from pathlib import Path
@@ -10,16 +12,16 @@ from samestep.errors import CannotRun
 from samestep.launch.collectives import DEPARTURE
 from samestep.launch.journals import JournalWatch
 from samestep.launch.launcher import START_SECONDS, Launch
-from samestep.launch.ranks import Rank
-from samestep.records import codec
+from samestep.launch.processes import Processes
+from samestep.launch.stack_dumps import last_line, timeout_finding
+from samestep.records.events import Outcome
 from samestep.records.finding import Finding
-from samestep.records.job import RunFolder
-from samestep.records.trace import Trace
+from samestep.records.job import Command, Job, RunFolder
 
 _POLL_SECONDS = 0.02
-_JOURNAL_SECONDS = 0.5
-#: After one rank has failed, the time that the others get to report. One of them may have failed first.
-_GRACE_SECONDS = 1.0
+_JOURNAL_SECONDS = 0.25
+#: After the first sign of trouble, the time that the other ranks get to report. One of them may have failed first.
+_GRACE_SECONDS = 1.5
 MAX_LOG_BYTES = 4 << 20
 
 
@@ -27,112 +29,137 @@ class Interrupted(Exception):
     """The whole session is stopping."""
 
 
+class PortTaken(CannotRun):
+    """Another program bound the port that the launcher was given."""
+
+
 class Supervisor:
-    def __init__(self, folder: RunFolder, ranks: int, launch: Launch, stopping: threading.Event) -> None:
+    """Follows one run of any workload, from the start of its processes until none is left.
+
+    The run is over when its ranks have finished, its launcher has ended, its ranks disagree on a collective, or its
+    time is up. A trainer's run is also over when a rank fails, whereas a command may catch or restart what fails.
+    """
+
+    def __init__(self, job: Job, folder: RunFolder, launch: Launch, stopping: threading.Event) -> None:
         self._folder = folder
-        self._ranks = [Rank(index, folder) for index in range(ranks)]
         self._launch = launch
         self._stopping = stopping
-        self._final: dict[int, Trace] = {}
+        self._is_command = isinstance(job.workload, Command)
+        self._logs = [folder.launcher_log, *map(folder.log, range(job.layout.world_size))]
+        self._processes = Processes(folder)
         self._journals = JournalWatch(folder.journals)
+        self._faults: list[Finding] = []
         self._next_journal_poll = 0.0
 
-    def watch(self, timeout: float) -> Finding | None:
-        """What ended the run early, if anything did. No rank is alive afterwards."""
+    def watch(self, timeout: float) -> Outcome:
+        """Wait for the run to end, and say how it did. None of its processes is alive afterwards."""
         try:
-            return self._watch(timeout)
+            return self._outcome(self._wait(timeout))
         finally:
-            for rank in self._ranks:
-                rank.kill()
+            if not self._is_command:  # a command is stopped from the top, or its shell would go on to the next line
+                self._processes.kill_ranks()
             self._launch.stop()
             self._trim_logs()
 
-    def _watch(self, timeout: float) -> Finding | None:
-        # Importing the stack does not count against the case.
-        deadline, has_begun = time.monotonic() + START_SECONDS, False
-        while not self._in_trouble():
-            if len(self._final) == len(self._ranks):
-                return self._collective_fault()
-            if not has_begun and any(rank.started for rank in self._ranks):
-                deadline, has_begun = time.monotonic() + timeout, True
-            if time.monotonic() > deadline:
-                return self._timed_out(timeout if has_begun else START_SECONDS)
-            self._pause()
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and any(rank.alive and not rank.done for rank in self._ranks):
-            self._pause()
-        self._pause()  # for whoever reaps a rank to note its status
-        return self._first_cause()
+    def _wait(self, timeout: float) -> Finding | None:
+        """Returns a finding if the time ran out."""
+        started, troubled_since = time.monotonic(), math.inf
+        has_begun = self._is_command  # importing the stack does not count against a trainer
+        while self._launch.status() is None:
+            self._processes.read()
+            now = time.monotonic()
+            if self._all_finished():
+                return None
+            if not has_begun and self._processes.ranks:
+                started, has_begun = now, True
+            troubled_since = min(troubled_since, now) if self._in_trouble() else math.inf
+            if troubled_since <= now:
+                is_quiet = all(rank.last_event or rank.status is not None for rank in self._processes.ranks)
+                if now - troubled_since > _GRACE_SECONDS or (is_quiet and not self._is_command):
+                    return None
+            elif now - started > (limit := timeout if has_begun else START_SECONDS):
+                running = [each for each in self._processes if "finished" not in each.events and each.if_ours()]
+                shown = [rank for rank in self._processes.ranks if rank in running] or running
+                return timeout_finding(self._folder, shown, limit, whole_stacks=self._is_command)
+            if self._stopping.wait(_POLL_SECONDS):
+                raise Interrupted
+            self._trim_logs()
+        return None
 
-    def _pause(self) -> None:
-        if self._stopping.wait(_POLL_SECONDS):
-            raise Interrupted
-        self._trim_logs()
+    def _all_finished(self) -> bool:
+        finished = self._processes.events("finished")
+        return bool(finished) and len(finished) >= max(event.world_size for event in finished)
 
     def _in_trouble(self) -> bool:
-        is_over = self._launch.why_over() is not None
-        self._read_final_traces()
         if time.monotonic() > self._next_journal_poll:
+            self._faults = self._journals.poll(self._processes.departures)
             self._next_journal_poll = time.monotonic() + _JOURNAL_SECONDS
-            if self._collective_fault():
-                return True
-        return (
-            (is_over and len(self._final) < len(self._ranks))
-            or any(not trace.finished for trace in self._final.values())
-            or any(rank.vanished for rank in self._ranks)
+        if self._faults or self._processes.events("unsupported", "misconfigured"):
+            return True
+        return not self._is_command and any(
+            rank.has_vanished or (rank.last_event and rank.last_event.kind != "finished")
+            for rank in self._processes.ranks
         )
 
-    def _collective_fault(self) -> Finding | None:
-        left = {index: "left without an error" for index, trace in self._final.items() if _left_quietly(trace)}
-        return next(iter(self._journals.poll(lambda _: left)), None)
-
-    def _read_final_traces(self) -> None:
-        for rank in self._ranks:
-            if rank.index not in self._final and rank.done:
-                self._final[rank.index] = codec.read(Trace, self._folder.trace(rank.index))
-
-    def _first_cause(self) -> Finding | None:
-        self._read_final_traces()
+    def _outcome(self, timed_out: Finding | None) -> Outcome:
+        status, processes = self._launch.status(), self._processes
+        faults = [timed_out] if timed_out else self._journals.poll(processes.departures)
+        processes.read()
+        placement = processes.placement_findings()
+        last_errors = (event.finding for event in processes.events("failed", "exiting"))
+        if placement and any(error and error.check == "placement" for error in last_errors):
+            faults = [fault for fault in faults if fault.kind != DEPARTURE]  # that is why the rank left
+        unsupported, misconfigured = (processes.events(kind) for kind in ("unsupported", "misconfigured"))
         # A disagreement makes the backend abort or return garbage, so it explains whatever errors followed.
-        fault = self._collective_fault()
-        if fault and fault.kind != DEPARTURE:
-            return fault
-        if any(trace.unsupported or trace.misconfigured for trace in self._final.values()):
-            return None
-        failures = [trace.failure for trace in self._final.values() if trace.failure]
-        first = min(failures, key=lambda failure: (failure.is_secondary, failure.time), default=None)
-        if first and not first.is_secondary:
-            return first.finding
-        if fault:
-            return fault
-        why_over = self._launch.why_over()
-        if why_over and not any(rank.started for rank in self._ranks):
-            raise CannotRun(f"{why_over} before any rank started:\n{tail(self._folder.launcher_log)}")
-        vanished = [rank for rank in self._ranks if rank.vanished]
-        # A launcher terminates the rest once one rank has died.
-        vanished.sort(key=lambda rank: ("without a result" in (end := rank.how_it_ended()), "SIGTERM" in end))
-        if vanished and not (why_over and "without a result" in vanished[0].how_it_ended()):
-            rank = vanished[0]
-            return Finding("crash", f"rank {rank.index} {rank.how_it_ended()}", rank.last_line(), kind="rank died")
-        if why_over or not first:
-            return Finding("crash", why_over or "a rank ended without a result", kind="launcher died")
-        return first.finding
-
-    def _timed_out(self, timeout: float) -> Finding:
-        for rank in self._ranks:
-            rank.dump_stack()
-        places = {rank.index: rank.last_line() for rank in self._ranks if not rank.done}
-        return Finding(
-            "timeout",
-            f"still running after {timeout:g} s",
-            next(filter(None, places.values()), None),
-            kind="timeout",
-            details=tuple((f"rank {index}", f"at {place}") for index, place in places.items() if place),
+        failure = next((fault for fault in faults if fault.kind != DEPARTURE), None)
+        if failure or unsupported or misconfigured:
+            faults = faults if failure else []
+        elif self._all_finished() or (self._is_command and status == 0):
+            failure = next(iter(faults), None)
+        else:
+            failure = self._first_cause(next(iter(faults), None), status)
+        return Outcome(
+            failure,
+            [*placement, *faults],
+            status,
+            unsupported[0].text if unsupported and not failure else None,
+            misconfigured[0].text if misconfigured and not failure else None,
+            list(dict.fromkeys(event.text for event in processes.events("changed"))),
+            list(dict.fromkeys(event.text for event in processes.events("started"))),
+            bool(processes.events("equipped")),
+            self._launch.imported_at,
         )
+
+    def _first_cause(self, departure: Finding | None, status: int | None) -> Finding:
+        """Tell the rank at fault from the peers that lost it, and from the launcher that then ended them."""
+        processes, ranks = self._processes, self._processes.ranks
+        errors = sorted(processes.events("failed"), key=lambda error: error.cause == "peer")
+        for error in errors:
+            if error.cause in ("port", "machine") and not self._is_command:
+                problem = PortTaken if error.cause == "port" else CannotRun
+                raise problem(f"cannot run on this machine: {processes.finding_of(error).message}")
+            if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):
+                return processes.finding_of(error)
+        leaving = (rank.last_event for rank in ranks)
+        if departure and any(event and event.kind != "failed" and event.cause != "peer" for event in leaving):
+            return departure
+        ended = f"{self._launch.name} ended with status {status}"
+        if not ranks and not self._is_command:
+            raise CannotRun(f"{ended} before any rank started:\n{tail(self._folder.launcher_log)}")
+        dead = [rank for rank in ranks if rank.has_vanished or (rank.status and "failed" not in rank.events)]
+        # A launcher terminates the rest once one rank has died.
+        dead.sort(key=lambda rank: (rank.status is None, rank.status == -signal.SIGTERM))
+        if dead and (status is None or dead[0].status is not None):
+            message = f"rank {dead[0].rank} {dead[0].describe_status()}"
+            return Finding("crash", message, last_line(self._folder, dead[0]), kind="rank died")
+        if errors and (self._is_command or status is None):
+            return processes.finding_of(errors[0])
+        if status is None:
+            return departure or Finding("crash", "a rank ended without a result", kind="rank died")
+        return Finding("crash", ended, kind=f"exit status {status}" if self._is_command else "launcher died")
 
     def _trim_logs(self) -> None:
-        for rank in self._ranks:
-            log = self._folder.log(rank.index)
+        for log in self._logs:
             if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
                 with log.open("r+b") as file:
                     file.seek(-MAX_LOG_BYTES // 4, 2)
@@ -140,10 +167,6 @@ class Supervisor:
                     file.seek(0)
                     file.write(b"[earlier output dropped]\n" + end)
                     file.truncate()
-
-
-def _left_quietly(trace: Trace) -> bool:
-    return trace.finished or bool(trace.failure and trace.failure.left_quietly)
 
 
 def tail(log: Path, lines: int = 15) -> str:

@@ -15,8 +15,8 @@ from samestep.host.cache import cache_folder
 from samestep.host.process import KeptProcess
 from samestep.launch.environment import environment_state, worker_environment
 from samestep.launch.launcher import START_SECONDS, Launch, run_environment
+from samestep.progress import Notify, Progress
 from samestep.records.job import Job, RunFolder
-from samestep.stacks.build import Notify
 from samestep.stacks.stack import Stack
 
 #: Each holds about half a gigabyte.
@@ -26,7 +26,7 @@ _IDLE_SERVERS = 3
 class _Server:
     def __init__(self, stack: Stack, devices: str) -> None:
         self.users = 0
-        self.born = time.time()
+        self.imported_at = time.time()
         self._stack = stack
         self._lock = threading.Lock()
         self._ready = False
@@ -41,7 +41,7 @@ class _Server:
         )
 
     def fork(self, job: Job, folder: RunFolder, gpus: Sequence[str]) -> None:
-        shared = run_environment(job, folder, gpus)
+        shared = run_environment(job.layout, folder, gpus)
         ranks = [{**shared, **_rank_variables(rank, job.ranks)} for rank in range(job.ranks)]
         request = json.dumps({"folder": str(folder.path), "environments": ranks})
         pipes = self.process.popen
@@ -72,13 +72,13 @@ class _Server:
 
 class _WarmLaunch:
     def __init__(self, server: _Server, lock: threading.Lock) -> None:
-        self.born = server.born
+        self.name = "the fork server"
+        self.imported_at = server.imported_at
         self._server = server
         self._lock = lock
 
-    def why_over(self) -> str | None:
-        status = self._server.process.status()
-        return None if status is None else f"the fork server died with status {status}"
+    def status(self) -> int | None:
+        return self._server.process.status()
 
     def stop(self) -> None:
         with self._lock:
@@ -86,6 +86,8 @@ class _WarmLaunch:
 
 
 class WarmLauncher:
+    """Keeps a fork server for each stack in use, and a few idle ones, until it is closed."""
+
     def __init__(self, notify: Notify) -> None:
         self._notify = notify
         #: Least recently used first.
@@ -118,7 +120,7 @@ class WarmLauncher:
                 idle = [name for name, other in self._servers.items() if not other.users]
                 for name in idle[: 1 - _IDLE_SERVERS]:
                     self._servers.pop(name).stop()
-                self._notify(f"importing {stack.description}")
+                self._notify(Progress("detail", f"importing {stack.description}"))
                 server = _Server(stack, devices)
             self._servers[key] = server
             server.users += 1

@@ -45,7 +45,9 @@ def _decode(kind: Any, value: Any) -> Any:
         return kind(**{name: _decode(fields[name], item) for name, item in value.items()})
     origin, members = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return _decode(members[0], value)  # records hold no unions but `X | None`
+        # Records hold no unions but `X | None`, and those of records that their fields tell apart.
+        records = (member for member in members if hasattr(member, "__dataclass_fields__"))
+        return _decode(next((one for one in records if value.keys() == _field_types(one).keys()), members[0]), value)
     if origin in (list, tuple):
         return origin(_decode(members[0], item) for item in value)
     if origin is dict:

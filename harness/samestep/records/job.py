@@ -1,4 +1,4 @@
-"""What the ranks of one run are asked to do, and where they leave their answers."""
+"""What the processes of one run are asked to do, and where they leave their answers."""
 
 from __future__ import annotations
 
@@ -6,94 +6,115 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from samestep.records.layout import MODES, Layout, Mesh
 from samestep.records.trace import Reference
 
 #: GradScaler starts at 65,536 and skips steps until nothing overflows, which takes other steps in other modes.
 LOSS_SCALE = 1024.0
 #: A clipping threshold under which the clipping code runs, but never clips.
 UNREACHED_NORM = 1e9
+#: Tells every Python process of a command where its `RunFolder` is.
+RUN_FOLDER_VARIABLE = "SAMESTEP_EXEC"
+#: The names are those of the files that implement them, so neither can be there without the other.
+BUILT_IN_TRAINERS = tuple(sorted(file.stem for file in Path(__file__).parents[1].glob("worker/trainers/[a-z]*.py")))
+
+
+@dataclass(frozen=True)
+class BuiltInTrainer:
+    """A workload that is a module of `worker.trainers`."""
+
+    trainer: str
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """A workload that is a function in a file of the user's."""
+
+    file: str
+    function: str
+
+    @property
+    def trainer(self) -> str:
+        return f"{self.file}:{self.function}"
+
+
+@dataclass(frozen=True)
+class Command:
+    """A workload that is a program of the user's, which starts its own ranks."""
+
+    words: tuple[str, ...]
+    #: The working directory.
+    folder: str
+    env: dict[str, str] = field(default_factory=dict)
+    #: A broken device rule is recorded instead of raised.
+    keep_going: bool = False
+    #: The command reads and writes the controller's own standard streams instead of a log.
+    keeps_streams: bool = False
+
+
+Workload = BuiltInTrainer | UserFunction | Command
 
 
 @dataclass(frozen=True)
 class Job:
-    trainer: str
-    parallelism: str
-    quantization: str
-    adapter: str
-    precision: str
-    model: str
-    ref_model: str
-    gpus: int
-    first_gpu: int
-    choose_gpus_by: str
-    ranks: int
-    #: Rows per optimizer step, over all ranks and micro-batches.
-    batch_size: int
-    grad_accum: int
-    steps: int
-    seed: int
-    trainer_args: dict[str, Any]
-    params: dict[str, Any]
-    #: `virtual` or `cuda`.
-    devices: str
-    #: Each has `gpus` of its own, and its own torchrun agent.
-    nodes: int = 1
-    #: Every rank runs on the same GPU.
-    shares_gpu: bool = False
-    layers: int = 2
-    tie_embeddings: bool | None = None
-    load_by: str = "instance"
-    ragged_rows: bool = True
-    steps_per_epoch: int | None = None
-    #: From a file of the user's: accelerate's FSDP section, or a whole DeepSpeed config.
-    user_config: dict[str, Any] | None = None
-    zero3_init: bool = True
-    #: A key of `worker.tasks`, and what that task needs.
+    """A workload on a layout.
+
+    Every setting of the case is also an attribute, such as `job.steps` or `job.gpus`.
+    """
+
+    workload: Workload
+    layout: Layout
+    #: The case's settings, less those that the workload and the layout hold.
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: For a trainer, a key of `worker.tasks`. A command that runs unaltered has `exec`.
     task: str = "train"
     task_input: dict[str, Any] = field(default_factory=dict)
 
+    def __getattr__(self, name: str) -> Any:
+        own = vars(self)  # empty while a copy is being made
+        if name in own.get("settings", ()):
+            return own["settings"][name]
+        for part in (own.get("layout"), own.get("workload")):
+            if not name.startswith("_") and hasattr(part, name):
+                return getattr(part, name)
+        raise AttributeError(f"a job has no setting {name!r}")
+
+    def with_settings(self, **settings: Any) -> Job:
+        return replace(self, settings={**self.settings, **settings})
+
     def reference(self, kind: Reference) -> Job:
-        if kind == "same_ranks" and self.ranks > 1:
-            return replace(self, parallelism="ddp", user_config=None, zero3_init=True, nodes=1, gpus=self.ranks)
-        return self.in_one_process(1 if kind == "full_batch" else self.grad_accum * self.ranks)
+        """The job of the simpler run that this one should equal."""
+        size = self.layout.data_parallel_size
+        if kind != "same_ranks" or size == 1:
+            return self.in_one_process(1 if kind == "full_batch" else self.grad_accum * size)
+        plain = replace(self.layout, parallelism="ddp", mode=MODES["ddp"], user_config=None, zero3_init=True)
+        return replace(self, layout=replace(plain, mesh=Mesh(replicate=size), nodes=1, gpus=size))
 
     def in_one_process(self, grad_accum: int = 1) -> Job:
-        plain = replace(self, parallelism="single", user_config=None, zero3_init=True, grad_accum=grad_accum)
-        return replace(plain, gpus=1, first_gpu=0, ranks=1, nodes=1, shares_gpu=False)
+        layout = Layout(self.layout.devices, choose_gpus_by=self.layout.choose_gpus_by)
+        return replace(self, layout=layout).with_settings(grad_accum=grad_accum)
 
     @property
-    def machine_gpus(self) -> int:
-        """Those of one node."""
-        return 1 if self.shares_gpu else self.first_gpu + self.gpus
-
-    @property
-    def gpus_in_all(self) -> int:
-        return 1 if self.shares_gpu else self.nodes * self.machine_gpus
-
-    @property
-    def visible_gpus(self) -> range:
-        """Positions among the machine's GPUs."""
-        return range(0 if self.choose_gpus_by == "index" else self.first_gpu, self.machine_gpus)
-
-    @property
-    def used_indices(self) -> list[int]:
-        """As torch counts them, among the visible GPUs."""
-        return list(range(len(self.visible_gpus)))[-self.gpus :]
+    def ranks(self) -> int:
+        """The world size, under the name that users' functions know it by."""
+        return self.layout.world_size
 
     @property
     def has_smooth_updates(self) -> bool:
-        """An optimizer that takes signs or rounds its state turns noise in a gradient into a whole step."""
+        """False for an optimizer that takes signs or rounds its state, and so turns noise into a whole step."""
         optimizer = str(self.trainer_args.get("optim", "sgd"))
         is_plain_adam = optimizer in ("adamw_torch", "adamw_torch_fused", "adamw_hf")
         return optimizer == "sgd" or (is_plain_adam and "adam_epsilon" not in self.trainer_args)
 
     @property
     def micro_batch_size(self) -> int:
-        return self.batch_size // (self.ranks * self.grad_accum)
+        return int(self.batch_size // (self.layout.data_parallel_size * self.grad_accum))
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The files through which the controller and the processes of one run talk to each other."""
+
     path: Path
 
     @property
@@ -110,7 +131,13 @@ class RunFolder:
 
     @property
     def launcher_log(self) -> Path:
+        """The output of the launcher, or of the whole of a command."""
         return self.path / "launcher.log"
+
+    @property
+    def events(self) -> Path:
+        """Every process appends its `Event`s to this file, one a line."""
+        return self.path / "events.jsonl"
 
     @property
     def journals(self) -> Path:
@@ -123,7 +150,7 @@ class RunFolder:
 
     @property
     def scratch(self) -> Path:
-        """Models and temporary files. Removed when the ranks have ended."""
+        """Holds models and temporary files, and is removed when the ranks have ended."""
         return self.path / "scratch"
 
     def log(self, rank: int) -> Path:
@@ -135,16 +162,6 @@ class RunFolder:
     def tensors(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.safetensors"
 
-    def done(self, rank: int) -> Path:
-        """Made once the rank's trace is final."""
-        return self.path / f"rank-{rank}.done"
-
-    def pid(self, rank: int) -> Path:
-        return self.path / f"rank-{rank}.pid"
-
-    def exit_status(self, rank: int) -> Path:
-        return self.path / f"rank-{rank}.exit"
-
-    def stack(self, rank: int) -> Path:
-        """The rank's Python stacks, written on SIGUSR1 and on a fatal signal."""
-        return self.path / f"rank-{rank}.stack"
+    def stacks(self, pid: int) -> Path:
+        """A process writes its Python stacks here on SIGURG and on a fatal signal."""
+        return self.scratch / f"{pid}.stacks"

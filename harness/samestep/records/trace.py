@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from samestep.records.finding import Finding
-
 #: The run that a trainer's result is mathematically equal to:
 #: one process that takes each step's rows at once; one process that accumulates the same micro-batches;
 #: or plain DDP with the same ranks and micro-batches.
@@ -69,21 +67,6 @@ class Engagement:
     compute_dtypes: list[str]
 
 
-@dataclass(frozen=True)
-class Failure:
-    finding: Finding
-    #: Seconds since the epoch. The earliest failure is the cause; later ones are mostly its echo.
-    time: float
-    #: The rank only noticed that a peer was gone.
-    lost_peer: bool = False
-    #: The rank exited as if all were well.
-    left_quietly: bool = False
-
-    @property
-    def is_secondary(self) -> bool:
-        return self.lost_peer or self.left_quietly
-
-
 @dataclass
 class Trace:
     rank: int
@@ -98,11 +81,6 @@ class Trace:
     engagement: Engagement | None = None
     #: By role, the device of each part of the model: after the first step, or when the rank failed before it.
     modules: dict[str, dict[str, str]] = field(default_factory=dict)
-    failure: Failure | None = None
-    #: Why this stack has no way to run the job, or why the job's own settings are wrong.
-    unsupported: str | None = None
-    misconfigured: str | None = None
     #: Files from outside the stack that the run looked for, each with its `source.file_state`.
     sources: dict[str, str] = field(default_factory=dict)
     started: bool = False
-    finished: bool = False

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from samestep.engine.results import Status
+from samestep.records.layout import MODES
 from samestep.scenario.case import mode_label, trainer_label
-from samestep.scenario.vocabulary import MODES
 
 #: Worst first.
 STATUSES: tuple[Status, ...] = ("failed", "xpassed", "error", "xfailed", "passed", "skipped")

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from samestep.engine.results import CaseResult
-from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 
@@ -20,8 +19,8 @@ def finding_entry(finding: Finding) -> dict[str, Any]:
     return {**dataclasses.asdict(finding), "signature": finding.signature}
 
 
-def read_finding(entry: dict[str, Any]) -> Finding:
-    return codec.loads(Finding, json.dumps({key: value for key, value in entry.items() if key != "signature"}))
+def scope_entries(result: CaseResult) -> dict[str, Any]:
+    return {"checked": result.checked, "not_checked": result.not_checked, "changed": result.changed}
 
 
 def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
@@ -35,6 +34,7 @@ def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
         "versions": result.versions,
         "findings": [finding_entry(finding) for finding in result.findings],
         "notes": result.notes,
+        **scope_entries(result),
         "settings": result.case.settings.model_dump(mode="json"),
         "curves": result.curves and dataclasses.asdict(result.curves),
         "reference_curves": result.reference_curves and dataclasses.asdict(result.reference_curves),

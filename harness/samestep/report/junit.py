@@ -7,11 +7,22 @@ from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
 from samestep.engine.results import CaseResult
-from samestep.report.text import describe_result, headline
+from samestep.report.text import describe_result
 from samestep.scenario.case import Case
 
 _ELEMENTS = {"failed": "failure", "xpassed": "failure", "error": "error", "skipped": "skipped", "xfailed": "skipped"}
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def properties_of(result: CaseResult) -> list[tuple[str, str]]:
+    """The JUnit properties of a case, which the pytest plugin records too."""
+    return [
+        ("devices", result.devices or ""),
+        *result.versions.items(),
+        ("checked", ", ".join(result.checked)),
+        *(("not_checked", f"{name}: {reason}") for name, reason in result.not_checked.items()),
+        *(("changed", sentence) for sentence in result.changed),
+    ]
 
 
 def junit_xml(results: Sequence[CaseResult], rerun: Callable[[Case], str | None]) -> str:
@@ -25,10 +36,10 @@ def junit_xml(results: Sequence[CaseResult], rerun: Callable[[Case], str | None]
             suite, "testcase", classname=result.case.scenario, name=result.case.id, time=f"{result.seconds:.3f}"
         )
         properties = ElementTree.SubElement(case, "properties")
-        for name, value in {"devices": result.devices or "", **result.versions}.items():
+        for name, value in properties_of(result):
             ElementTree.SubElement(properties, "property", name=name, value=value)
         if result.status in _ELEMENTS:
-            message = headline(result.findings[0]) if result.findings and not result.as_expected else result.reason
+            message = result.findings[0].headline if result.findings and not result.as_expected else result.reason
             outcome = ElementTree.SubElement(case, _ELEMENTS[result.status], type=result.status, message=message or "")
             outcome.text = describe_result(result, rerun(result.case))
     ElementTree.indent(root)

@@ -6,6 +6,7 @@ Every text of the user's goes into a code span or a fence: only there does GitHu
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from samestep.report.stored import (
     StoredCase,
     parse_report,
 )
-from samestep.report.text import finding_rows, headline, labelled
+from samestep.report.text import finding_rows, labelled, scope_rows
 
 #: GitHub drops a step's summary beyond 1 MiB, and a step may write more than one page.
 _PAGE_BYTES = 400_000
@@ -47,7 +48,7 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
     yield from (f"> **{sentence}**" for sentence in page_run.shortfalls(report))
     yield " · ".join(page_run.run_facts(report))
     if isinstance(report, ExploreReport):
-        yield _list(f"{code_span(found.file)}: {code_span(headline(found.finding))}" for found in report.failures)
+        yield _list(f"{code_span(found.file)}: {code_span(found.finding.headline)}" for found in report.failures)
     if report.cases:
         yield _grid(report.cases)
     failures = [case for case in page_run.worst_first(report.cases) if not case.as_expected]
@@ -65,6 +66,12 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
     if notes := dict.fromkeys(note for case in report.cases for note in case.notes):
         yield "### Notes"
         yield _list(map(code_span, notes))
+    scopes = (scope_rows(case.checked, case.not_checked, case.changed) for case in report.cases)
+    if counts := Counter(row for rows in scopes for row in rows):
+        lines = [
+            f"{label} {code_span(text)}: {page_run.counted(n, 'case')}" for (label, text), n in counts.most_common()
+        ]
+        yield f"<details><summary>What was checked and changed</summary>\n\n{_list(lines)}\n\n</details>"
 
 
 def _grid(cases: Sequence[StoredCase]) -> str:
@@ -93,11 +100,11 @@ def _failure(case: StoredCase) -> str:
 
 
 def _finding_lines(finding: Finding) -> list[str]:
-    return [headline(finding), *labelled(finding_rows(finding))]
+    return [finding.headline, *labelled(finding_rows(finding))]
 
 
 def _one_line(case: StoredCase) -> str:
-    why = headline(case.findings[0]) if case.findings and not case.as_expected else case.reason
+    why = case.findings[0].headline if case.findings and not case.as_expected else case.reason
     return f"{code_span(case.id)} {case.status}" + (f": {code_span(why)}" if why else "")
 
 

@@ -64,8 +64,8 @@ def _refuse_repeated_cases(runs: Sequence[tuple[Path, RunReport]]) -> None:
         for case in run.cases:
             if case.devices is None and not run.shard:
                 continue  # it never reached a stack, so nothing tells two runs of it apart
-            venue = (case.devices, case.rerun, *sorted(case.versions.items()))
-            key = (case.file, case.scenario, case.id, None if run.shard else venue)
+            target = (case.devices, case.rerun, *sorted(case.versions.items()))
+            key = (case.file, case.scenario, case.id, None if run.shard else target)
             if key in files:
                 raise UsageError(f"case {case.id} is given twice: in {files[key]} and in {file}")
             own[key] = file

@@ -16,7 +16,7 @@ from samestep.report.page_search import search_title
 from samestep.report.search import bisection_json, short
 from samestep.report.stored import BisectReport
 from samestep.report.terminal import printable
-from samestep.report.text import describe_changes, finding_rows, headline, labelled
+from samestep.report.text import describe_changes, finding_rows, labelled
 from samestep.scenario.requirements import package_name
 from samestep.search.nightly import Failure
 from samestep.stacks.provider import StackChoice
@@ -41,7 +41,7 @@ def nightly_markdown(failures: Sequence[Failure], base: StackChoice, head: Optio
 
 
 def failure_text(failure: Failure, head: Options) -> str:
-    rows = [("finding", headline(failure.finding)), *_rows(failure), ("search", _bisect_command(failure, head))]
+    rows = [("finding", failure.finding.headline), *_rows(failure), ("search", _bisect_command(failure, head))]
     return "\n".join([_conclusion(failure, str), *labelled([row for row in rows if row[1]])])
 
 
@@ -76,7 +76,7 @@ def _conclusion(failure: Failure, quote: Callable[[str], str]) -> str:
 
 def _section(failure: Failure, head: Options) -> Iterator[str]:
     yield f"### {_conclusion(failure, code_span)}"
-    yield code_block("\n".join([headline(failure.finding), *labelled([row for row in _rows(failure) if row[1]])]))
+    yield code_block("\n".join([failure.finding.headline, *labelled([row for row in _rows(failure) if row[1]])]))
     if failure.search and failure.search.probes:
         probes = (f"{code_span(short(probe.version))} {probe.verdict}" for probe in failure.search.probes)
         yield f"Probes: {', '.join(probes)}."

@@ -10,11 +10,11 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from samestep.engine.results import Status
+from samestep.records.layout import MODES
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
 from samestep.report.stored import RunReport, StoredCase
-from samestep.report.text import describe_changes
+from samestep.report.text import describe_changes, scope_rows
 from samestep.scenario.settings import Settings
-from samestep.scenario.vocabulary import MODES
 
 _DEFAULTS = Settings().model_dump(mode="json")
 _NAMED_SHARDS = 20
@@ -85,6 +85,7 @@ def stacks_used(cases: Iterable[StoredCase]) -> list[tuple[str, int]]:
 def case_rows(case: StoredCase) -> list[tuple[str, str]]:
     """The labelled lines under a case's findings."""
     rows = [("reason", case.reason), *(("note", note) for note in case.notes)]
+    rows += [row for row in scope_rows(case.checked, case.not_checked, case.changed) if row not in rows]
     if case.comparison:
         gaps = case.comparison.largest_gaps.items()
         rows += [

@@ -12,7 +12,7 @@ from samestep.records.finding import Finding
 from samestep.report.page_run import counted, describe_versions, device_words
 from samestep.report.search import short
 from samestep.report.stored import BisectReport, ProbeReport, ScanReport, StoredProbe
-from samestep.report.text import describe_changes, headline
+from samestep.report.text import describe_changes
 
 #: Marks a text of the user's inside a sentence.
 Quote = Callable[[str], str]
@@ -129,4 +129,4 @@ def stretches(report: ProbeReport) -> list[list[StoredProbe]]:
 
 
 def probe_remark(probe: StoredProbe) -> str:
-    return ": ".join(filter(None, [probe.reason, headline(probe.finding) if probe.finding else None]))
+    return ": ".join(filter(None, [probe.reason, probe.finding.headline if probe.finding else None]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from samestep.report.json_report import finding_entry, to_json
-from samestep.report.text import describe_changes, finding_rows, headline, labelled
+from samestep.report.text import describe_changes, finding_rows, labelled
 from samestep.search.bisect import Bisection
 from samestep.search.probe import Probe
 from samestep.search.scan import Scan
@@ -16,12 +16,6 @@ _SHA_LENGTH = 40
 
 def short(version: str) -> str:
     return version[:12] if len(version) == _SHA_LENGTH and version.isalnum() else version
-
-
-def probe_story(probe: Probe) -> str:
-    """One line on why a probe is not good."""
-    reason = " ".join((probe.reason or "").split())[:200]
-    return ": ".join(filter(None, [reason, headline(probe.finding) if probe.finding else None]))
 
 
 def bisection_text(result: Bisection) -> str:
@@ -48,7 +42,7 @@ def bisection_text(result: Bisection) -> str:
         ("blame", describe_changes(blamed)),
         ("case", bad.case or ""),
         ("devices", bad.devices or ""),
-        ("finding", headline(bad.finding)),
+        ("finding", bad.finding.headline),
         *finding_rows(bad.finding),
         ("also", f"changed: {describe_changes(others)}" if others else "nothing else changed"),
     ]
@@ -77,9 +71,9 @@ def scan_text(scan: Scan) -> str:
     width = max(map(len, spans))
     lines = []
     for span, (first, *rest) in zip(spans, scan.stretches, strict=True):
-        lines.append(f"{first.verdict:<7} {span:<{width}}  {probe_story(first)}".rstrip())
+        lines.append(f"{first.verdict:<7} {span:<{width}}  {first.story}".rstrip())
         unlike = (probe for probe in rest if probe.cause != first.cause)
-        lines += [f"{'':<7} {'':<{width}}  but {probe.version}: {probe_story(probe)}" for probe in unlike]
+        lines += [f"{'':<7} {'':<{width}}  but {probe.version}: {probe.story}" for probe in unlike]
     if devices := sorted({probe.devices for probe in scan.probes if probe.devices}):
         lines.append(f"on {' and '.join(devices)} devices")
     verdicts = {probe.verdict for probe in scan.probes} - {"unknown"}

@@ -59,6 +59,9 @@ class StoredCase(BaseModel):
     devices: str | None = None
     versions: dict[str, str] = {}
     notes: list[str] = []
+    checked: list[str] = []
+    not_checked: dict[str, str] = {}
+    changed: list[str] = []
     settings: dict[str, Any] = {}
     curves: StoredCurves | None = None
     reference_curves: StoredCurves | None = None

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samestep.engine.results import CaseResult, Status
+from samestep.progress import Progress
 from samestep.report.grid import make_grid, tally
 from samestep.report.text import describe_changes, describe_gaps, describe_result
 from samestep.scenario.case import Case
@@ -39,6 +40,8 @@ def printable(text: str) -> str:
 
 
 class Terminal:
+    """Shows the cases of one command as they start and finish, and sums them up. Any thread may call it."""
+
     def __init__(self, total: int) -> None:
         self._console = make_console()
         self._total = total
@@ -55,7 +58,10 @@ class Terminal:
     def __exit__(self, *exception: object) -> None:
         self._spinner.stop()
 
-    def notify(self, message: str) -> None:
+    def notify(self, progress: Progress) -> None:
+        self.remark(progress.text)
+
+    def remark(self, message: str) -> None:
         self._console.print(printable(message), style="dim")
 
     def case_started(self, case: Case) -> None:
@@ -91,10 +97,10 @@ class Terminal:
         for table in self._grids(results):
             self._console.print(table, soft_wrap=False)
         for note in dict.fromkeys(note for result in results for note in result.notes):
-            self.notify(note)
+            self.remark(note)
         for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
             if changes:
-                self.notify(f"from base to head: {changes}")
+                self.remark(f"from base to head: {changes}")
         devices = " and ".join(sorted({result.devices for result in results if result.devices}))
         where = f" on {devices} devices" if devices else ""
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from samestep.engine.options import Options
-from samestep.engine.results import CaseResult, Comparison
+from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 from samestep.scenario.selection import searched_text
 from samestep.stacks.stack import PackageChanges
-
-
-def headline(finding: Finding) -> str:
-    moment = [
-        f"{word} {number}" for word, number in (("step", finding.step), ("rank", finding.rank)) if number is not None
-    ]
-    return f"{finding.check}: {finding.message}" + (f" ({', '.join(moment)})" if moment else "")
 
 
 def finding_rows(finding: Finding) -> list[tuple[str, str]]:
@@ -39,8 +32,17 @@ def describe_gaps(comparison: Comparison) -> str:
     return ", ".join(f"{quantity} {gap:.1e}" for quantity, gap in comparison.largest_gaps.items())
 
 
+def scope_rows(checked: Sequence[str], not_checked: Mapping[str, str], changed: Sequence[str]) -> list[tuple[str, str]]:
+    """The labelled lines that say what a verdict rests on."""
+    return [
+        *([("checked", ", ".join(checked))] if checked else []),
+        *(("note", not_checked_note(name, reason)) for name, reason in not_checked.items()),
+        *(("changed", sentence) for sentence in changed),
+    ]
+
+
 def describe_result(result: CaseResult, rerun: str | None) -> str:
-    first, *rest = [headline(finding) for finding in result.findings] or [result.reason or ""]
+    first, *rest = [finding.headline for finding in result.findings] or [result.reason or ""]
     lines = [f"{result.status.upper()} {result.case.id}  {first}"]
     for finding, further in zip(result.findings, [None, *rest], strict=False):
         lines += labelled([("and", further)] if further else []) + labelled(finding_rows(finding))

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep.scenario.requirements import requirement_label
+from samestep.records.job import Command
 from samestep.scenario.schema import Expectation
-from samestep.scenario.settings import Settings, StackSetting
+from samestep.scenario.settings import ABOUT, InId, Settings
+from samestep.scenario.values import StackSetting
 
 _DEFAULT = Settings()
+_IN_ID_ORDER = sorted(ABOUT.items(), key=lambda item: item[1].in_id)
 
 
 @dataclass(frozen=True)
 class Case:
+    """One thing to test: its settings, its name, and what its scenario expects of it."""
+
     id: str
     settings: Settings
     scenario: str = ""
@@ -24,6 +29,8 @@ class Case:
     expectations: tuple[Expectation, ...] = ()
     #: Where `stack` is a matrix axis, its first value: cases on the others are compared with it.
     baseline: StackSetting | None = None
+    #: A command to run as it is, in place of a trainer. Only its devices and its collectives are watched.
+    unaltered: Command | None = None
 
 
 def trainer_label(trainer: str) -> str:
@@ -44,40 +51,17 @@ def case_id(settings: Settings, varying: Collection[str] = ()) -> str:
     return re.sub(r"[^\w.+-]+", "_", "-".join(parts))
 
 
-def _pairs(mapping: Mapping[str, object]) -> str:
-    return "+".join(f"{key}_{value}" for key, value in mapping.items())
-
-
 def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[str]:
-    labels = {
-        "quantization": settings.quantization,
-        "adapter": settings.adapter if settings.quantization == "none" else "",
-        "precision": settings.precision,
-        "model": settings.model.rpartition("/")[2],
-        "tie_embeddings": "tied" if settings.tie_embeddings else "untied",
-        "load_by": "by_path",
-        "ref_model": f"{settings.ref_model}_ref",
-        "gpus": f"gpus{settings.gpus}" if settings.mode.distributed or settings.mode.splits_layers else "",
-        "nodes": f"nodes{settings.nodes}",
-        "first_gpu": f"from{settings.first_gpu}",
-        "choose_gpus_by": f"by_{settings.choose_gpus_by}",
-        "grad_accum": f"accum{settings.grad_accum}",
-    }
-    if varying:
-        stack = settings.stack
-        on_request = {
-            "batch_size": f"batch{settings.batch_size}",
-            "layers": f"layers{settings.layers}",
-            "steps": f"steps{settings.steps}",
-            "steps_per_epoch": f"epoch{settings.steps_per_epoch}",
-            "ragged_rows": "even_rows",
-            "resume_at": f"resume{settings.resume_at}",
-            "seed": f"seed{settings.seed}",
-            "timeout": f"timeout{settings.timeout:g}",
-            "checks": "+".join(settings.checks) or "unchecked",
-            "trainer_args": _pairs(settings.trainer_args),
-            "params": _pairs(settings.params),
-            "stack": "+".join([*map(requirement_label, stack.packages), *([str(stack.as_of)] if stack.as_of else [])]),
-        }
-        labels.update((name, label) for name, label in on_request.items() if name in varying)
-    return [label for name, label in labels.items() if label and getattr(settings, name) != getattr(_DEFAULT, name)]
+    return [
+        label
+        for name, about in _IN_ID_ORDER
+        if (about.in_id == InId.ALWAYS or name in varying)
+        and (value := getattr(settings, name)) != getattr(_DEFAULT, name)
+        if (label := about.label.format(value) if isinstance(about.label, str) else about.label(settings))
+    ]
+
+
+def unaltered_case(command: Command, gpus: int, timeout: float | None) -> Case:
+    """The case that `samestep exec` runs. It has neither a scenario's limit on GPUs nor a default timeout."""
+    settings = {"gpus": gpus, "timeout": timeout or math.inf, "checks": ("placement", "collectives")}
+    return Case("command", _DEFAULT.model_copy(update=settings), unaltered=command)

@@ -6,38 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 from samestep.scenario import vocabulary
-from samestep.scenario.settings import Settings
+from samestep.scenario.settings import ABOUT, Settings
 
 Schema = dict[str, Any]
 
-_DESCRIPTIONS = {
-    "trainer": "A built-in trainer, or path.py:function.",
-    "parallelism": "A mode, or an accelerate or DeepSpeed config file.",
-    "quantization": "With bitsandbytes. Implies adapter: lora.",
-    "adapter": "LoRA of rank 4, on every linear layer but the head.",
-    "precision": "The type that layers compute in.",
-    "model": "An architecture, or a folder or hub id whose config is shrunk.",
-    "layers": "The number of layers of the tiny model.",
-    "tie_embeddings": "Whether the head shares its weight with the embeddings.",
-    "load_by": "Whether the trainer is given a model or its path.",
-    "ref_model": "Whether a separate reference model is passed.",
-    "gpus": "GPUs per node.",
-    "nodes": "The number of torchrun agents.",
-    "first_gpu": "The number of GPUs to pass over.",
-    "choose_gpus_by": "Whether the GPUs before first_gpu are hidden or left visible.",
-    "grad_accum": "Micro-batches per step.",
-    "batch_size": "Rows per step, over all ranks and micro-batches.",
-    "steps": "Optimizer steps.",
-    "steps_per_epoch": "By default the run is one epoch.",
-    "ragged_rows": "Whether rows vary in length.",
-    "resume_at": "The step after which the resume check stops and resumes.",
-    "seed": "For weights, data and sampling.",
-    "timeout": "Seconds for each run.",
-    "checks": "The checks to apply.",
-    "trainer_args": "Passed to the trainer's config class.",
-    "params": "Anything, for a trainer of your own.",
-    "stack": "The packages under test, and the day that the others are resolved as of.",
-}
 _TEXT: Schema = {"type": ["string", "number"]}
 
 
@@ -79,15 +51,7 @@ def scenario_schema() -> Schema:
 def _settings() -> dict[str, Schema]:
     """pydantic knows the numbers and their limits, but not the names that validators accept."""
     named = {
-        "trainer": _names(vocabulary.TRAINERS, r"\.py:\w+$"),
-        "parallelism": _names(vocabulary.MODES, r"\.(json|ya?ml)$"),
-        "quantization": _names(vocabulary.QUANTIZATIONS),
-        "adapter": _names(vocabulary.ADAPTERS),
-        "precision": _names(vocabulary.PRECISIONS),
-        "model": _names(vocabulary.MODELS, "/"),
-        "load_by": _names(vocabulary.LOADERS),
-        "ref_model": _names(vocabulary.REF_MODELS),
-        "choose_gpus_by": _names(vocabulary.GPU_CHOICES),
+        **{name: _names(about.names, about.pattern) for name, about in ABOUT.items() if about.names},
         "checks": _one_or_more(_names(vocabulary.CHECKS)),
         "trainer_args": {"type": "object"},
         "params": {"type": "object"},
@@ -122,4 +86,4 @@ def _mapping(properties: dict[str, Schema]) -> Schema:
 
 
 def _described(schema: Schema, name: str) -> Schema:
-    return {"description": _DESCRIPTIONS[name], **schema}
+    return {"description": ABOUT[name].description, **schema}

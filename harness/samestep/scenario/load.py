@@ -16,7 +16,8 @@ from samestep.scenario.matrix import expand, why_too_large
 from samestep.scenario.names import known_name, unknown_name
 from samestep.scenario.recognize import looks_like_scenario
 from samestep.scenario.schema import ScenarioFile, written
-from samestep.scenario.settings import KeyProblem, Settings
+from samestep.scenario.settings import Settings
+from samestep.scenario.values import KeyProblem
 from samestep.scenario.vocabulary import SUFFIXES
 
 _PLAIN_WORDS = {

@@ -10,16 +10,10 @@ from typing import Any
 
 from samestep.scenario.case import Case, case_id
 from samestep.scenario.schema import ScenarioFile, written
-from samestep.scenario.settings import Settings
+from samestep.scenario.settings import FEASIBILITY, IMPLYING, Settings
 
 MAX_CASES = 100_000
 MAX_PAIRS = 5_000
-
-
-#: The settings that decide whether a case is possible.
-_FEASIBILITY = ("parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by", "grad_accum", "batch_size")
-#: What the implications read. An exclusion may name a value that is only implied.
-_IMPLYING = {"adapter": "quantization", **dict.fromkeys(("gpus", "nodes", "precision", "grad_accum"), "parallelism")}
 
 
 def why_too_large(scenario: ScenarioFile) -> str | None:
@@ -74,12 +68,12 @@ def _pairwise(fixed: Settings, axes: dict[str, list[Any]], exclusions: list[dict
             as_written = fixed.model_copy(update=values)
             return not _excludes(exclusion, as_written.with_implications(), as_written, axes)
 
-        return {*exclusion, *(_IMPLYING[name] for name in exclusion if name in _IMPLYING)}, allows
+        return {*exclusion, *(IMPLYING[name] for name in exclusion if name in IMPLYING)}, allows
 
     def is_possible(values: dict[str, Any]) -> bool:
         return fixed.model_copy(update=values).with_implications().why_impossible() is None
 
-    return covering_points(axes, [(_FEASIBILITY, is_possible), *map(outside, exclusions)])
+    return covering_points(axes, [(FEASIBILITY, is_possible), *map(outside, exclusions)])
 
 
 def _matches(choices: dict[str, list[Any]], point: Settings) -> bool:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import UsageError
+from samestep.records.layout import MODES
 from samestep.scenario import user_config, vocabulary
 from samestep.scenario.document import read_document, read_text
 from samestep.scenario.names import known_name, nearest_name
 from samestep.scenario.schema import ScenarioFile
-from samestep.scenario.settings import as_list
+from samestep.scenario.values import as_list
 
-_TELLING_KEYS: dict[str, Collection[str]] = {"trainer": vocabulary.TRAINERS, "parallelism": vocabulary.MODES}
+_TELLING_KEYS: dict[str, Collection[str]] = {"trainer": vocabulary.TRAINERS, "parallelism": MODES}
 _TELLING_WORD = re.compile(r"trainer|parallelism|quantization|grad_accum", re.IGNORECASE)
 _KEY_AT_MARGIN = re.compile(r"^([A-Za-z_][\w-]*) *:", re.MULTILINE)
 

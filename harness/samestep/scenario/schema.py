@@ -8,7 +8,8 @@ from packaging.requirements import Requirement
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from samestep.scenario import vocabulary
-from samestep.scenario.settings import Requirements, Section, Settings, as_list, as_text, one_of
+from samestep.scenario.settings import Settings
+from samestep.scenario.values import Requirements, Section, as_list, as_text, one_of
 
 Text = Annotated[str, BeforeValidator(as_text)]
 

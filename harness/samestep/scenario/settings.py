@@ -1,233 +1,197 @@
-"""The settings of a case, and how each is validated."""
+"""The settings of a case. Each is declared here once, with its validation, its description and its part of an id."""
 
 from __future__ import annotations
 
-import datetime
-from collections.abc import Callable, Collection
+import enum
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, JsonValue
 
-from samestep.scenario import user_config, vocabulary
-from samestep.scenario.document import WrittenFloat
-from samestep.scenario.names import known_name, unknown_name
-from samestep.scenario.requirements import normalize_requirement
+from samestep.records.layout import MODES, Mesh, Mode
+from samestep.scenario import values, vocabulary
+from samestep.scenario.requirements import requirement_label
 from samestep.scenario.user_config import UserConfig, read_user_config
+from samestep.scenario.values import CheckName, Count, Section, StackSetting
 
 MAX_RANKS = 16
 _MAX_BATCH = 1024
 
-#: Config fields that other settings decide, with that setting. Overriding one would make the reference unequal.
-_DECIDED_ELSEWHERE = {
-    "per_device_train_batch_size": "batch_size",
-    "gradient_accumulation_steps": "grad_accum",
-    "max_steps": "steps",
-    "total_episodes": "steps",
-    "bf16": "precision",
-    "fp16": "precision",
-    "fsdp": "parallelism",
-    "deepspeed": "parallelism",
-    "seed": "seed",
-}
+
+class InId(enum.IntEnum):
+    """When a setting that differs from its default is part of a case's id. Lower values come first in the id."""
+
+    ALWAYS = 0
+    FIRST_IF_VARYING = 1
+    IF_VARYING = 2
 
 
-class KeyProblem(ValueError):
-    """A fault in one key of a mapping, so that the error can point at the key's line."""
+@dataclass(frozen=True)
+class About:
+    """What editors, ids and jobs need to know of a setting."""
 
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-class Section(BaseModel):
-    """A mapping of a scenario file. It takes its keys in any letter case and refuses unknown ones."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        known: dict[str, Any] = {}
-        for key, value in data.items():
-            name = known_name(key, cls.model_fields)
-            if name is None:
-                raise KeyProblem(key, unknown_name("key", key, cls.model_fields))
-            if name in known:
-                raise KeyProblem(key, f"{name!r} is given twice")
-            known[name] = value
-        return known
+    description: str
+    #: The setting's part of an id: a format for its value, or a function of all the settings.
+    label: str | Callable[[Settings], str] = ""
+    in_id: InId = InId.ALWAYS
+    #: The names that it takes, and a pattern for any other text that it takes.
+    names: Collection[str] = ()
+    pattern: str | None = None
+    #: False for a setting that only the controller reads, so that runs which differ in it are shared.
+    reaches_ranks: bool = True
 
 
-def as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+def _setting(default: Any, *about: Any, **further: Any) -> Any:
+    """A field with its default and, from the other arguments, its `About`."""
+    field = Field(default)
+    field.metadata.append(About(*about, **further))
+    return field
 
 
-def as_text(value: Any) -> Any:
-    """A number that is meant as text, such as a version, as it was written."""
-    if isinstance(value, WrittenFloat):
-        return value.text
-    return str(value) if type(value) is int else value
+def _choice(what: str, names: Collection[str], default: str, description: str, label: Any = "{}") -> Any:
+    """A setting that takes one of `names`."""
+    field = _setting(default, description, label, names=names)
+    field.metadata.append(BeforeValidator(values.one_of(what, names)))
+    return field
 
 
-def _one_value(value: Any) -> Any:
-    if isinstance(value, list):
-        raise ValueError("takes one value here; a list of values belongs under `matrix`")
-    if value is None:
-        raise ValueError("has no value")
-    return value
+def _pairs(mapping: Mapping[str, object]) -> str:
+    return "+".join(f"{key}_{value}" for key, value in mapping.items())
 
 
-def one_of(what: str, names: Collection[str]) -> Callable[[Any], str]:
-    def choose(value: Any) -> str:
-        name = known_name(str(_one_value(value)), names)
-        if name is None:
-            raise ValueError(unknown_name(what, value, names))
-        return name
-
-    return choose
+def _stack_label(settings: Settings) -> str:
+    stack = settings.stack
+    return "+".join([*map(requirement_label, stack.packages), *([str(stack.as_of)] if stack.as_of else [])])
 
 
-def _folder(info: ValidationInfo) -> Path:
-    """Where relative paths start: beside the scenario file."""
-    return Path(info.context["folder"]) if info.context else Path.cwd()
-
-
-def _trainer(value: Any, info: ValidationInfo) -> str:
-    if not isinstance(value, str) or ".py" not in value:
-        return one_of("trainer", vocabulary.TRAINERS)(value)
-    file, _, function = value.rpartition(":")
-    if not file.endswith(".py") or not function.isidentifier():
-        raise ValueError(f"a trainer of your own is written path.py:function, not {value!r}")
-    path = (_folder(info) / Path(file).expanduser()).resolve()
-    if not path.is_file():
-        raise ValueError(f"there is no file {path}")
-    return f"{path}:{function}"
-
-
-def _parallelism(value: Any, info: ValidationInfo) -> str:
-    if not isinstance(value, str) or not value.lower().endswith(user_config.SUFFIXES):
-        return one_of("parallelism", vocabulary.MODES)(value)
-    path = (_folder(info) / Path(value).expanduser()).resolve()
-    if not path.is_file():
-        raise ValueError(f"there is no file {path}")
-    read_user_config(str(path))  # its faults are reported now, with its own lines
-    return str(path)
-
-
-def _model(value: Any, info: ValidationInfo) -> str:
-    if not isinstance(value, str) or known_name(value, vocabulary.MODELS):
-        return one_of("model", vocabulary.MODELS)(value)
-    folder = (_folder(info) / Path(value).expanduser()).resolve()
-    if (folder / "config.json").is_file():
-        return str(folder)
-    if folder.exists() or value.startswith((".", "/", "~")):
-        raise ValueError(f"there is no config.json in {folder}")
-    if value.count("/") == 1:
-        return value
-    raise ValueError(unknown_name("model", value, vocabulary.MODELS) + "; or give a folder, or a hub id as owner/name")
-
-
-def _number(value: Any) -> Any:
-    if isinstance(_one_value(value), bool):
-        raise ValueError(f"must be a number, not {str(value).lower()}")
-    return value
-
-
-def _trainer_args(value: Any) -> Any:
-    if isinstance(_one_value(value), dict):
-        for key in value.keys() & _DECIDED_ELSEWHERE.keys():
-            raise KeyProblem(key, f"{key} follows from the setting `{_DECIDED_ELSEWHERE[key]}`; set that instead")
-    return value
-
-
-def _requirement(value: Any, info: ValidationInfo) -> str:
-    if isinstance(value, dict) and len(value) == 1:
-        ((name, version),) = value.items()
-        version = str(as_text(version))
-        value = f"{name}=={version}" if version[:1].isdigit() else name + version
-    if not isinstance(value, str):
-        raise ValueError(f"expected a requirement such as trl==1.12.0, not {value!r}")
-    return normalize_requirement(value, _folder(info))
-
-
-def _requirements(value: Any) -> Any:
-    return [{name: version} for name, version in value.items()] if isinstance(value, dict) else as_list(value)
-
-
-def _date(value: Any) -> Any:
-    try:
-        return value if value is None else datetime.date.fromisoformat(str(value))
-    except ValueError:
-        raise ValueError(f"expected a date written YYYY-MM-DD, not {value!r}") from None
-
-
-Requirements = Annotated[tuple[Annotated[str, BeforeValidator(_requirement)], ...], BeforeValidator(_requirements)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
-CheckName = Annotated[str, BeforeValidator(one_of("check", vocabulary.CHECKS))]
-
-
-class StackSetting(Section):
-    packages: Requirements = ()
-    as_of: Annotated[datetime.date | None, BeforeValidator(_date)] = None
+_VARYING = InId.IF_VARYING
+_Steps = Annotated[Count, Field(le=1000)]
+_Ranks = Annotated[Count, Field(le=MAX_RANKS)]
+_NUMBER = BeforeValidator(values.as_number)
 
 
 class Settings(Section):
-    """One point of a matrix."""
+    """One point of a matrix. The order of the fields is the order of a matrix's axes."""
 
-    trainer: Annotated[str, BeforeValidator(_trainer)] = "sft"
-    parallelism: Annotated[str, BeforeValidator(_parallelism)] = "single"
-    quantization: Annotated[str, BeforeValidator(one_of("quantization", vocabulary.QUANTIZATIONS))] = "none"
-    adapter: Annotated[str, BeforeValidator(one_of("adapter", vocabulary.ADAPTERS))] = "none"
-    precision: Annotated[str, BeforeValidator(one_of("precision", vocabulary.PRECISIONS))] = "fp32"
-    model: Annotated[str, BeforeValidator(_model)] = "llama"
-    layers: Annotated[Count, Field(le=64)] = 2
-    tie_embeddings: bool | None = None
-    load_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.LOADERS))] = "instance"
-    ref_model: Annotated[str, BeforeValidator(one_of("ref_model", vocabulary.REF_MODELS))] = "auto"
-    gpus: Annotated[Count, Field(le=MAX_RANKS)] = 2
-    nodes: Annotated[Count, Field(le=MAX_RANKS)] = 1
-    first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), BeforeValidator(_number)] = 0
-    choose_gpus_by: Annotated[str, BeforeValidator(one_of("choice", vocabulary.GPU_CHOICES))] = "visible_devices"
-    grad_accum: Count = 1
-    batch_size: Annotated[Count, Field(le=_MAX_BATCH)] = 16
-    steps: Annotated[Count, Field(le=1000)] = 3
-    steps_per_epoch: Annotated[Count, Field(le=1000)] | None = None
-    ragged_rows: bool = True
-    resume_at: Annotated[Count, Field(le=1000)] = 3
-    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)] = 0
-    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] = 300
-    checks: Annotated[tuple[CheckName, ...], BeforeValidator(as_list)] = vocabulary.DEFAULT_CHECKS
-    trainer_args: Annotated[dict[str, JsonValue], BeforeValidator(_trainer_args)] = {}
-    params: Annotated[dict[str, JsonValue], BeforeValidator(_one_value)] = {}
-    stack: Annotated[StackSetting, BeforeValidator(_one_value)] = StackSetting()
+    trainer: Annotated[str, BeforeValidator(values.as_trainer)] = _setting(
+        "sft", "A built-in trainer, or path.py:function.", names=vocabulary.TRAINERS, pattern=r"\.py:\w+$"
+    )
+    parallelism: Annotated[str, BeforeValidator(values.as_parallelism)] = _setting(
+        "single", "A mode, or an accelerate or DeepSpeed config file.", names=MODES, pattern=r"\.(json|ya?ml)$"
+    )
+    quantization: str = _choice(
+        "quantization", vocabulary.QUANTIZATIONS, "none", "Quantization with bitsandbytes. It implies adapter: lora."
+    )
+    adapter: str = _choice(
+        "adapter",
+        vocabulary.ADAPTERS,
+        "none",
+        "LoRA of rank 4, on every linear layer but the head.",
+        lambda settings: settings.adapter if settings.quantization == "none" else "",
+    )
+    precision: str = _choice("precision", vocabulary.PRECISIONS, "fp32", "The type that layers compute in.")
+    model: Annotated[str, BeforeValidator(values.as_model)] = _setting(
+        "llama",
+        "An architecture, or a folder or hub id whose config is shrunk.",
+        lambda settings: settings.model.rpartition("/")[2],
+        names=vocabulary.MODELS,
+        pattern="/",
+    )
+    layers: Annotated[Count, Field(le=64)] = _setting(2, "The number of the tiny model's layers.", "layers{}", _VARYING)
+    tie_embeddings: bool | None = _setting(
+        None,
+        "Whether the head shares its weight with the embeddings.",
+        lambda settings: "tied" if settings.tie_embeddings else "untied",
+    )
+    load_by: str = _choice(
+        "choice", vocabulary.LOADERS, "instance", "Whether the trainer is given a model or its path.", "by_{}"
+    )
+    ref_model: str = _choice(
+        "ref_model", vocabulary.REF_MODELS, "auto", "Whether a separate reference model is passed.", "{}_ref"
+    )
+    gpus: _Ranks = _setting(
+        2, "The number of GPUs on one node.", lambda settings: f"gpus{settings.gpus}" * settings.uses_several_gpus
+    )
+    nodes: _Ranks = _setting(1, "The number of nodes, each of which is a torchrun agent.", "nodes{}")
+    first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), _NUMBER] = _setting(
+        0, "The number of GPUs to pass over.", "from{}"
+    )
+    choose_gpus_by: str = _choice(
+        "choice", vocabulary.GPU_CHOICES, "visible_devices", "Whether the GPUs before first_gpu are hidden.", "by_{}"
+    )
+    grad_accum: Count = _setting(1, "The number of micro-batches in a step.", "accum{}")
+    batch_size: Annotated[Count, Field(le=_MAX_BATCH)] = _setting(
+        16, "The number of rows in a step, over all ranks and micro-batches.", "batch{}", InId.FIRST_IF_VARYING
+    )
+    steps: _Steps = _setting(3, "The number of optimizer steps.", "steps{}", _VARYING)
+    steps_per_epoch: _Steps | None = _setting(None, "By default, the whole run is one epoch.", "epoch{}", _VARYING)
+    ragged_rows: bool = _setting(True, "Whether rows vary in length.", "even_rows", _VARYING)
+    resume_at: _Steps = _setting(
+        3, "The step after which the resume check stops and resumes.", "resume{}", _VARYING, reaches_ranks=False
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**31), _NUMBER] = _setting(
+        0, "The seed of the weights, the data and sampling.", "seed{}", _VARYING
+    )
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER] = _setting(
+        300, "The seconds that each run may take.", "timeout{:g}", _VARYING, reaches_ranks=False
+    )
+    checks: Annotated[tuple[CheckName, ...], BeforeValidator(values.as_list)] = _setting(
+        vocabulary.DEFAULT_CHECKS,
+        "The checks to apply.",
+        lambda settings: "+".join(settings.checks) or "unchecked",
+        _VARYING,
+        reaches_ranks=False,
+    )
+    trainer_args: Annotated[dict[str, JsonValue], BeforeValidator(values.trainer_arguments)] = _setting(
+        {}, "Arguments for the trainer's config class.", lambda settings: _pairs(settings.trainer_args), _VARYING
+    )
+    params: Annotated[dict[str, JsonValue], BeforeValidator(values.one_value)] = _setting(
+        {}, "Any values, for a trainer of your own.", lambda settings: _pairs(settings.params), _VARYING
+    )
+    stack: Annotated[StackSetting, BeforeValidator(values.one_value)] = _setting(
+        StackSetting(),
+        "The packages under test, and the day that the others are resolved as of.",
+        _stack_label,
+        _VARYING,
+        reaches_ranks=False,
+    )
 
     @property
     def user_config(self) -> UserConfig | None:
-        return None if self.parallelism in vocabulary.MODES else read_user_config(self.parallelism)
+        return None if self.parallelism in MODES else read_user_config(self.parallelism)
 
     @property
-    def mode(self) -> vocabulary.Mode:
+    def mode(self) -> Mode:
         config = self.user_config
-        return config.mode if config else vocabulary.MODES[self.parallelism]
+        return config.mode if config else MODES[self.parallelism]
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.mode.mesh(self.gpus * self.nodes)
 
     @property
     def ranks(self) -> int:
-        return self.gpus * self.nodes if self.mode.distributed else 1
+        """The world size."""
+        return self.mesh.world_size
+
+    @property
+    def uses_several_gpus(self) -> bool:
+        return self.mode.distributed or self.mode.splits_layers
 
     def with_implications(self) -> Settings:
+        """These settings with what follows from them, such as LoRA from quantization."""
         from_file = self.user_config.implied if self.user_config else {}
         implied = {name: value for name, value in from_file.items() if name not in self.model_fields_set}
         if self.quantization != "none":
             implied["adapter"] = "lora"
-        if not self.mode.distributed and not self.mode.splits_layers:
+        if not self.uses_several_gpus:
             implied["gpus"] = 1
         if not self.mode.distributed and self.nodes > 1:
             implied["nodes"] = 1
         if "grad_accum" in implied and "batch_size" not in self.model_fields_set:
-            micro_batches = self.ranks * implied["grad_accum"]
+            micro_batches = self.mesh.data_parallel_size * implied["grad_accum"]
             if self.batch_size % micro_batches and 2 * micro_batches <= _MAX_BATCH:
                 implied["batch_size"] = 2 * micro_batches
         return self.model_copy(update=implied) if implied else self
@@ -235,7 +199,7 @@ class Settings(Section):
     def why_impossible(self) -> str | None:
         if self.ranks > MAX_RANKS:
             return f"{self.nodes} nodes of {self.gpus} GPUs are more than the limit of {MAX_RANKS} ranks"
-        if self.gpus * self.nodes < 2 and (self.mode.distributed or self.mode.splits_layers):
+        if self.gpus * self.nodes < 2 and self.uses_several_gpus:
             return f"{Path(self.parallelism).name} needs at least 2 GPUs"
         if self.first_gpu and self.choose_gpus_by == "index" and self.mode.distributed:
             return "each rank takes the GPU of its own number, so only visible_devices can choose others"
@@ -243,9 +207,21 @@ class Settings(Section):
             self.trainer in ("ppo", "causal_lm") or self.quantization != "none" or self.mode.splits_layers
         ):
             return "only TRL's other trainers load a model by path, and then without quantization or a given device map"
-        if self.batch_size % (self.ranks * self.grad_accum):
+        replicas = self.mesh.data_parallel_size
+        if self.batch_size % (replicas * self.grad_accum):
             return (
-                f"a batch of {self.batch_size} rows does not divide into {self.ranks} ranks x {self.grad_accum} "
-                f"micro-batches; set batch_size to a multiple of {self.ranks * self.grad_accum}"
+                f"a batch of {self.batch_size} rows does not divide into {replicas} ranks x {self.grad_accum} "
+                f"micro-batches; set batch_size to a multiple of {replicas * self.grad_accum}"
             )
         return None
+
+
+#: What is known of each setting. One that was declared without it is an error here, at import.
+ABOUT = {
+    name: next(item for item in field.metadata if isinstance(item, About))
+    for name, field in Settings.model_fields.items()
+}
+#: The settings that decide whether a case is possible.
+FEASIBILITY = ("parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by", "grad_accum", "batch_size")
+#: The setting that each implied one follows from. An exclusion may name a value that is only implied.
+IMPLYING = {"adapter": "quantization", **dict.fromkeys(("gpus", "nodes", "precision", "grad_accum"), "parallelism")}

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from samestep.records.layout import MODES, Mode
 from samestep.scenario.document import Document, Route, read_document
 from samestep.scenario.names import known_name, nearest_name, unknown_name
-from samestep.scenario.vocabulary import MODES, Mode
 
 SUFFIXES = (".yaml", ".yml", ".json")
 _TYPES = ("NO", "MULTI_GPU", "FSDP", "DEEPSPEED")

@@ -6,7 +6,6 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from samestep.errors import CannotRun, UsageError
-from samestep.report.text import headline
 from samestep.search.candidates import Candidate, Line, pinned
 from samestep.search.halving import find_boundary
 from samestep.search.probe import Observation, Probe, Verdict, judge
@@ -24,6 +23,8 @@ class Boundary:
 
 @dataclass(frozen=True)
 class Bisection:
+    """What a bisect found. Its `boundary` holds the last good probe and the first bad one."""
+
     line: Line
     boundary: Boundary
     #: In the order in which they were made.
@@ -35,7 +36,7 @@ class Bisection:
 
 
 class Bisector:
-    """The line runs from the good end to the bad one."""
+    """Halves a line, which runs from the good end to the bad one, while it follows one finding."""
 
     def __init__(self, prober: Prober, listener: Listener, *, signature: str | None, numbers: bool) -> None:
         self._prober = prober
@@ -95,7 +96,7 @@ class Bisector:
 
     def _why_no_search(self, good: Probe, bad: Probe) -> Exception:
         def story(probe: Probe) -> str:
-            return headline(probe.finding) if probe.finding else probe.reason or ""
+            return probe.finding.headline if probe.finding else probe.reason or ""
 
         for option, probe in (("--good", good), ("--bad", bad)):
             if probe.verdict == "unknown":

@@ -85,3 +85,12 @@ def _version(text: str) -> Version:
         return Version(text)
     except InvalidVersion:
         raise UsageError(f"{text!r} is not a version; to search commits, give --repo") from None
+
+
+def line_between(package: str | None, good: str, bad: str, repo: str | None) -> Line:
+    """The commits of `repo`, or else the releases of `package`, or else the days between two ends."""
+    if repo is None:
+        return release_line(package, good, bad) if package else day_line(good, bad)
+    if package is None:
+        raise UsageError("--repo needs --package, the name under which the repository installs")
+    return commit_line(package, Repository(repo), good, bad)

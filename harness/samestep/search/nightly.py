@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun, SamestepError
+from samestep.progress import ignore
 from samestep.records.finding import Finding
-from samestep.report.search import probe_story
 from samestep.scenario.case import Case
 from samestep.search.bisect import Bisection, Bisector
 from samestep.search.candidates import Line, commit_line, release_line
@@ -151,7 +151,7 @@ class Investigator:
                 base, head = (choice.over(own.packages, own.as_of) for choice in (self.base, self.head))
                 return Side(base, probes[-1].packages), Side(head, result.packages)
         if unknown := next((probe for probe in probes if probe.verdict == "unknown"), None):
-            raise CannotRun(f"the base gives no verdict: {probe_story(unknown)}")
+            raise CannotRun(f"the base gives no verdict: {unknown.story}")
         failure.is_new = False
         raise CannotRun("the base fails in the same way")
 
@@ -179,7 +179,7 @@ class Investigator:
             search.probes.append(probe)
             self.listener(probe)
 
-        prober = Prober(self._subject(failure), line, stack, lambda _: None, resume=False)
+        prober = Prober(self._subject(failure), line, stack, ignore, resume=False)
         search.result = Bisector(prober, record, signature=failure.finding.signature, numbers=False).run()
 
     def _probe(self, failure: Failure, label: str, stack: StackChoice) -> Probe:

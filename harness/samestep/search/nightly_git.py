@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 from samestep.errors import CannotRun
+from samestep.host.git import git, remote_object
 from samestep.scenario.requirements import COMMIT_SHA, GIT_URL, local_path, requirement_url
 from samestep.search.repository import Repository
 
@@ -30,30 +29,15 @@ def at_current_commit(requirement: str) -> str:
     if not parts or COMMIT_SHA.fullmatch(parts["revision"] or ""):
         return requirement
     address, revision = parts["address"], parts["revision"] or "HEAD"
-    # The second pattern follows an annotated tag to its commit.
-    listing = _git(None, "ls-remote", "--", address, revision, f"{revision}^{{}}")
-    commits = {name: sha for sha, name in map(str.split, listing.splitlines())}
-    for name in (f"refs/heads/{revision}", f"refs/tags/{revision}^{{}}", f"refs/tags/{revision}", revision):
-        if name in commits:
-            return requirement.replace(parts[0], f"git+{address}@{commits[name]}{parts['fragment'] or ''}")
-    raise CannotRun(f"{address} has no branch or tag {revision!r}")
+    commit = remote_object(address, revision, to_commit=True)
+    return requirement.replace(parts[0], f"git+{address}@{commit}{parts['fragment'] or ''}")
 
 
 def fork_point(repository: Repository, revision: str, version: str) -> str:
     """The last commit that `revision` shares with a release, whose tag is often on a branch of its own."""
     [tip], _ = repository.between(revision, revision)
     clone = repository.checkout(tip)
-    tags = _git(clone, "tag", "--list", f"v{version}", version).split()
+    tags = git(clone, "tag", "--list", f"v{version}", version).split()
     if not tags:
         raise CannotRun(f"the repository has no tag v{version} or {version} to search from")
-    return _git(clone, "merge-base", f"refs/tags/{tags[0]}", tip.sha)
-
-
-def _git(folder: Path | None, *arguments: str) -> str:
-    command = ["git", *([f"--git-dir={folder / '.git'}"] if folder else []), *arguments]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout.strip()
-    except subprocess.CalledProcessError as error:
-        raise CannotRun(f"git {arguments[0]} failed: {error.stderr.strip() or 'no result'}") from None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise CannotRun(f"cannot run git: {error}") from None
+    return git(clone, "merge-base", f"refs/tags/{tags[0]}", tip.sha)

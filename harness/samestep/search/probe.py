@@ -10,9 +10,6 @@ from samestep.records.finding import Finding
 
 Verdict = Literal["good", "bad", "unknown"]
 
-#: Errors that say that the code does not load, which is no verdict on how it trains.
-_DOES_NOT_LOAD = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
-
 
 @dataclass(frozen=True)
 class Observation:
@@ -28,6 +25,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Probe:
+    """The verdict of a search on one candidate."""
+
     #: A release, a day or a commit.
     version: str
     verdict: Verdict
@@ -42,6 +41,12 @@ class Probe:
     def cause(self) -> str | None:
         return self.finding.signature if self.finding else self.reason
 
+    @property
+    def story(self) -> str:
+        """One line on why the probe is not good."""
+        reason = " ".join((self.reason or "").split())[:200]
+        return ": ".join(filter(None, [reason, self.finding.headline if self.finding else ""]))
+
 
 def judge(version: str, seen: Observation, signature: str | None, *, whole: bool = False) -> Probe:
     """Bad if a finding's signature starts with `signature`, or is the `whole` of it.
@@ -52,14 +57,9 @@ def judge(version: str, seen: Observation, signature: str | None, *, whole: bool
     found = [(case, finding) for case, findings in seen.findings.items() for finding in findings]
     for case, finding in found:
         is_followed = finding.signature == signature if whole else finding.signature.startswith(signature or "")
-        if is_followed if signature else not _does_not_load(finding):
+        if is_followed if signature else not finding.is_import_error:
             return probe("bad", finding, case)
     if found:
         case, finding = found[0]
         return probe("unknown", finding, case, "it fails in another way")
     return probe("unknown" if seen.obstacle else "good", reason=seen.obstacle)
-
-
-def _does_not_load(finding: Finding) -> bool:
-    # transformers and TRL wrap the errors of their lazy imports.
-    return finding.check == "crash" and (finding.kind.startswith(_DOES_NOT_LOAD) or "Failed to import" in finding.kind)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from samestep.errors import UsageError
 from samestep.host.cache import cache_folder
+from samestep.progress import Notify, Progress
 from samestep.records import codec
 from samestep.scenario.requirements import overlay
 from samestep.search.candidates import Candidate, Line
@@ -22,14 +23,14 @@ Listener = Callable[[Probe, int], None]
 
 
 @dataclass
-class _Progress:
+class _Saved:
     observations: dict[str, Observation] = field(default_factory=dict)
 
 
 class Prober:
-    def __init__(
-        self, subject: Subject, line: Line, choice: StackChoice, notify: Callable[[str], None], *, resume: bool
-    ) -> None:
+    """Observes a subject on the candidates of a line. A search that was interrupted resumes from what it saved."""
+
+    def __init__(self, subject: Subject, line: Line, choice: StackChoice, notify: Notify, *, resume: bool) -> None:
         if choice.python:
             raise UsageError("a search builds a stack for each probe, so it cannot take --python")
         if choice.as_of and line.unit == "day":
@@ -40,21 +41,25 @@ class Prober:
         self.line = line
         identity = (subject.identity(), choice, line.package, [candidate.name for candidate in line.candidates])
         self._file = cache_folder("searches") / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
-        self._progress = _Progress()
+        self._saved = _Saved()
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):  # none, or damaged
-            self._progress = codec.read(_Progress, self._file) if resume else self._progress
-        if self._progress.observations:
-            notify(f"resuming after {len(self._progress.observations)} probes; --no-cache starts afresh")
+            self._saved = codec.read(_Saved, self._file) if resume else self._saved
+        if self._saved.observations:
+            notify(
+                Progress(
+                    "searching", f"resuming after {len(self._saved.observations)} probes; --no-cache starts afresh"
+                )
+            )
 
     def observe(self, candidate: Candidate, only: str | None = None, base: Candidate | None = None) -> Observation:
         key = repr((candidate.name, only, base and base.name))
-        if key in self._progress.observations:
-            return self._progress.observations[key]
-        self._notify(f"probing {candidate.name}")
+        if key in self._saved.observations:
+            return self._saved.observations[key]
+        self._notify(Progress("searching", f"probing {candidate.name}"))
         seen = self._subject.observe(self._stack(candidate), only, self._stack(base) if base else None)
         if not seen.obstacle:  # a failed download deserves another try
-            self._progress.observations[key] = seen
-            codec.write(self._file, self._progress)
+            self._saved.observations[key] = seen
+            codec.write(self._file, self._saved)
         return seen
 
     def finish(self) -> None:

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import datetime
 import hashlib
-import os
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
-from samestep.errors import CannotRun, SamestepError, UsageError
+from samestep.errors import CannotRun, UsageError
 from samestep.host.cache import cache_folder
-
-#: git sets these for its hooks and for `git bisect run`, and they would point every command at the user's repository.
-_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
+from samestep.host.git import git
 
 
 @dataclass(frozen=True)
@@ -35,26 +31,26 @@ class Repository:
         self._copy = cache_folder("repositories") / hashlib.sha256(self._address.encode()).hexdigest()[:16]
         error = UsageError if local.exists() else CannotRun
         with filelock.FileLock(self._copy.with_suffix(".lock")):
-            _git(self._copy.parent, "init", "--bare", "--quiet", str(self._copy))
+            git(self._copy.parent, "init", "--bare", "--quiet", str(self._copy))
             refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/origin-head")
-            _git(self._copy, "fetch", "--quiet", "--prune", "--update-shallow", "--", self._address, *refs, error=error)
-            _git(self._copy, "update-ref", "--no-deref", "HEAD", "refs/origin-head")
+            git(self._copy, "fetch", "--quiet", "--prune", "--update-shallow", "--", self._address, *refs, error=error)
+            git(self._copy, "update-ref", "--no-deref", "HEAD", "refs/origin-head")
         # Names such as origin/main mean something only in the user's own clone.
         self._names_from = local if local.exists() else self._copy
 
     def between(self, start: str, end: str) -> tuple[list[Commit], bool]:
         """A chain of commits from the older end to the newer, and whether `start` is the newer."""
         first, last = self._resolve(start), self._resolve(end)
-        base = _git(self._copy, "merge-base", first, last, error=UsageError)
+        base = git(self._copy, "merge-base", first, last, error=UsageError)
         if base not in (first, last):
             raise UsageError(f"neither of {start} and {end} descends from the other; they part at {base[:12]}")
         older, newer = (first, last) if base == first else (last, first)
-        listing = _git(self._copy, "rev-list", "--ancestry-path", "--parents", f"{older}..{newer}")
+        listing = git(self._copy, "rev-list", "--ancestry-path", "--parents", f"{older}..{newer}")
         parents = {sha: rest for sha, *rest in map(str.split, listing.splitlines())}
         chain = [newer]
         while chain[-1] != older:  # along first parents, wherever they lead to the older end
             chain.append(next(parent for parent in parents[chain[-1]] if parent in parents or parent == older))
-        log = _git(self._copy, "log", "--no-walk=unsorted", "--stdin", "--format=%H %ct %s", stdin="\n".join(chain))
+        log = git(self._copy, "log", "--no-walk=unsorted", "--stdin", "--format=%H %ct %s", stdin="\n".join(chain))
         return [_commit(line) for line in reversed(log.split("\n"))], base != first
 
     def checkout(self, commit: Commit) -> Path:
@@ -64,34 +60,21 @@ class Repository:
                 partial = folder.with_suffix(".partial")
                 shutil.rmtree(partial, ignore_errors=True)
                 # A clone and not an archive: some packages take their version from git.
-                _git(folder.parent, "clone", "--quiet", "--no-checkout", str(self._copy), str(partial))
-                _git(partial, "checkout", "--quiet", "--detach", commit.sha)
+                git(folder.parent, "clone", "--quiet", "--no-checkout", str(self._copy), str(partial))
+                git(partial, "checkout", "--quiet", "--detach", commit.sha)
                 partial.rename(folder)
         return folder
 
     def _resolve(self, name: str) -> str:
         try:
-            sha = _git(self._names_from, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+            sha = git(self._names_from, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         except CannotRun:
             raise UsageError(f"{self._address} has no commit, branch or tag {name!r}") from None
         if self._names_from != self._copy:
-            _git(self._copy, "fetch", "--quiet", "--update-shallow", "--", self._address, sha)
+            git(self._copy, "fetch", "--quiet", "--update-shallow", "--", self._address, sha)
         return sha
 
 
 def _commit(line: str) -> Commit:
     sha, seconds, subject = f"{line} ".split(" ", 2)
     return Commit(sha, datetime.datetime.fromtimestamp(int(seconds), datetime.timezone.utc).date(), subject.strip())
-
-
-def _git(folder: Path, *arguments: str, stdin: str = "", error: type[SamestepError] = CannotRun) -> str:
-    environment = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
-    try:
-        done = subprocess.run(
-            ["git", *arguments], cwd=folder, env=environment, input=stdin.encode(), capture_output=True, check=False
-        )
-    except OSError as problem:
-        raise CannotRun(f"cannot run git: {problem.strerror}") from None
-    if done.returncode:
-        raise error(f"git {arguments[0]} failed: {done.stderr.decode(errors='replace').strip() or 'no result'}")
-    return done.stdout.decode(errors="replace").strip()

@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import filelock
@@ -20,14 +19,13 @@ from packaging.requirements import Requirement
 from samestep.errors import CannotRun, UsageError
 from samestep.host.cache import cache_folder, cache_root, keep_in_use
 from samestep.host.process import KeptProcess
+from samestep.progress import Activity, Notify, Progress
 from samestep.scenario.requirements import local_path
 from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
 from samestep.stacks.releases import list_releases, newest_match
 from samestep.stacks.stack import LIBRARIES, Stack, survey
-
-Notify = Callable[[str], None]
 
 #: Written last. A folder without it is what an interrupted build left, and is built again.
 MANIFEST = "samestep-stack.json"
@@ -36,6 +34,13 @@ MANIFEST = "samestep-stack.json"
 _TORCH_NEEDS = ("torch", "typing-extensions", "sympy", "setuptools", "triton")
 _OLDEST_UNPINNED = datetime.timedelta(days=365)
 _PKG_RESOURCES_REMOVED = datetime.date(2026, 2, 8)
+#: The first words of the lines with which uv reports its progress.
+_UV_ACTIVITIES: dict[str, Activity] = {
+    "Resolved": "detail",
+    "Downloading": "downloading",
+    "Building": "detail",
+    "Installed": "detail",
+}
 
 
 class BuildFailed(CannotRun):
@@ -50,7 +55,7 @@ def ensure_built(recipe: Recipe, description: str, notify: Notify) -> Stack:
         try:
             lock.acquire(timeout=0.5)
         except filelock.Timeout:
-            notify(f"waiting for another process to build {description}")
+            notify(Progress("waiting", f"waiting for another process to build {description}"))
             lock.acquire()
         try:
             if not _is_whole(folder):
@@ -73,7 +78,7 @@ def _is_whole(folder: Path) -> bool:
 def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> None:
     started, sources = time.monotonic(), pip_sources()
     day = _date(recipe, sources)
-    notify(f"building {description}; this happens once")
+    notify(Progress("building", f"building {description}; this happens once"))
     shutil.rmtree(folder, ignore_errors=True)
     try:
         _uv(["venv", "--no-project", "--python", sys.executable, str(folder)], sources, description, notify)
@@ -84,7 +89,7 @@ def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> No
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    notify(f"built {description} in {time.monotonic() - started:.0f} s")
+    notify(Progress("building", f"built {description} in {time.monotonic() - started:.0f} s"))
 
 
 def _date(recipe: Recipe, sources: Sources) -> datetime.date | None:
@@ -159,7 +164,7 @@ def _install_with_best_torch(
         try:
             return _uv([*arguments, "--torch-backend=cpu"], sources, description, notify)
         except BuildFailed:
-            notify("no CPU build of torch was found; trying the larger default build")
+            notify(Progress("detail", "no CPU build of torch was found; trying the larger default build"))
     return _uv(arguments, sources, description, notify)
 
 
@@ -176,8 +181,8 @@ def _uv(arguments: list[str], sources: Sources, description: str, notify: Notify
     )
     try:
         for line in (raw.decode(errors="replace") for raw in process.popen.stdout or ()):
-            if line.strip().startswith(("Resolved", "Downloading", "Building", "Installed")):
-                notify(f"  {line.strip()}")
+            if activity := _UV_ACTIVITIES.get(line.strip().partition(" ")[0]):
+                notify(Progress(activity, f"  {line.strip()}"))
             elif not line.startswith("warning:"):
                 output.append(line)
     finally:

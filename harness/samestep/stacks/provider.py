@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from samestep.errors import CannotRun
+from samestep.progress import Notify, Progress, ignore
 from samestep.scenario.requirements import overlay, package_name
-from samestep.scenario.vocabulary import TRAINERS
-from samestep.stacks.build import Notify, ensure_built, is_built
+from samestep.stacks.build import ensure_built, is_built
 from samestep.stacks.recipe import CORE, DEFAULT, FALLBACKS, Recipe
 from samestep.stacks.stack import Stack, survey
 
@@ -41,7 +41,7 @@ class NotBuilt(Exception):
 class StackProvider:
     """Finds or builds each stack once, and remembers those that failed."""
 
-    def __init__(self, notify: Notify = lambda _: None, *, may_build: bool = True) -> None:
+    def __init__(self, notify: Notify = ignore, *, may_build: bool = True) -> None:
         self._notify = notify
         self._may_build = may_build
         self._known: dict[object, Stack | CannotRun] = {}
@@ -60,7 +60,7 @@ class StackProvider:
     ) -> tuple[Stack, str | None]:
         """The chosen stack or, if its TRL lacks the trainer, a pinned one that has it, with a note that says so."""
         stack = self.get(choice, needs, cuda=cuda)
-        is_lacking = trainer in FALLBACKS and "trl" in stack.packages and not stack.has_trl_file(TRAINERS[trainer])
+        is_lacking = trainer in FALLBACKS and "trl" in stack.packages and not stack.has_trl_trainer(trainer)
         if not is_lacking or not choice.may_fall_back:
             return stack, None
         pinned = FALLBACKS[trainer]
@@ -95,7 +95,7 @@ class StackProvider:
                 try:
                     stack = self._known[key] = find()
                     versions = ", ".join(f"{name} {version}" for name, version in stack.versions.items())
-                    self._notify(f"using {stack.description}: {versions}")
+                    self._notify(Progress("detail", f"using {stack.description}: {versions}"))
                 except CannotRun as error:
                     self._known[key] = error
             known = self._known[key]

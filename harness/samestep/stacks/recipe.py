@@ -5,13 +5,13 @@ from __future__ import annotations
 import datetime
 import hashlib
 import json
-import subprocess
 import sys
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 
 from samestep.errors import CannotRun
+from samestep.host.git import remote_object
 from samestep.scenario.requirements import (
     BUILD_FILES,
     COMMIT_SHA,
@@ -90,9 +90,6 @@ def _revision(requirement: str) -> str:
     if not parts or COMMIT_SHA.fullmatch(parts["revision"] or ""):
         return ""
     try:
-        command = ["git", "ls-remote", "--exit-code", "--", parts["address"], parts["revision"] or "HEAD"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.split()[0]
-    except subprocess.CalledProcessError as error:
-        raise CannotRun(f"cannot find {url}: {error.stderr.strip() or 'no such branch or tag'}") from None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise CannotRun(f"cannot ask git about {url}: {error}") from None
+        return remote_object(parts["address"], parts["revision"] or "HEAD", to_commit=False)
+    except CannotRun as error:
+        raise CannotRun(f"cannot find {url}: {error}") from None

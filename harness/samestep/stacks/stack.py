@@ -52,8 +52,9 @@ class Stack:
     def has_cuda_torch(self) -> bool:
         return "torch" in self.folders and any(self.folders["torch"].glob("lib/libtorch_cuda.*"))
 
-    def has_trl_file(self, candidates: tuple[str, ...]) -> bool:
-        return "trl" in self.folders and any((self.folders["trl"] / name).is_file() for name in candidates)
+    def has_trl_trainer(self, name: str) -> bool:
+        files = (f"trainer/{name}_trainer.py", f"experimental/{name}/{name}_trainer.py")
+        return "trl" in self.folders and any((self.folders["trl"] / file).is_file() for file in files)
 
 
 def package_changes(old: dict[str, str], new: dict[str, str]) -> PackageChanges:

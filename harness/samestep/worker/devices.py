@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from samestep import virtual
+from samestep.records.layout import Layout
 from samestep.worker import loopback
+from samestep.worker.failures import MachineFault
 
 
-def prepare(devices: str, gpus: int) -> None:
+def prepare(layout: Layout) -> None:
     """Call before any library but torch is imported: they ask about CUDA as they load."""
-    if devices == "virtual":
-        virtual.install(gpus)
+    if layout.devices == "virtual":
+        virtual.install(layout.gpus_per_node)
     loopback.confine_stores()
 
 
 def require_gpus(count: int) -> None:
-    """The libraries would otherwise train on the CPU without a word."""
+    """Fail unless torch finds `count` GPUs. The libraries would otherwise train on the CPU without a word."""
     import torch
 
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if found < count:
-        raise RuntimeError(f"torch finds no GPU {found}, although nvidia-smi lists it; do the driver and torch fit?")
+        raise MachineFault(f"torch finds no GPU {found}, although nvidia-smi lists it; do the driver and torch fit?")

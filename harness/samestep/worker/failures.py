@@ -1,10 +1,13 @@
-"""Turning the exception that ended a rank into a finding."""
+"""Turning an exception into a finding.
+
+torch, CUDA and gloo raise plain RuntimeErrors, so only their words tell one kind from another. This is the one place
+that reads them; all that follows goes by the finding's check and the event's cause.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-import time
 import traceback
 from collections.abc import Mapping
 from types import FrameType
@@ -12,9 +15,9 @@ from typing import Any
 
 import samestep
 from samestep import virtual
+from samestep.records.events import Cause
 from samestep.records.finding import Finding
 from samestep.records.source import location, source_line
-from samestep.records.trace import Failure, Trace
 
 #: How real CUDA, NCCL and the libraries' own guards word a misplaced tensor.
 _MISPLACED = re.compile(
@@ -23,39 +26,54 @@ _MISPLACED = re.compile(
     r"|invalid device ordinal|device type for generator",
     re.IGNORECASE,
 )
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Connection was likely")
+_CAUSES: dict[Cause, str] = {
+    "peer": r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Connection was likely",
+    "port": r"(?i)EADDRINUSE|address already in use",
+    "machine": r"No space left on device|Disk quota exceeded|Read-only file system"
+    r"|CUDA-capable device\(s\) is/are busy",
+}
 _MESSAGE_LENGTH = 300
 
 
-def describe_failure(error: BaseException, trace: Trace, models: Mapping[str, Any]) -> Failure:
-    when = time.time()
+class MachineFault(RuntimeError):
+    """This machine lacks something that the job needs, which is no finding about the libraries."""
+
+
+def cause_of(error: BaseException) -> Cause:
+    if isinstance(error, MachineFault):
+        return "machine"
+    return next((cause for cause, words in _CAUSES.items() if re.search(words, str(error))), "program")
+
+
+def describe_failure(error: BaseException, models: Mapping[str, Any] | None = None) -> Finding:
+    """The finding of an exception. For a misplaced tensor, it names the one of `models` that was running."""
     frames = list(traceback.walk_tb(error.__traceback__))
     finding = virtual.finding_for(error) or _from_message(error, frames)
-    role = _running_model(frames, models) if finding.check == "placement" else None
-    finding = dataclasses.replace(
-        finding,
-        message=f"{finding.message}, in the {role} model" if role else finding.message,
-        rank=trace.rank,
-        step=len(trace.steps) + 1 if trace.started else None,
-    )
-    left_quietly = isinstance(error, SystemExit) and not error.code
-    return Failure(finding, when, bool(_LOST_PEER.search(str(error))), left_quietly)
+    role = _running_model(frames, models or {}) if finding.check == "placement" else None
+    return dataclasses.replace(finding, message=f"{finding.message}, in the {role} model") if role else finding
 
 
 def _from_message(error: BaseException, frames: list[tuple[FrameType, int]]) -> Finding:
     text = " ".join(str(error).split())
     shortened = text if len(text) <= _MESSAGE_LENGTH else text[:_MESSAGE_LENGTH] + "..."
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-    place = next((line for line in reversed(lines) if not _is_plumbing(line[0])), lines[-1])
+    place = next((line for line in reversed(lines) if not _is_plumbing(line[0])), lines[-1] if lines else None)
     name = type(error).__name__
     return Finding(
         check="placement" if _MISPLACED.search(text) else "crash",
         message=f"{name}: {shortened}" if text else name,
-        location=location(*place),
-        source=source_line(*place),
+        location=location(*place) if place else None,
+        source=source_line(*place) if place else None,
         # The opening words tell errors of one type apart. Numbers and paths change from run to run.
         kind=" ".join([name, *[word for word in text.split() if not re.search(r"[\d/]", word)][:5]]),
+        is_import_error=_is_import_error(error),
     )
+
+
+def _is_import_error(error: BaseException) -> bool:
+    # transformers and TRL wrap the errors of their lazy imports.
+    wrapped = traceback.walk_tb(error.__cause__.__traceback__) if error.__cause__ else ()
+    return isinstance(error, ImportError | SyntaxError) or any(f.f_code.co_name == "import_module" for f, _ in wrapped)
 
 
 def _is_plumbing(filename: str) -> bool:

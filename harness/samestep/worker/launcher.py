@@ -9,9 +9,15 @@ from pathlib import Path
 from samestep.records import codec
 from samestep.records.job import Job, RunFolder
 from samestep.worker import devices
+from samestep.worker.reporter import Reporter
 
 if __name__ == "__main__":
-    job = codec.read(Job, RunFolder(Path(sys.argv[1])).job)
-    devices.prepare(job.devices, job.machine_gpus)
+    reporter = Reporter(RunFolder(Path(sys.argv[1])))
+    reporter.report_children()
+    devices.prepare(codec.read(Job, reporter.folder.job).layout)
     sys.argv = sys.argv[2:]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except Exception as error:
+        reporter.failed(error)
+        raise

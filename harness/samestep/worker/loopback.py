@@ -5,6 +5,8 @@ from __future__ import annotations
 import socket
 from typing import Any
 
+from samestep.worker.compat import torch_api
+
 _LOOPBACK = ("127.0.0.1", "localhost")
 _reserved: dict[int, socket.socket] = {}
 
@@ -19,7 +21,6 @@ def reserve(listener: socket.socket) -> None:
 
 
 def confine_stores() -> None:
-    from torch import __version__
     from torch.distributed import TCPStore
 
     create = TCPStore.__init__
@@ -34,8 +35,7 @@ def confine_stores() -> None:
                 pass  # this process serves the port already, or torch will report who does
             else:
                 given.update(port=listener.getsockname()[1], master_listen_fd=listener.detach())
-                if __version__ < "2.8":
-                    given["use_libuv"] = False  # until then, only the older server takes a socket
+                given.update(torch_api.store_options_for_socket())
         create(store, **given)
 
     TCPStore.__init__ = create_on_loopback

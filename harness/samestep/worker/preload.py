@@ -9,7 +9,7 @@ import importlib
 import importlib.metadata
 from collections.abc import Iterable
 
-from samestep.records.job import Job
+from samestep.records.job import BuiltInTrainer, Job
 
 #: None of these touches a GPU as it loads. A process that has done so cannot fork CUDA users.
 _SAFE_ON_REAL_GPUS = (
@@ -52,13 +52,13 @@ def preload_stack(devices: str) -> None:
 def preload_for(job: Job) -> None:
     if job.devices != "virtual":
         return
-    trainers = [job.trainer] if job.trainer.isidentifier() else ["sft", "dpo", "ppo"]
+    trainers = [job.trainer] if isinstance(job.workload, BuiltInTrainer) else ["sft", "dpo", "ppo"]
     names = [f"trl.trainer.{name}_trainer" for name in trainers] + [f"trl.experimental.{name}" for name in trainers]
     if job.model.isidentifier():
         names.append(f"transformers.models.{job.model}.modeling_{job.model}")
     if job.adapter != "none":  # PEFT imports it wherever it is installed
         names += ["bitsandbytes", "peft.tuners.lora.bnb", "transformers.integrations.bitsandbytes"]
-    if job.parallelism.startswith("zero"):
+    if job.layout.mode.zero_stage is not None:
         names.append("deepspeed.compile.backend")  # every engine imports it, and it imports all of Inductor
     _load(names)
 

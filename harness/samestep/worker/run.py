@@ -4,32 +4,48 @@ from __future__ import annotations
 
 import importlib
 import typing
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from samestep.records.job import UNREACHED_NORM, Job, RunFolder
+from samestep.records import changes
+from samestep.records.job import UNREACHED_NORM, BuiltInTrainer, Job, RunFolder
 from samestep.records.trace import Reference, Trace
 from samestep.worker.compat import peft_api, transformers_api, trl_api
 from samestep.worker.models import data, loading, sampling
 from samestep.worker.models.checkpoints import Checkpoints
-from samestep.worker.recorder.recorder import Probe
+from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.refusals import Misconfigured, Unsupported
 
 LEARNING_RATE = 0.1
 MOMENTUM = 0.5
 #: Adam moves every weight by about its learning rate. With the usual epsilon, even one whose gradient is only noise.
 _ADAPTIVE = {"learning_rate": 1e-3, "adam_epsilon": 1e-3}
+#: The pinned arguments that no setting of the case asked for, and that change what is trained.
+_AFFECT_TRAINING = (
+    *("optim", "max_grad_norm", "learning_rate", "adam_epsilon", "lr_scheduler_type"),
+    *("gradient_checkpointing", "pad_to_multiple_of", "loss_type", "average_tokens_across_devices"),
+)
 
 
 class Run:
-    def __init__(self, job: Job, folder: RunFolder, trace: Trace, models: dict[str, Any]) -> None:
+    """What one rank's driver builds its training from: the job, the tiny models and rows, and the recorder."""
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        trace: Trace,
+        models: dict[str, Any],
+        built_in: Callable[[str], Callable[[Run], Any]],
+    ) -> None:
+        self._built_in = built_in
         self.job = job
         self.rank = trace.rank
         self.tokenizer = data.make_tokenizer()
-        self.probe = Probe(job, folder, trace, models)
+        self.probe = Recorder(folder, trace, models, data.row_texts)
         self.output_dir = folder.output
         self._checkpoints = Checkpoints(job, folder.scratch / f"rank-{trace.rank}")
         self._trace = trace
@@ -46,19 +62,16 @@ class Run:
 
     def build(self, trainer: str) -> Any:
         """A built-in trainer, ready to be changed or to train."""
-        from samestep.worker.trainers import built_in  # the drivers import this module
-
-        return built_in(trainer)(self)
+        return self._built_in(trainer)(self)
 
     def dataset(self, kind: str, rows_per_step: int | None = None) -> Any:
-        """Whole batches only: a ragged last one would rightly differ between world sizes."""
+        """Made-up rows for the run, in whole batches: a ragged last one would rightly differ between world sizes."""
         rows = (rows_per_step or self.job.batch_size) * (self.job.steps_per_epoch or self.job.steps)
         return data.make_dataset(kind, rows, self.job.seed, ragged=self.job.ragged_rows)
 
     def evaluation(self, kind: str) -> dict[str, Any]:
         """The trainer's `eval_dataset` argument, if `trainer_args` turn evaluation on."""
-        strategies = (self.job.trainer_args.get(name, "no") for name in ("eval_strategy", "evaluation_strategy"))
-        if all(strategy == "no" for strategy in strategies):
+        if not transformers_api.asks_for_evaluation(self.job.trainer_args):
             return {}
         return {
             "eval_dataset": data.make_dataset(kind, self.job.batch_size, self.job.seed + 1, ragged=self.job.ragged_rows)
@@ -76,7 +89,7 @@ class Run:
         return loading.load_options(self.job, self._checkpoints.skeleton(role), quantization or by_default)
 
     def load_model(self, role: str = "policy", *, scorer: bool = False, **options: Any) -> Any:
-        """Call it after `arguments`, which sets up the process group and the current device.
+        """Load a role's tiny model. Call it after `arguments`, which sets up the process group and the device.
 
         With `scorer`, the role is filled by the reward model's checkpoint.
         """
@@ -92,13 +105,13 @@ class Run:
         return model
 
     def policy_argument(self, *, scorer: bool = False) -> Any:
-        """For a trainer that takes a model or a path."""
+        """The policy as `load_by` asks for it, for a trainer that takes a model or a path."""
         if self.job.load_by == "path":
             return str(self.model_folder("reward" if scorer else "policy"))
         return self.load_model(scorer=scorer)
 
     def provide(self, **models: Any) -> None:
-        """Models, by role, for the next `build` to take instead of loading its own."""
+        """Hand over models, by role, for the next `build` to take instead of loading its own."""
         self._provided.update(models)
 
     def use_keyed_sampling(self) -> None:
@@ -106,13 +119,13 @@ class Run:
         sampling.use_keyed_sampling(self.job, self.rank, lambda: self.probe.step)
 
     def reference_model(self, *, also_with_adapter: bool = False) -> Any | None:
-        """None where the trainer is left to make its own, or to switch the adapter off."""
+        """The reference model, or None where the trainer is left to make its own, or to switch the adapter off."""
         by_default = self.job.adapter == "none" or also_with_adapter
         separate = by_default if self.job.ref_model == "auto" else self.job.ref_model == "separate"
         return self.load_model("reference") if separate else None
 
     def peft_config(self, task_type: str = "CAUSAL_LM") -> Any | None:
-        """None without an adapter, and for a policy that was provided with one."""
+        """The LoRA config. It is None without an adapter, and for a policy that was provided with one."""
         layers = self._models["policy"].modules() if "policy" in self._models else ()
         if self.job.adapter == "none" or any(hasattr(layer, "peft_config") for layer in layers):
             return None
@@ -149,15 +162,20 @@ class Run:
             "disable_tqdm": True,
         }
         if trl_api.may_count_tokens(config_class):
-            pinned["average_tokens_across_devices"] = self.job.ranks > 1
+            pinned["average_tokens_across_devices"] = self.job.layout.data_parallel_size > 1
         chosen = {name: value for name, value in self.job.trainer_args.items() if name not in without}
         adaptive = {} if chosen.get("optim", "sgd") == "sgd" else _ADAPTIVE
-        return transformers_api.make_config(config_class, {**pinned, **defaults, **adaptive}, chosen)
+        ours = {**pinned, **defaults, **adaptive}
+        altered = (name for name in ours if name in _AFFECT_TRAINING and name in config_class.__dataclass_fields__)
+        if pins := ", ".join(f"{name}={ours[name]}" for name in altered if name not in chosen):
+            changes.note(f"These training arguments are pinned: {pins}.")
+        return transformers_api.make_config(config_class, ours, chosen)
 
     def with_momentum(self, trainer_class: Any) -> Any:
         """The class, with momentum in its default SGD. Without it there would be no optimizer state to audit."""
         if "optim" in self.job.trainer_args:
             return trainer_class
+        changes.note(f"SGD has a momentum of {MOMENTUM}, and its empty parameter groups are dropped.")
 
         def create_optimizer(trainer: Any, *args: Any, **kwargs: Any) -> Any:
             optimizer = trainer_class.create_optimizer(trainer, *args, **kwargs)
@@ -176,7 +194,7 @@ def _refuse_misfits(job: Job, model: Any) -> None:
         raise Unsupported("Liger's Triton kernels need real GPUs")
     classes = {type(layer).__name__ for layer in model.modules()}
     for name in str((job.user_config or {}).get("fsdp_transformer_layer_cls_to_wrap") or "").split(","):
-        if name.strip() and name.strip() not in classes and ":" not in job.trainer:
+        if name.strip() and name.strip() not in classes and isinstance(job.workload, BuiltInTrainer):
             raise Misconfigured(
                 f"the FSDP config wraps {name.strip()}, which this model lacks; set `model` to one that has it"
             )

@@ -5,7 +5,6 @@ A request is one JSON line with the run's `folder` and one set of `environments`
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import json
 import os
@@ -19,8 +18,10 @@ from typing import Any, NoReturn
 from samestep import virtual
 from samestep.records import codec
 from samestep.records.job import Job, RunFolder
+from samestep.records.layout import Layout
 from samestep.worker import devices, loopback, rank
 from samestep.worker.preload import preload_for, preload_stack
+from samestep.worker.reporter import Reporter
 
 _REAP_SECONDS = 0.01
 
@@ -29,12 +30,12 @@ def serve(device_kind: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print as they load
     gc.disable()  # until the stack is imported
-    devices.prepare(device_kind, 1)
+    devices.prepare(Layout(device_kind))
     preload_stack(device_kind)
     with replies:
         replies.write("ready\n")
 
-    running: dict[int, Path] = {}
+    running: dict[int, Reporter] = {}
     unread = b""
     while True:
         if select.select([0], [], [], _REAP_SECONDS if running else None)[0]:
@@ -47,7 +48,7 @@ def serve(device_kind: str) -> None:
         _reap(running)
 
 
-def _fork_ranks(request: dict[str, Any]) -> dict[int, Path]:
+def _fork_ranks(request: dict[str, Any]) -> dict[int, Reporter]:
     folder = RunFolder(Path(request["folder"]))
     job = codec.read(Job, folder.job)
     preload_for(job)
@@ -65,7 +66,8 @@ def _fork_ranks(request: dict[str, Any]) -> dict[int, Path]:
                 _become_rank(
                     folder, job, {**environment, "MASTER_PORT": port} if "RANK" in environment else environment
                 )
-            started[pid] = folder.exit_status(index)
+            started[pid] = Reporter(folder)
+            started[pid].send("started", sys.executable, pid=pid, rank=index)  # in case it never says so itself
     return started
 
 
@@ -75,20 +77,18 @@ def _become_rank(folder: RunFolder, job: Job, environment: dict[str, str]) -> No
         os.environ.update(environment)
         tempfile.tempdir = None
         if job.devices == "virtual":
-            virtual.set_device_count(job.machine_gpus)
+            virtual.set_device_count(job.layout.gpus_per_node)
         rank.run(folder, job, configured=False, forked=True)
     except BaseException:
         traceback.print_exc()
     os._exit(1)
 
 
-def _reap(running: dict[int, Path]) -> None:
+def _reap(running: dict[int, Reporter]) -> None:
     for pid in list(running):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
-            with contextlib.suppress(OSError):  # the run may have been given up and removed
-                running[pid].write_text(str(os.waitstatus_to_exitcode(status)))
-            del running[pid]
+            running.pop(pid).send("reaped", pid=pid, status=os.waitstatus_to_exitcode(status))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from samestep.records.program import MAX_GPUS
+from samestep.records.layout import MAX_GPUS
 from samestep.virtual.core import patching, violations
 from samestep.virtual.core.known_devices import CPU, CUDA, META, Device
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from samestep.records.program import MAX_GPUS
+from samestep.records.layout import MAX_GPUS
 
 #: A `torch.device`.
 Device = Any

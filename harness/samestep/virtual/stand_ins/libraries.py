@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from samestep.records import changes
 from samestep.virtual.core import patching
 from samestep.virtual.core.refusals import refuse
 
@@ -26,6 +27,7 @@ _ENVIRONMENT = {
 @functools.cache
 def _say_that_compile_is_eager() -> None:
     print("samestep: torch.compile runs eagerly on virtual GPUs", file=sys.stderr)
+    changes.note("torch.compile ran eagerly, so nothing was compiled.")
 
 
 def _compile_eagerly(model: Any = None, **options: Any) -> Any:

@@ -1,13 +1,10 @@
-"""One Python process of a program under `samestep exec`: it gets the devices with torch, and reports how it ends."""
+"""What every Python process of a command does as it starts: it gets the devices with torch, and reports how it ends."""
 
 from __future__ import annotations
 
 import atexit
-import dataclasses
-import faulthandler
 import functools
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -15,120 +12,80 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from samestep import virtual
 from samestep.records import codec
 from samestep.records.finding import Finding
-from samestep.records.program import EVENTS_SUFFIX, INSTRUCTIONS_VARIABLE, STACKS_SUFFIX, Event, Instructions
-from samestep.records.trace import Trace
+from samestep.records.job import RUN_FOLDER_VARIABLE, Job, RunFolder
 from samestep.virtual.core import patching, sites, violations
 from samestep.virtual.stand_ins import libraries
 from samestep.worker import devices
-from samestep.worker.failures import describe_failure
+from samestep.worker.failures import cause_of, describe_failure
+from samestep.worker.reporter import Reporter
 
 
-class _Reporter:
-    def __init__(self, instructions: Instructions) -> None:
-        self._instructions = instructions
-        self._folder = Path(instructions.folder)
-        self._sent: set[tuple[str, str, str | None]] = set()
+def _equip(reporter: Reporter, job: Job, torch: ModuleType) -> None:
+    from samestep.virtual.distributed import journal
 
-    def register(self, *, forked: bool) -> None:
-        self._sent.clear()
-        rank = os.environ.get("RANK", "")
-        # A fork, such as a DataLoader's worker, inherits RANK without being that rank.
-        if rank.isdecimal() and not forked:
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-            self._send(Event("started", rank=int(rank), launch=attempt and f"{os.getppid()}/{attempt}"))
-        else:
-            self._send(Event("started"))
-        stacks = self._open(STACKS_SUFFIX)
-        if stacks is not None:
-            # Programs use SIGUSR1 themselves, and SIGURG does no harm to one that has taken the handler away.
-            faulthandler.register(signal.SIGURG, stacks)
+    def report_broken_rule(finding: Finding, error: Exception) -> None:
+        reporter.send("violation" if job.keep_going else "raised", str(error), finding)
 
-    def equip(self, torch: ModuleType) -> None:
-        from samestep.virtual.distributed import journal
-
-        devices.prepare(self._instructions.devices, self._instructions.gpus)
-        violations.keep_going = self._instructions.keep_going
-        violations.listeners.append(self._rule_broken)
-        journal.start(self._folder)
-
-    def _rule_broken(self, finding: Finding, error: Exception) -> None:
-        self._send(Event("violation" if self._instructions.keep_going else "raised", finding, str(error)))
-
-    def failed(self, error: BaseException, kind: str = "failed") -> None:
-        if error.__traceback__ is not None and isinstance(error, Exception):
-            failure = describe_failure(error, Trace(0, []), {})
-            finding = virtual.finding_for(error) or dataclasses.replace(failure.finding, rank=None)
-            if kind == "failed" or finding.check == "placement":
-                self._send(Event(kind, finding, str(error), failure.lost_peer))
-
-    def exiting(self, name: str, status: object) -> None:
-        text = f"called {name}({'' if status is None else repr(status)})"
-        if "torch" in sys.modules:
-            site = sites.caller()
-            handled = sys.exc_info()[1]
-            cause = f" after {type(handled).__name__}: {str(handled)[:200]}" if isinstance(handled, Exception) else ""
-            event = Event("exiting", text=f"{text} at {sites.site_location(site)}{cause}")
-            if isinstance(handled, Exception) and handled.__traceback__ is not None:
-                failure = describe_failure(handled, Trace(0, []), {})
-                event = dataclasses.replace(event, finding=failure.finding, lost_peer=failure.lost_peer)
-            self._send(event)
-
-    def at_exit(self) -> None:
-        # Libraries replace `sys.excepthook`, but Python notes the last uncaught exception whichever hook ran.
-        error = getattr(sys, "last_value", None)
-        # The prompt and pytest note ones that they caught, too.
-        if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
-            self.failed(error)
-        self._send(Event("exiting", text="ran to its end"))
-
-    def _send(self, event: Event) -> None:
-        key = (event.kind, event.text, event.finding.location if event.finding else None)
-        file = None if key in self._sent else self._open(EVENTS_SUFFIX)
-        if file is not None:
-            self._sent.add(key)
-            os.write(file, f"{codec.dumps(event)}\n".encode())
-            os.close(file)
-
-    def _open(self, suffix: str) -> int | None:
-        try:
-            return os.open(self._folder / f"{os.getpid()}{suffix}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        except OSError:
-            return None  # the run is over, or this process has changed user
+    devices.prepare(job.layout)
+    violations.keep_going = job.keep_going
+    violations.listeners.append(report_broken_rule)
+    journal.start(reporter.folder.journals)
+    reporter.send("equipped")
 
 
-def _watch_endings(reporter: _Reporter) -> None:
+def _report_exit(reporter: Reporter, name: str, status: object) -> None:
+    if "torch" not in sys.modules:
+        return
+    text = f"called {name}({'' if status is None else repr(status)}) at {sites.site_location(sites.caller())}"
+    handled = sys.exc_info()[1]
+    if isinstance(handled, Exception):
+        text += f" after {type(handled).__name__}: {str(handled)[:200]}"
+        reporter.send("exiting", text, describe_failure(handled), cause=cause_of(handled))
+    else:
+        reporter.send("exiting", text)
+
+
+def _report_end(reporter: Reporter) -> None:
+    # Libraries replace `sys.excepthook`, but Python notes the last uncaught exception whichever hook ran.
+    error = getattr(sys, "last_value", None)
+    # The prompt and pytest note ones that they caught, too.
+    if isinstance(error, Exception) and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
+        reporter.failed(error)
+    reporter.send("exiting", "ran to its end")
+
+
+def _watch_exits(reporter: Reporter) -> None:
     main_hook, thread_hook = sys.excepthook, threading.excepthook
 
     def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         main_hook(kind, error, traceback)
         if explanation := libraries.explain(error):
             print(explanation, file=sys.stderr)
-        if not hasattr(sys, "ps1"):
+        if isinstance(error, Exception) and not hasattr(sys, "ps1"):
             reporter.failed(error)
 
     def on_uncaught_in_thread(arguments: threading.ExceptHookArgs) -> None:
         thread_hook(arguments)
-        if arguments.exc_value is not None:
-            reporter.failed(arguments.exc_value, "violation")
+        if arguments.exc_value and (finding := describe_failure(arguments.exc_value)).check == "placement":
+            reporter.send("violation", str(arguments.exc_value), finding)
 
     def noting(name: str, leave: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(leave)
         def note_and_leave(*status: Any) -> Any:
-            reporter.exiting(name, status[0] if status else None)
+            _report_exit(reporter, name, status[0] if status else None)
             return leave(*status)
 
         return note_and_leave
 
     sys.excepthook, threading.excepthook = on_uncaught, on_uncaught_in_thread
     sys.exit, os._exit = noting("sys.exit", sys.exit), noting("os._exit", os._exit)
-    atexit.register(reporter.at_exit)
+    atexit.register(_report_end, reporter)
     patching.after_import("multiprocessing.process", functools.partial(_watch_child_processes, reporter))
 
 
-def _watch_child_processes(reporter: _Reporter, module: ModuleType) -> None:
+def _watch_child_processes(reporter: Reporter, module: ModuleType) -> None:
     """multiprocessing prints what its child did not catch, and calls no hook."""
     bootstrap = module.BaseProcess._bootstrap
 
@@ -141,7 +98,7 @@ def _watch_child_processes(reporter: _Reporter, module: ModuleType) -> None:
             except Exception as error:
                 reporter.failed(error)
                 raise
-            reporter.at_exit()
+            _report_end(reporter)
 
         process.run = run_and_report
         return bootstrap(process, *args, **kwargs)
@@ -150,13 +107,16 @@ def _watch_child_processes(reporter: _Reporter, module: ModuleType) -> None:
 
 
 def attach() -> None:
-    if INSTRUCTIONS_VARIABLE not in os.environ:
-        return
-    instructions = codec.loads(Instructions, os.environ[INSTRUCTIONS_VARIABLE])
-    reporter = _Reporter(instructions)
-    reporter.register(forked=False)
-    os.register_at_fork(after_in_child=functools.partial(reporter.register, forked=True))
-    _watch_endings(reporter)
-    if instructions.devices == "virtual":
+    folder = RunFolder(Path(os.environ.get(RUN_FOLDER_VARIABLE, os.devnull)))
+    if not folder.job.exists():
+        return  # the process was left behind by a run that is over, or was started without the variable
+    job, reporter, rank = codec.read(Job, folder.job), Reporter(folder), os.environ.get("RANK", "")
+    reporter.start(int(rank) if rank.isdecimal() else None)
+    # A fork, such as a DataLoader's worker, inherits RANK without being that rank.
+    os.register_at_fork(after_in_child=reporter.start)
+    reporter.report_changes()
+    reporter.report_children()
+    _watch_exits(reporter)
+    if job.layout.devices == "virtual":
         libraries.prepare()
-    patching.after_import("torch", reporter.equip)
+    patching.after_import("torch", functools.partial(_equip, reporter, job))

@@ -10,14 +10,16 @@ from accelerate import utils
 from accelerate.commands import launch
 from torch.distributed import fsdp
 
-from samestep.records.job import LOSS_SCALE, Job
+from samestep.records import changes
+from samestep.records.job import LOSS_SCALE
+from samestep.records.layout import Mode
 from samestep.worker.refusals import Unsupported
 
 
-def require_support(job: Job) -> None:
-    if job.parallelism.startswith("fsdp2") and not hasattr(utils, "fsdp2_prepare_model"):
+def require_support(mode: Mode) -> None:
+    if mode.fsdp_version == 2 and not hasattr(utils, "fsdp2_prepare_model"):
         raise Unsupported("this release of accelerate has no FSDP2")
-    if job.parallelism.startswith("fsdp2") and not hasattr(fsdp, "fully_shard"):
+    if mode.fsdp_version == 2 and not hasattr(fsdp, "fully_shard"):
         raise Unsupported("this release of torch has no public FSDP2")
 
 
@@ -43,3 +45,4 @@ def loss_scale(accelerator: Any) -> float:
 def start_loss_scale_low(accelerator: Any) -> None:
     if getattr(accelerator, "scaler", None) is not None:
         accelerator.scaler._init_scale = LOSS_SCALE
+        changes.note(f"The fp16 loss scale starts at {LOSS_SCALE:g}, so that no step is skipped.")

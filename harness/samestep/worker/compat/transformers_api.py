@@ -43,6 +43,10 @@ def token_loss_reference(trainer: Any, job: Job) -> Reference:
     counts_tokens = accepts(transformers.Trainer.training_step, "num_items_in_batch")
     if not counts_tokens or not getattr(trainer, "model_accepts_loss_kwargs", True):
         return "micro_batches"
-    if job.ranks == 1 or getattr(trainer.args, "average_tokens_across_devices", False):
+    if job.layout.data_parallel_size == 1 or getattr(trainer.args, "average_tokens_across_devices", False):
         return "full_batch"
     return "same_ranks"
+
+
+def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:
+    return any(trainer_args.get(name, "no") != "no" for name in ("eval_strategy", "evaluation_strategy"))

@@ -12,6 +12,13 @@ from samestep.worker.compat import accepts
 from samestep.worker.refusals import Unsupported
 
 PPO_RENAMES = {"args": "config", "model": "policy", "ref_model": "ref_policy", "processing_class": "tokenizer"}
+#: The attributes in which trainers keep each model, best first.
+_ROLE_ATTRIBUTES = {
+    "policy": ("policy_model", "policy", "model"),
+    "reference": ("ref_model", "ref_policy"),
+    "reward": ("reward_model",),
+    "value": ("value_model",),
+}
 
 
 def find_class(name: str, area: str) -> Any | None:
@@ -44,3 +51,34 @@ def may_count_tokens(config_class: Any) -> bool:
     """Of TRL's trainers, only SFT's batches have labels. Some Trainers crash if told to count those of the others."""
     bases = [base.__name__ for base in config_class.__mro__ if base.__module__.startswith("trl.")]
     return not bases or "SFTConfig" in bases
+
+
+def models_by_role(trainer: Any) -> dict[str, Any]:
+    return {
+        role: next((model for name in names if (model := getattr(trainer, name, None)) is not None), None)
+        for role, names in _ROLE_ATTRIBUTES.items()
+    }
+
+
+def leaves_loop_to_user(trainer_class: Any) -> bool:
+    """True for PPO up to 0.11, whose user calls `generate` and `step`."""
+    return hasattr(trainer_class, "step")
+
+
+def takes_value_model(trainer_class: Any) -> bool:
+    return accepts(trainer_class.__init__, "value_model")
+
+
+def takes_reward_functions(trainer_class: Any) -> bool:
+    """False for early RLOO, which began as a variant of PPO's loop."""
+    return accepts(trainer_class.__init__, "reward_funcs")
+
+
+def samples_per_step(arguments: Any) -> bool:
+    """False for early releases of the online trainers, which sample for each micro-batch."""
+    return hasattr(arguments, "steps_per_generation")
+
+
+def tokenizes_pairs(trainer_class: Any) -> bool:
+    """False for early releases of the reward trainer, which leave tokenizing to the user."""
+    return hasattr(trainer_class, "_prepare_dataset")

@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from samestep.records import changes
 from samestep.records.job import Job
 from samestep.worker.models import tiny
 from samestep.worker.refusals import Misconfigured, Unsupported
@@ -42,6 +43,7 @@ class Checkpoints:
         folder = self._folder / f"model-{seed}"
         if not folder.exists():
             tiny.write_model(folder, self._configs[kind], self._skeletons[kind], seed)
+            changes.note("The models are tiny, with made-up weights, no dropout and no router loss.")
         return folder
 
     def _kind(self, role: str) -> str:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.util
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from samestep.records import changes
 from samestep.records.job import Job
-from samestep.worker.compat import transformers_api
+from samestep.worker.compat import bitsandbytes_api, transformers_api
 from samestep.worker.models import device_map
-from samestep.worker.refusals import Misconfigured, Unsupported
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -23,23 +21,20 @@ def load_options(job: Job, skeleton: Any, quantization: str) -> dict[str, Any]:
     options = transformers_api.dtype_argument(dtype)
     if quantization != "none":
         options["quantization_config"] = _quantization_config(job, quantization, dtype)
-    if job.parallelism == "device_map":
-        options["device_map"] = device_map.spread(skeleton, job.used_indices)
-    elif job.used_indices[0]:
-        options["device_map"] = {"": job.used_indices[0]}
+    if job.layout.mode.splits_layers:
+        options["device_map"] = device_map.spread(skeleton, job.layout.used_indices)
+    elif job.layout.used_indices[0]:
+        options["device_map"] = {"": job.layout.used_indices[0]}
     return options
 
 
 def _quantization_config(job: Job, quantization: str, dtype: Any) -> Any:
-    package = importlib.util.find_spec("bitsandbytes")
-    if package is None or package.origin is None:
-        raise Misconfigured("this stack has no bitsandbytes; add it under `stack: {packages: [...]}`")
-    if job.devices == "virtual" and not (Path(package.origin).parent / "backends" / "cpu").is_dir():
-        raise Unsupported("this release of bitsandbytes has no CPU kernels, so it needs real GPUs")
+    bitsandbytes_api.require_support(job.layout.devices)
     if quantization == "int8":
         # Outlier columns are picked per micro-batch, which would make the result depend on how rows are split.
+        changes.note("int8 keeps no outlier columns in 16 bits.")
         return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
-    is_sharded = job.parallelism.startswith(("fsdp", "zero3"))
+    is_sharded = job.layout.mode.fsdp_version or job.layout.mode.shards_parameters
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=quantization,

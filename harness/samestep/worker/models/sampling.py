@@ -12,6 +12,7 @@ from typing import Any
 import numpy
 import torch
 
+from samestep.records import changes
 from samestep.records.job import Job
 from samestep.worker.models import data
 
@@ -24,14 +25,15 @@ def use_keyed_sampling(job: Job, rank: int, current_step: Callable[[], int]) -> 
     # Rounding noise would flip a token now and then, and every number after it. There, only the key decides.
     follows_model = job.precision == "fp32" and job.quantization != "int8"
     positions: Counter[int] = Counter()
-    stock = torch.multinomial
+    stock, replicas = torch.multinomial, job.layout.data_parallel_size
+    changes.note("Sampling draws the same tokens for a row on whichever rank it is.")
 
     def multinomial(probabilities: Any, num_samples: int, *args: Any, **kwargs: Any) -> Any:
         if num_samples != 1 or probabilities.dim() != 2:
             return stock(probabilities, num_samples, *args, **kwargs)
         step, (rows, vocabulary) = current_step(), probabilities.shape
         positions[step] += 1
-        noise = numpy.random.RandomState([job.seed, step, positions[step]]).gumbel(size=(job.ranks, rows, vocabulary))
+        noise = numpy.random.RandomState([job.seed, step, positions[step]]).gumbel(size=(replicas, rows, vocabulary))
         noise[..., data.PAD] = -numpy.inf  # trainers take a pad token for the end of the row
         noise[..., data.EOS] += _EARLY_END * job.ragged_rows
         weights = probabilities.float() if follows_model else (probabilities > 0).float()

@@ -13,8 +13,8 @@ from samestep.worker.compat import peft_api
 from samestep.worker.recorder.wrappers import Wrapper, local_part, world_size
 
 
-class EngagementProbe:
-    """Watches the first step."""
+class EngagementWatch:
+    """Watches the first step for what wraps the model, how it is split, and the types that it computes in."""
 
     def __init__(self, wrapper: Wrapper, policy: Any) -> None:
         self._wrapper = wrapper

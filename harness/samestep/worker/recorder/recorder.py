@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +13,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep.records import codec
-from samestep.records.job import Job, RunFolder
+from samestep.records.job import UNREACHED_NORM, RunFolder
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
-from samestep.worker.models import data
 from samestep.worker.recorder.audit import Audit, module_devices
-from samestep.worker.recorder.engagement import EngagementProbe
+from samestep.worker.recorder.engagement import EngagementWatch
 from samestep.worker.recorder.wrappers import find_wrapper, local_part, plain_name
 from samestep.worker.refusals import Misconfigured
 
@@ -33,15 +33,26 @@ class _StepSoFar:
     optimizers: dict[int, Any] = field(default_factory=dict)
 
 
-class Probe:
-    def __init__(self, job: Job, folder: RunFolder, trace: Trace, models: dict[str, Any]) -> None:
-        self._job = job
+class Recorder:
+    """Watches one rank from `begin` to `finish`, whatever trains on it, and writes its trace after each step.
+
+    Users' functions know it as `run.probe`. `name_rows` turns a row of tokens into the names of the rows in it.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        trace: Trace,
+        models: dict[str, Any],
+        name_rows: Callable[[list[int]], list[str]] | None = None,
+    ) -> None:
+        self._name_rows = name_rows
         self._folder = folder
         self._trace = trace
         self._models = models
         self._tensors: dict[str, Any] = {}
         self._now = _StepSoFar()
-        #: Those that a resumed run skips.
+        #: The number of steps that a resumed run skips.
         self.steps_before = 0
 
     @property
@@ -62,7 +73,7 @@ class Probe:
         self._models.update((role, module) for role, module in roles.items() if isinstance(module, torch.nn.Module))
         self._models.setdefault("policy", model)
         self._wrapper = find_wrapper(model)
-        self._engagement = EngagementProbe(self._wrapper, self._models["policy"])
+        self._engagement = EngagementWatch(self._wrapper, self._models["policy"])
         self._trainable = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         for role, module in self._models.items():
             embeddings = next((layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding)), None)
@@ -109,8 +120,9 @@ class Probe:
         """Call on every rank after each optimizer step."""
         if not self.started:
             raise Misconfigured("run.probe.end_step was called before run.probe.begin")
-        if self._job.trainer_args.get("max_grad_norm") and hasattr(type(self._wrapper.model), "get_global_grad_norm"):
-            self.add_unclipped_norm(self._wrapper.model.get_global_grad_norm())  # DeepSpeed clips by itself
+        engine = self._wrapper.model
+        if hasattr(type(engine), "get_global_grad_norm") and 0 < engine.gradient_clipping() < UNREACHED_NORM:
+            self.add_unclipped_norm(engine.get_global_grad_norm())  # DeepSpeed clips by itself
         now, self._now = self._now, _StepSoFar()
         for role, module in self._models.items():
             now.audit.note_model(role, module)
@@ -154,9 +166,9 @@ class Probe:
         tokens = inputs[0]
         self._now.audit.note(role, "batch", "input_ids", tokens)
         # Seen at the embeddings and without padding, rows look the same under every collator and release.
-        if role == "policy" and torch.is_grad_enabled():
+        if self._name_rows and role == "policy" and torch.is_grad_enabled():
             for packed in tokens.reshape(-1, tokens.shape[-1]).tolist():
-                self._now.rows += data.row_texts(packed)
+                self._now.rows += self._name_rows(packed)
 
     def _note_gradients(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         now = self._now

@@ -1,4 +1,4 @@
-"""Hooking the probe up to a transformers Trainer or a subclass of it."""
+"""Hooking the recorder up to a transformers Trainer or a subclass of it."""
 
 from __future__ import annotations
 
@@ -7,22 +7,16 @@ from typing import Any
 import transformers
 
 from samestep.records.job import UNREACHED_NORM
-from samestep.worker.compat import accelerate_api
-from samestep.worker.recorder.recorder import Probe
-
-#: The attributes in which trainers keep each model, best first.
-_ROLE_ATTRIBUTES = {
-    "policy": ("policy_model", "policy", "model"),
-    "reference": ("ref_model", "ref_policy"),
-    "reward": ("reward_model",),
-    "value": ("value_model",),
-}
+from samestep.worker.compat import accelerate_api, trl_api
+from samestep.worker.recorder.recorder import Recorder
 
 
 class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: Any, probe: Probe) -> None:
+    """Tells the recorder of a Trainer's losses, clipping and steps."""
+
+    def __init__(self, trainer: Any, recorder: Recorder) -> None:
         self._trainer = trainer
-        self._probe = probe
+        self._recorder = recorder
         self._in_training_step = False
         accelerator = trainer.accelerator
         self._training_step, trainer.training_step = trainer.training_step, self._observe_training_step
@@ -31,33 +25,29 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
-        roles = {
-            role: next((model for name in names if (model := getattr(trainer, name, None)) is not None), None)
-            for role, names in _ROLE_ATTRIBUTES.items()
-        }
-        self._probe.begin(getattr(trainer, "model_wrapped", trainer.model), **roles)
+        self._recorder.begin(getattr(trainer, "model_wrapped", trainer.model), **trl_api.models_by_role(trainer))
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._probe.end_step()
+        self._recorder.end_step()
 
     def _observe_training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._in_training_step = True
         loss = self._training_step(*args, **kwargs)
         self._in_training_step = False
-        self._probe.add_loss(loss)  # what the Trainer logs, before it rounds
+        self._recorder.add_loss(loss)  # what the Trainer logs, before it rounds
         return loss
 
     def _observe_backward(self, loss: Any, **kwargs: Any) -> Any:
         accelerator = self._trainer.accelerator
         share = loss / accelerator.gradient_accumulation_steps
         if not self._in_training_step:  # a trainer with a loop of its own
-            self._probe.add_loss(share)
-        self._probe.add_local_gradient(share, accelerate_api.loss_scale(accelerator))
+            self._recorder.add_loss(share)
+        self._recorder.add_local_gradient(share, accelerate_api.loss_scale(accelerator))
         return self._backward(loss, **kwargs)
 
     def _observe_clip(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
-        self._probe.clips_to(max_norm)
+        self._recorder.clips_to(max_norm)
         norm = self._clip(parameters, max_norm, *args, **kwargs)
         if max_norm < UNREACHED_NORM:
-            self._probe.add_unclipped_norm(norm)
+            self._recorder.add_unclipped_norm(norm)
         return norm

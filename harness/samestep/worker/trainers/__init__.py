@@ -1,29 +1,24 @@
-"""One driver per trainer. A driver takes a `Run` and returns a Trainer, or reports to the probe by itself."""
+"""The built-in trainers. Each module here whose name has no leading underscore is the trainer of that name.
+
+Its `build` takes a `Run`, and either returns a Trainer or trains and reports to the recorder by itself.
+"""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
+from samestep.records.job import BUILT_IN_TRAINERS, UserFunction
 from samestep.worker.compat import accelerate_api
 from samestep.worker.recorder.trainer_hooks import TrainerHooks
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.run import Run
-from samestep.worker.trainers import causal_lm, custom, dpo, kto, online, orpo, ppo, reward, sft
+from samestep.worker.user_function import load_function
 
 Driver = Callable[[Run], Any]
 
-_DRIVERS: dict[str, Driver] = {
-    "causal_lm": causal_lm.build,
-    "dpo": dpo.build,
-    "grpo": online.build_grpo,
-    "kto": kto.build,
-    "orpo": orpo.build,
-    "rloo": online.build_rloo,
-    "ppo": ppo.build,
-    "reward": reward.build,
-    "sft": sft.build,
-}
+_DRIVERS: dict[str, Driver] = {name: importlib.import_module(f"{__name__}.{name}").build for name in BUILT_IN_TRAINERS}
 
 
 def built_in(name: str) -> Driver:
@@ -33,9 +28,9 @@ def built_in(name: str) -> Driver:
 
 
 def prepare(run: Run) -> Any:
-    """Whatever the driver returns, hooked up to the probe if it is a Trainer."""
-    name = run.job.trainer
-    trainer = (custom.load_driver(name) if ":" in name else built_in(name))(run)
+    """Whatever the driver returns, hooked up to the recorder if it is a Trainer."""
+    workload = run.job.workload
+    trainer = (load_function(workload) if isinstance(workload, UserFunction) else built_in(run.job.trainer))(run)
     if hasattr(trainer, "add_callback"):
         accelerate_api.start_loss_scale_low(trainer.accelerator)
         trainer.add_callback(TrainerHooks(trainer, run.probe))

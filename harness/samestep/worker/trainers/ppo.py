@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from samestep.worker.compat import accepts, construct, trl_api
+from samestep.worker.compat import construct, trl_api
 from samestep.worker.run import Run
 
 RESPONSE_LENGTH = 4
@@ -17,16 +17,16 @@ def build(run: Run) -> Any:
 
 
 def build_looping(run: Run, name: str, **defaults: Any) -> Any:
-    """For the trainers that sample, score and step in a loop of their own."""
+    """Build one of the trainers that sample, score and step in a loop of their own."""
     trainer_class, config_class = trl_api.trainer_classes(name)
     run.tokenizer.padding_side = "left"
     run.use_keyed_sampling()
     # Advantages are whitened over a rank's own rows, so no single process computes the same.
     run.equals("same_ranks")
-    if hasattr(trainer_class, "step"):
-        from samestep.worker.trainers.legacy_ppo import LegacyPPO  # imports TRL, which other drivers may do without
+    if trl_api.leaves_loop_to_user(trainer_class):
+        from samestep.worker.trainers._stepped_ppo import SteppedPPO  # it imports TRL, which is optional
 
-        return LegacyPPO(run, LEARNING_RATE, RESPONSE_LENGTH)
+        return SteppedPPO(run, LEARNING_RATE, RESPONSE_LENGTH)
     arguments = run.arguments(
         config_class,
         total_episodes=run.job.batch_size * run.job.steps,
@@ -48,6 +48,6 @@ def build_looping(run: Run, name: str, **defaults: Any) -> Any:
         "eval_dataset": prompts,
         "processing_class": run.tokenizer,
     }
-    if accepts(trainer_class.__init__, "value_model"):
+    if trl_api.takes_value_model(trainer_class):
         parts["value_model"] = run.load_model("value")
     return construct(run.with_momentum(trainer_class), parts, trl_api.PPO_RENAMES)

@@ -11,7 +11,7 @@ from samestep.worker.run import Run
 def build(run: Run) -> Any:
     trainer_class, config_class = trl_api.trainer_classes("Reward")
     pairs = run.dataset("pairs")
-    if not hasattr(trainer_class, "_prepare_dataset"):  # early releases leave tokenizing to the user
+    if not trl_api.tokenizes_pairs(trainer_class):
         pairs = pairs.map(
             lambda pair: {f"{key}_{side}": ids for side in pair for key, ids in run.tokenizer(pair[side]).items()}
         )

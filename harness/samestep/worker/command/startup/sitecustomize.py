@@ -1,4 +1,4 @@
-"""Python imports this at start-up in every process under `samestep exec`, which puts this folder on PYTHONPATH."""
+"""Python imports this at start-up in every process of a command, for which samestep puts this folder on PYTHONPATH."""
 
 import importlib
 import sys

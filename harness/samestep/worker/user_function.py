@@ -1,4 +1,4 @@
-"""A user's own driver, given as `path.py:function`."""
+"""Loading a user's own training function, which a scenario gives as `path.py:function`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from samestep.records.job import UserFunction
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.run import Run
 
 
-def load_driver(address: str) -> Callable[[Run], Any]:
-    file, _, name = address.rpartition(":")
+def load_function(workload: UserFunction) -> Callable[[Run], Any]:
+    file, name = workload.file, workload.function
     path = Path(file)
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
     # The prefix keeps a file such as trl.py or data.py from replacing a module that is loaded already.

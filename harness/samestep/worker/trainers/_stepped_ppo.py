@@ -1,4 +1,4 @@
-"""TRL's PPO up to 0.11: a model with a value head, and a `generate` and `step` loop that the user writes."""
+"""A PPO trainer that takes a model with a value head, and leaves the `generate` and `step` loop to its user."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from samestep.worker.models import data
 from samestep.worker.run import MOMENTUM, Run
 
 
-class LegacyPPO:
+class SteppedPPO:
+    """The loop that a user of that trainer writes, which reports to the recorder by itself."""
+
     def __init__(self, run: Run, learning_rate: float, response_length: int) -> None:
         job = run.job
         self._run = run
         self._response_length = response_length
         accelerate.Accelerator()  # sets up the process group and the current device, as training arguments would
         pinned = {
-            "batch_size": job.batch_size // job.ranks,
+            "batch_size": job.batch_size // job.layout.data_parallel_size,
             "mini_batch_size": job.micro_batch_size,
             "gradient_accumulation_steps": job.grad_accum,
             "ppo_epochs": 1,

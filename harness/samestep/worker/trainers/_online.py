@@ -1,30 +1,19 @@
-"""TRL's GRPO and RLOO, which sample completions from the policy and score them with a function."""
+"""What GRPO and RLOO share: both sample completions from the policy and score them with a function."""
 
 from __future__ import annotations
 
 import zlib
 from typing import Any
 
-from samestep.worker.compat import accepts, trl_api
+from samestep.worker.compat import trl_api
 from samestep.worker.refusals import Unsupported
 from samestep.worker.run import Run
-from samestep.worker.trainers import ppo
 
 GENERATIONS = 2
 COMPLETION_LENGTH = 5
 
 
-def build_grpo(run: Run) -> Any:
-    return _build(run, "GRPO")
-
-
-def build_rloo(run: Run) -> Any:
-    if not accepts(trl_api.trainer_classes("RLOO")[0].__init__, "reward_funcs"):
-        return ppo.build_looping(run, "RLOO", rloo_k=GENERATIONS)  # it began as a variant of PPO's loop
-    return _build(run, "RLOO")
-
-
-def _build(run: Run, name: str) -> Any:
+def build(run: Run, name: str) -> Any:
     trainer_class, config_class = trl_api.trainer_classes(name)
     if run.job.batch_size % GENERATIONS:
         raise Unsupported(f"{name} needs a batch_size that divides into groups of {GENERATIONS} completions")
@@ -40,9 +29,9 @@ def _build(run: Run, name: str) -> Any:
     )
     run.tokenizer.padding_side = "left"
     run.use_keyed_sampling()
-    # Early releases sample per micro-batch. BNPO and the entropy mask are defined per micro-batch.
+    # BNPO and the entropy mask are defined per micro-batch.
     is_per_step = (
-        hasattr(arguments, "steps_per_generation")
+        trl_api.samples_per_step(arguments)
         and getattr(arguments, "loss_type", None) != "bnpo"
         and getattr(arguments, "top_entropy_quantile", 1.0) == 1.0
     )

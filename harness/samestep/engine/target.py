@@ -9,22 +9,23 @@ from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
 from samestep.launch.gpus import driver_fault, real_gpus
 from samestep.records.job import Job
+from samestep.scenario.case import Case
 from samestep.scenario.settings import Settings
 from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.stack import Stack
 
 
 @dataclasses.dataclass(frozen=True)
-class Venue:
-    """Where a case runs."""
+class Target:
+    """The stack and the kind of device that a case runs on."""
 
     stack: Stack
     devices: str
     notes: list[str]
     shares_gpu: bool = False
 
-    def job(self, settings: Settings) -> Job:
-        return job_for(settings, self.devices, shares_gpu=self.shares_gpu)
+    def job(self, case: Case) -> Job:
+        return job_for(case, self.devices, shares_gpu=self.shares_gpu)
 
     def described_in(self, result: CaseResult) -> CaseResult:
         return dataclasses.replace(
@@ -32,27 +33,28 @@ class Venue:
         )
 
 
-def why_not_on_real_gpus(settings: Settings, available: int) -> str | None:
-    needed = _gpus_needed(settings)
+def why_not_on_real_gpus(case: Case, available: int) -> str | None:
+    settings, needed = case.settings, _gpus_needed(case.settings)
     can_share = available > 0 and settings.mode.distributed and not settings.first_gpu
     if available >= needed or can_share:
         return None
     return f"the case needs {needed} {'distinct ' * bool(available)}GPU(s), and this machine offers {available}"
 
 
-def choose_venue(settings: Settings, choice: StackChoice, stacks: StackProvider, devices: str, launcher: str) -> Venue:
-    """`devices` is `auto`, `virtual` or `cuda`."""
+def choose_target(case: Case, choice: StackChoice, stacks: StackProvider, devices: str, launcher: str) -> Target:
+    """Choose for any workload. `devices` is `auto`, `virtual` or `cuda`."""
+    settings = case.settings
     available = 0 if devices == "virtual" else len(real_gpus())
-    obstacle = why_not_on_real_gpus(settings, available)
+    obstacle = why_not_on_real_gpus(case, available)
     if obstacle and devices == "cuda":
         raise CannotRun("; ".join(filter(None, [f"real GPUs were asked for: {obstacle}", driver_fault()])))
     stack, note = stacks.for_trainer(
         settings.trainer,
         choice.over(settings.stack.packages, settings.stack.as_of),
-        optional_libraries(settings, launcher),
+        optional_libraries(case, launcher),
         cuda=available > 0,  # also for its virtual cases, so that a machine with GPUs needs one stack and not two
     )
-    if missing := [name for name in required_libraries(settings, launcher) if name not in stack.packages]:
+    if missing := [name for name in required_libraries(case, launcher) if name not in stack.packages]:
         raise CannotRun(f"{stack.description} lacks {', '.join(missing)}")
     if not obstacle and not stack.has_cuda_torch:
         obstacle = f"the torch of {stack.description} was built without CUDA"
@@ -63,7 +65,7 @@ def choose_venue(settings: Settings, choice: StackChoice, stacks: StackProvider,
     notes += [f"ran on virtual devices: {obstacle}"] if obstacle and available else []
     notes += ["the ranks shared one GPU, which cannot show a tensor on another rank's"] if shares_gpu else []
     notes += [f"{settings.nodes} nodes ran as torchrun agents on this machine"] if settings.nodes > 1 else []
-    return Venue(stack, "virtual" if obstacle else "cuda", notes, shares_gpu)
+    return Target(stack, "virtual" if obstacle else "cuda", notes, shares_gpu)
 
 
 def _gpus_needed(settings: Settings) -> int:

@@ -1,0 +1,226 @@
+"""The session, which takes cases of any workload from their settings to their results."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from samestep.checks.comparison import compare, compare_verdicts, why_incomparable
+from samestep.checks.registry import run_checks
+from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
+from samestep.engine.expectations import judge
+from samestep.engine.options import Options
+from samestep.engine.results import CaseResult, Comparison, not_checked_note
+from samestep.engine.store import RunStore, prune_runs
+from samestep.engine.target import Target, choose_target, why_not_on_real_gpus
+from samestep.errors import CannotRun, Misconfigured
+from samestep.host.cache import explain
+from samestep.launch.capacity import cases_at_once
+from samestep.launch.configs import config_changes
+from samestep.launch.execution import Executor
+from samestep.launch.gpus import real_gpus
+from samestep.progress import Notify, ignore
+from samestep.records.job import Job
+from samestep.scenario.case import Case
+from samestep.scenario.load import make_case
+from samestep.scenario.vocabulary import DEFAULT_CHECKS
+from samestep.stacks.provider import StackChoice, StackProvider
+from samestep.stacks.stack import Stack, package_changes
+
+
+class _Skip(Exception):
+    """Nothing about the case can be checked."""
+
+
+class Session:
+    """Runs cases and returns their results. It prints nothing and never exits.
+
+    From its first case until it is closed, a session keeps its stacks, its fork servers and the runs that it has made,
+    so that later cases share them. Any number of threads may call it. Sessions of the same `name` share their runs.
+    """
+
+    def __init__(self, options: Options | None = None, notify: Notify = ignore, name: str | None = None) -> None:
+        self.options = options or Options()
+        self.notify = notify
+        self.stacks = StackProvider(notify)
+        self._executor = Executor(self.options.launcher, notify)
+        self._store = RunStore(name or uuid.uuid4().hex, use_stored=self.options.use_stored)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every process. Cases that other threads are running raise `Interrupted`."""
+        self._executor.close()
+        with contextlib.suppress(CannotRun):  # the cases have reported it
+            prune_runs()
+
+    def run(self, **settings: Any) -> CaseResult:
+        """Run the case that a scenario's settings describe. Relative paths start at the working directory."""
+        return self.run_case(make_case(settings, Path.cwd()))
+
+    def run_cases(
+        self,
+        cases: Sequence[Case],
+        stack: StackChoice | None = None,
+        base: StackChoice | None = None,
+        *,
+        jobs: int | None = None,
+        on_start: Callable[[Case], None] = lambda _: None,
+        on_result: Callable[[int, CaseResult], None] = lambda *_: None,
+    ) -> list[CaseResult]:
+        """Run `jobs` cases at a time, by default as many as fit. `on_result` gets each result with its case's index."""
+
+        def run(index: int) -> CaseResult:
+            on_start(cases[index])
+            on_result(index, result := self.run_case(cases[index], stack, base))
+            return result
+
+        threads = min(len(cases), jobs or cases_at_once(self.options.devices))
+        if threads <= 1:  # in the caller's thread, Ctrl-C also stops the build of a stack
+            return [run(index) for index in range(len(cases))]
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                futures = [pool.submit(run, index) for index in range(len(cases))]
+                for future in as_completed(futures):
+                    future.result()
+            except BaseException:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self.close()
+                raise
+        return [future.result() for future in futures]
+
+    def run_case(self, case: Case, stack: StackChoice | None = None, base: StackChoice | None = None) -> CaseResult:
+        """Run one case, on `stack` instead of the session's own. With a `base`, their numbers are compared too."""
+        started, choice = time.monotonic(), stack or self.options.stack
+        result = CaseResult(case, "skipped")
+        try:
+            self._skip_if_impossible(case)
+            target = self.target(case, choice)
+            result = target.described_in(result)
+            result, run = self._check(result, target)
+            if self.options.devices == "both":
+                result = self._compare_devices(result, run, target)
+            elif base_target := self._base_target(case, choice, base):
+                result = self._compare_stacks(result, run, base_target, is_asked_for=base is not None)
+            status, reason = judge(result.findings, case.expectations, target.stack.packages)
+            result = dataclasses.replace(result, status=status, reason=reason)
+        except _Skip as skip:
+            result = dataclasses.replace(result, reason=str(skip))
+        except CannotRun as error:
+            is_misconfigured = isinstance(error, Misconfigured)
+            result = dataclasses.replace(result, status="error", reason=str(error), is_misconfigured=is_misconfigured)
+        except OSError as error:
+            result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {explain(error)}")
+        if result.status in ("skipped", "error") and not result.checked:
+            result = dataclasses.replace(
+                result, not_checked=dict.fromkeys(case.settings.checks, "the case did not run")
+            )
+        return dataclasses.replace(result, seconds=time.monotonic() - started)
+
+    def target(self, case: Case, choice: StackChoice) -> Target:
+        """The stack and the devices that a case runs on. The stack is built if it is missing."""
+        devices = "cuda" if self.options.devices == "both" else self.options.devices
+        return choose_target(case, choice, self.stacks, devices, self.options.launcher)
+
+    def execute(self, stack: Stack, job: Job, timeout: float) -> FinishedRun:
+        """The run of one job, made now or taken from the store. No check is applied to it."""
+        launch = functools.partial(self._executor.run, stack, job, timeout)
+        run = self._store.get(stack, job, self.options.launcher, launch)
+        if run.outcome.misconfigured:
+            raise Misconfigured(run.outcome.misconfigured)
+        return run
+
+    def _skip_if_impossible(self, case: Case) -> None:
+        reason = case.settings.why_impossible()
+        if not reason and self.options.devices == "both" and real_gpus():
+            reason = why_not_on_real_gpus(case, len(real_gpus()))
+        if reason:
+            raise _Skip(reason)
+
+    def _check(self, result: CaseResult, target: Target) -> tuple[CaseResult, FinishedRun]:
+        settings = result.case.settings
+        execute = functools.partial(self.execute, target.stack, timeout=settings.timeout)
+        run = execute(target.job(result.case))
+        if run.outcome.unsupported:
+            raise _Skip(run.outcome.unsupported)
+        changed = [*config_changes(run.job.layout), *run.outcome.changed]
+        result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached, changed=changed)
+        if result.case.unaltered:
+            return _as_observed(result, run), run
+        evidence = Evidence(run, execute, settings.resume_at)
+        verdicts = run_checks(settings.checks, evidence)
+        refused = {name: why for name, why in verdicts.not_checked.items() if not isinstance(why, NothingToCompare)}
+        if refused and len(refused) == len(set(settings.checks)):
+            raise _Skip("; ".join(not_checked_note(name, str(why)) for name, why in refused.items()))
+        # A default check that has nothing to compare, as in one process, is no news.
+        told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
+        notes = [not_checked_note(name, str(why)) for name, why in told.items()]
+        reference: FinishedRun | None = vars(evidence).get("reference")  # if a check asked for it
+        checked = dataclasses.replace(
+            result,
+            findings=verdicts.findings,
+            checked=verdicts.checked,
+            not_checked={name: str(why) for name, why in verdicts.not_checked.items()},
+            notes=[*result.notes, *notes, *([] if settings.checks else ["with no checks, a case only has to end"])],
+            curves=run.curves,
+            reference_curves=reference.curves if reference and reference is not run else None,
+            modules=[trace.modules for trace in run.traces],
+        )
+        return checked, run
+
+    def _base_target(self, case: Case, choice: StackChoice, base: StackChoice | None) -> Target | None:
+        if base or not case.baseline:
+            return self.target(case, base) if base else None
+        return self.target(
+            dataclasses.replace(case, settings=case.settings.model_copy(update={"stack": case.baseline})), choice
+        )
+
+    def _compare_stacks(
+        self, result: CaseResult, run: FinishedRun, target: Target, *, is_asked_for: bool
+    ) -> CaseResult:
+        """Where the comparison `is_asked_for`, a case cannot pass without it."""
+        base = self.execute(target.stack, target.job(result.case), result.case.settings.timeout)
+        obstacle = why_incomparable(base)
+        changes = package_changes(target.stack.packages, result.packages)
+        remarks = [f"{result.case.id} has no numbers on the base stack to compare with: {obstacle}"] if obstacle else []
+        remarks += ["both sides ran on the same stack"] if base.folder == run.folder else []
+        if remarks and is_asked_for and not result.findings:
+            raise (CannotRun if obstacle and not base.outcome.unsupported else _Skip)(remarks[0])
+        findings, gaps = ([], {}) if obstacle else compare(run, base)
+        notes = [*(f"on the base stack, {note}" for note in target.notes), *remarks]
+        return result.compared(findings, notes, Comparison(changes, gaps, base.curves))
+
+    def _compare_devices(self, result: CaseResult, run: FinishedRun, target: Target) -> CaseResult:
+        virtual, base = self._check(result, Target(target.stack, "virtual", []))
+        findings, gaps = ([], {}) if why_incomparable(base) else compare(run, base, "the run on virtual devices")
+        findings = [*compare_verdicts(result.findings, virtual.findings), *findings]
+        notes = ["compared with the same case on virtual devices"]
+        return result.compared(findings, notes, Comparison({}, gaps, base.curves))
+
+
+def _as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:
+    """The result of an unaltered command, which has only what the supervisor saw."""
+    outcome, checks = run.outcome, result.case.settings.checks
+    not_checked = {"parity": "an unaltered command's numbers are not recorded"}
+    if not outcome.imported_torch:
+        not_checked |= dict.fromkeys(checks, "no process of the command imported torch")
+    return dataclasses.replace(
+        result,
+        findings=outcome.findings,
+        checked=[name for name in checks if name not in not_checked],
+        not_checked=not_checked,
+        exit_status=outcome.exit_status,
+        crash=outcome.failure if outcome.exit_status else None,
+        interpreters=outcome.interpreters,
+    )

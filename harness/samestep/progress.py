@@ -1,0 +1,25 @@
+"""What samestep says while it works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+#: `building` marks the start and the end of a stack's build, and `detail` is anything that a reader can do without.
+Activity = Literal["building", "waiting", "downloading", "running", "searching", "detail"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One line about work that is under way. Listeners choose what to show by its `activity`."""
+
+    activity: Activity
+    text: str
+
+
+Notify = Callable[[Progress], None]
+
+
+def ignore(progress: Progress) -> None:
+    """The listener of a caller that shows no progress."""

@@ -1,0 +1,86 @@
+"""Telling the supervisor what happens to this process."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from samestep.records import changes, codec
+from samestep.records.events import Event, EventKind
+from samestep.records.finding import Finding
+from samestep.records.job import RunFolder
+from samestep.worker.failures import cause_of, describe_failure
+from samestep.worker.refusals import Misconfigured, Unsupported
+
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+
+
+class Reporter:
+    """Writes the events of one process, be it a trainer's rank, a launcher or a part of a command."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._sent: set[object] = set()
+
+    def start(self, rank: int | None = None) -> None:
+        """Announce the process, or a fork of it, and let the supervisor ask for its stacks."""
+        attempt = None if rank is None else os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        with contextlib.suppress(OSError):
+            stacks = os.open(self.folder.stacks(os.getpid()), _APPEND, 0o644)
+            # Programs use SIGUSR1 themselves, and SIGURG does no harm to one that has taken the handler away.
+            faulthandler.register(signal.SIGURG, stacks)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(stacks)
+        self.send("started", sys.executable, rank=rank, launch=attempt and f"{os.getppid()}/{attempt}")
+
+    def report_changes(self) -> None:
+        changes.listeners.append(functools.partial(self.send, "changed"))
+        for sentence in changes.noted:
+            self.send("changed", sentence)
+
+    def report_children(self) -> None:
+        """Pass on the exit status of each child, since a rank that is killed cannot tell its own."""
+
+        def reporting(wait: Callable[..., int | None]) -> Callable[..., int | None]:
+            @functools.wraps(wait)
+            def wait_and_report(child: subprocess.Popen[bytes], *args: Any, **kwargs: Any) -> int | None:
+                if status := wait(child, *args, **kwargs):
+                    self.send("reaped", pid=child.pid, status=status)
+                return status
+
+            return wait_and_report
+
+        for name in ("poll", "wait"):
+            setattr(subprocess.Popen, name, reporting(getattr(subprocess.Popen, name)))
+
+    def failed(self, error: BaseException, finding: Finding | None = None) -> None:
+        """Report the exception that ends the process."""
+        if isinstance(error, Unsupported | Misconfigured):
+            self.send("unsupported" if isinstance(error, Unsupported) else "misconfigured", str(error))
+        else:
+            self.send("failed", str(error), finding or describe_failure(error), cause=cause_of(error))
+
+    def finish(self, rank: int, world_size: int) -> NoReturn:
+        """Wait to be stopped. Leaving would close this rank's connections, which a slower peer may still be reading."""
+        self.send("finished", "had taken its steps", rank=rank, world_size=world_size)
+        while True:
+            time.sleep(60)
+
+    def send(self, kind: EventKind, text: str = "", finding: Finding | None = None, **facts: Any) -> None:
+        """Append an event, unless this process has sent the same one already."""
+        event = Event(kind, facts.pop("pid", os.getpid()), time.time(), finding, text, **facts)
+        key = (kind, event.pid, text, finding and finding.location)
+        if key not in self._sent:
+            self._sent.add(key)
+            with contextlib.suppress(OSError):  # the run is over, or this process has changed user
+                file = os.open(self.folder.events, _APPEND, 0o644)
+                os.write(file, f"{codec.dumps(event)}\n".encode())
+                os.close(file)
