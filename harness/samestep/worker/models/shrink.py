@@ -1,0 +1,56 @@
+"""Shrinking a transformers config to a width of 64 and a few layers. The vocabulary and the positions stay."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import Any
+
+import transformers
+
+from samestep.worker.models.shrink_fields import are_tiny, shrunk_fields
+
+
+def is_tiny(config: Any) -> bool:
+    return are_tiny(config.to_dict())
+
+
+def shrink(config: Any, layers: int | None = None) -> None:
+    """Make `config` small, in place. Without a number of `layers`, it keeps one of each kind, and at least two."""
+    before, after = _arguments(config, layers)
+    # The class derives fields and checks them. Only what differs is copied, so the script's own settings stay.
+    _copy_changes(_build(config, before), _build(config, after), config)
+
+
+def nested_configs(config: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(config).items() if isinstance(value, transformers.PretrainedConfig)}
+
+
+def _build(config: Any, values: dict[str, Any]) -> Any:
+    return type(config)(**copy.deepcopy(values))
+
+
+def _arguments(config: Any, layers: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arguments that build `config` as it is, and those that build it small."""
+    before = config.to_dict()
+    before.pop("quantization_config", None)
+    after = shrunk_fields(before, config.attribute_map, layers)
+    for name, nested in nested_configs(config).items():
+        before[name], after[name] = _arguments(nested, layers)
+    declared = {name for kind in type(config).__mro__ for name in inspect.signature(kind.__init__).parameters}
+    undeclared = {name for name, value in before.items() if name not in declared and type(value) in (int, list)}
+    if undeclared:
+        rebuilt = _build(config, {name: value for name, value in before.items() if name not in undeclared})
+        for name in undeclared:
+            if getattr(rebuilt, name, None) == before[name]:  # the class derives it, and will do so again
+                del before[name], after[name]
+    return before, after
+
+
+def _copy_changes(before: Any, after: Any, config: Any) -> None:
+    nested = nested_configs(config)
+    for name, value in vars(after).items():
+        if name in nested:
+            _copy_changes(vars(before)[name], value, nested[name])
+        elif name not in vars(before) or vars(before)[name] != value:
+            vars(config)[name] = value
