@@ -97,7 +97,7 @@ class CaseItem(pytest.Item):
         self.case = case
         self._siblings = siblings
         self.add_marker(_mark("samestep"))
-        for setting, values in _MARKED_SETTINGS.items():
+        for setting, values in () if case.settings.command else _MARKED_SETTINGS.items():
             if (value := getattr(case.settings, setting)) in values and value != "none":
                 self.add_marker(_mark(_marker(value)))
 

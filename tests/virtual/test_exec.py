@@ -74,7 +74,7 @@ def test_an_ordinary_crash_is_the_commands_own_business(run_exec):
         ([], 1, [], 2, "Missing argument"),
         (["true"], 0, [], 2, "--gpus"),
         (["true"], 1, ["--timeout", 0], 2, "--timeout"),
-        (["true"], 64, ["--devices", "cuda"], 3, "64 GPU(s) were asked for"),
+        (["true"], 64, ["--devices", "cuda"], 3, "needs 64 GPU(s)"),
     ],
 )
 def test_a_wrong_call_names_its_cause(run_exec, command, gpus, options, status, cause):

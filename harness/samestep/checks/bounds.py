@@ -33,3 +33,8 @@ def bounds_for(job: Job) -> Bounds:
     if job.quantization == "int8":
         return _INT8
     return _FP16 if job.precision == "fp16" else _FP32
+
+
+def command_bounds(*, uses_16_bits: bool) -> Bounds:
+    """A user's model may be deeper and its rows longer than ours. `update` bounds one parameter's gradient."""
+    return _BF16 if uses_16_bits else Bounds(loss=1e-4, gradient_norm=2e-4, update=2e-3)

@@ -11,3 +11,6 @@ def check(evidence: Evidence) -> list[Finding]:
     if len(evidence.run.traces) == 1:
         raise NothingToCompare("one process has no peer to disagree with")
     return [finding for finding in evidence.run.outcome.findings if finding.check == "collectives"]
+
+
+check_command = check

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samestep.checks.bounds import bounds_for
 from samestep.checks.differences import differences, not_training
 from samestep.checks.gaps import step_gaps
-from samestep.checks.run import FinishedRun
+from samestep.checks.run import Curves, Evidence, FinishedRun
 from samestep.records.finding import Finding
+from samestep.records.job import Job
 
 
-def why_incomparable(base: FinishedRun) -> str | None:
+@dataclasses.dataclass(frozen=True)
+class Compared:
+    """The result of holding a run against the same on a base."""
+
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    #: The largest gap in each quantity: absolute for the loss, and otherwise relative.
+    gaps: dict[str, float] = dataclasses.field(default_factory=dict)
+    base_curves: Curves = dataclasses.field(default_factory=lambda: Curves([], []))
+    #: Why the base has no numbers, and whether that is because it cannot run such a case at all.
+    obstacle: str | None = None
+    is_unsupported: bool = False
+
+
+def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str) -> Compared:
+    head, base = evidence.run, on_base(evidence.run.job)
     fault = base.failure or (next(not_training(base), None) if base.outcome.completed else None)
-    return fault.message if fault else base.outcome.unsupported
-
-
-def compare(
-    head: FinishedRun, base: FinishedRun, name: str = "the base stack"
-) -> tuple[list[Finding], dict[str, float]]:
-    """Findings, and the largest gap in each quantity: absolute for the loss, and otherwise relative."""
+    if obstacle := fault.message if fault else base.outcome.unsupported:
+        return Compared(base_curves=base.curves, obstacle=obstacle, is_unsupported=not fault)
     if not head.outcome.completed or any(not_training(head)):
-        return [], {}  # its own findings say why
+        return Compared(base_curves=base.curves)  # its own findings say why
     findings = differences(head, base, bounds_for(head.job), name)
     largest: dict[str, float] = {}
     if not any(finding.kind == "trained parameters" for finding in findings):
@@ -31,7 +41,8 @@ def compare(
                 size = gap.gap if gap.quantity == "loss" else gap.gap / (max(gap.expected, gap.value) or 1)
                 largest[gap.quantity] = max(size, largest.get(gap.quantity, 0.0))
     # Kinds of their own, so that a search can tell a change between stacks from a fault within one.
-    return [dataclasses.replace(finding, kind=f"changed {finding.kind}") for finding in findings], largest
+    findings = [dataclasses.replace(finding, kind=f"changed {finding.kind}") for finding in findings]
+    return Compared(findings, largest, base.curves)
 
 
 def compare_verdicts(real: Sequence[Finding], virtual: Sequence[Finding]) -> list[Finding]:

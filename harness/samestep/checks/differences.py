@@ -79,7 +79,10 @@ def beyond_bounds(gaps: Iterable[Gap], where: str, job: Job) -> list[Finding]:
     for gap in gaps:
         if not gap.is_within_bound:
             beyond.setdefault(gap.quantity, []).append(gap)
-    return [gap_finding(group[0], where, len(group) - 1, constant_factor(group[0], job)) for group in beyond.values()]
+    sizes = job.grad_accum, job.layout.data_parallel_size
+    return [
+        gap_finding(group[0], where, len(group) - 1, constant_factor(group[0], *sizes)) for group in beyond.values()
+    ]
 
 
 def gap_finding(gap: Gap, where: str, others: int = 0, pattern: str | None = None) -> Finding:

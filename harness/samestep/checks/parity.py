@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy
 
 from samestep.checks.bounds import bounds_for
+from samestep.checks.commands import parity as commands_parity
 from samestep.checks.differences import beyond_bounds, differences, gap_finding, not_training
 from samestep.checks.gaps import Gap, norm, tensor_gaps
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToCompare, Tensors
@@ -33,7 +34,7 @@ def check(evidence: Evidence) -> list[Finding]:
         if not findings and not run.tensors("local_gradient", 1):
             raise NothingToCompare("the weights move and stay finite, but no run is simpler than one process")
         return findings
-    name = describe_run(reference)
+    name, evidence.compared = describe_run(reference), (run, reference)
     faults = (
         [reference.failure] if reference.failure else list(not_training(reference)) or list(_inconsistent(reference))
     )
@@ -45,6 +46,9 @@ def check(evidence: Evidence) -> list[Finding]:
         ]
         return findings or blamed
     return findings + list(_frozen_but_moved(run, reference)) + differences(run, reference, bounds_for(run.job), name)
+
+
+check_command = commands_parity.check
 
 
 def describe_run(run: FinishedRun) -> str:

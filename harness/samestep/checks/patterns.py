@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 
 from samestep.checks.gaps import Gap
-from samestep.records.job import Job
 
 #: Loose enough for 16-bit runs, and for micro-batches that hold unequal numbers of tokens.
 _NEAR = 0.02
 
 
-def constant_factor(gap: Gap, job: Job) -> str | None:
+def constant_factor(gap: Gap, accumulation: int, replicas: int) -> str | None:
     if not gap.value or not gap.expected:
         return None
-    replicas = job.layout.data_parallel_size
     candidates = {
-        "the accumulation": job.grad_accum,
+        "the accumulation": accumulation,
         "the world size": replicas,
-        "the accumulation times the world size": job.grad_accum * replicas
-        if 1 not in (job.grad_accum, replicas)
-        else 1,
+        "the accumulation times the world size": accumulation * replicas if 1 not in (accumulation, replicas) else 1,
     }
     for direction, factor in (("too large", gap.value / gap.expected), ("too small", gap.expected / gap.value)):
         fitting = {name: k for name, k in candidates.items() if k > 1 and math.isclose(factor, k, rel_tol=_NEAR)}

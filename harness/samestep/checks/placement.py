@@ -39,6 +39,23 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                     )
 
 
+def check_command(evidence: Evidence) -> list[Finding]:
+    """A command chooses its own devices, so the only rule is that no two ranks choose the same."""
+    users: dict[str, list[int]] = {}
+    for trace in evidence.run.traces:
+        for gpu in trace.recording.gpus if trace.recording else ():
+            users.setdefault(gpu, []).append(trace.rank)
+    if not users:
+        evidence.notes.append("the command kept its parameters on the CPU")
+    findings = [finding for finding in evidence.run.outcome.findings if finding.check == "placement"]
+    for gpu, ranks in [item for item in users.items() if len(item[1]) > 1][:1]:
+        message = (
+            f"ranks {' and '.join(map(str, ranks))} all keep parameters on GPU {gpu}; each rank should use its own"
+        )
+        findings.append(Finding("placement", message, kind="shared GPU", rank=ranks[1]))
+    return findings
+
+
 def _describe(found: Placement) -> str:
     name = "" if found.example == found.kind else f" {found.example}"
     others = f" and {found.count - 1} more" if found.count > 1 else ""

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
+from samestep.records.job import Command
 from samestep.scenario.vocabulary import CHECKS
 
 #: A name without its module, or a module without its `check`, is an error here, at import.
 _CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
     name: importlib.import_module(f"samestep.checks.{name}").check for name in CHECKS
+}
+
+
+def _for_trainers_only(evidence: Evidence) -> list[Finding]:
+    raise NotApplicable("it needs a trainer, and this case has a command")
+
+
+_COMMAND_CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
+    name: getattr(sys.modules[check.__module__], "check_command", _for_trainers_only) for name, check in _CHECKS.items()
 }
 
 
@@ -40,7 +51,9 @@ def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
         return verdicts
     for name in wanted:
         try:
-            verdicts.findings += _CHECKS[name](evidence)
+            verdicts.findings += (_COMMAND_CHECKS if isinstance(evidence.run.job.workload, Command) else _CHECKS)[name](
+                evidence
+            )
             verdicts.checked.append(name)
         except NotApplicable as reason:
             verdicts.not_checked[name] = reason

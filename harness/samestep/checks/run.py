@@ -12,10 +12,11 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from samestep.progress import Notify, ignore
 from samestep.records import codec
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
-from samestep.records.job import Job, RunFolder
+from samestep.records.job import Command, Job, RunFolder
 from samestep.records.trace import TensorKind, Trace, tensor_key
 
 Tensors = dict[str, NDArray[numpy.floating]]
@@ -45,10 +46,10 @@ class FinishedRun:
     @classmethod
     def read(cls, job: Job, folder: RunFolder, outcome: Outcome, cached: bool = False) -> FinishedRun:
         """Raises OSError if a file that a completed run must have is missing or damaged."""
-        ranks = range(0 if job.task == "exec" else job.layout.world_size)
-        traces = [
-            codec.read(Trace, folder.trace(rank)) for rank in ranks if outcome.completed or folder.trace(rank).exists()
-        ]
+        ranks = [rank for rank in range(job.layout.world_size) if folder.trace(rank).exists()]
+        if outcome.completed and not isinstance(job.workload, Command):  # a command decides how many ranks it has
+            ranks = list(range(job.layout.world_size))
+        traces = [codec.read(Trace, folder.trace(rank)) for rank in ranks]
         try:
             tensors = [safetensors.numpy.load_file(folder.tensors(rank)) for rank in ranks if outcome.completed]
         except safetensors.SafetensorError as error:
@@ -66,8 +67,15 @@ class FinishedRun:
         steps = list(zip(*(trace.steps for trace in self.traces), strict=False))
         return Curves(
             loss=[sum(math.nan if s.loss is None else s.loss for s in ranks) / len(ranks) for ranks in steps],
-            gradient_norm=[math.sqrt(sum(s.gradient_squares for s in ranks)) for ranks in steps],
+            gradient_norm=[self._gradient_norm(number) for number in range(1, len(steps) + 1)],
         )
+
+    def _gradient_norm(self, step: int) -> float:
+        if not isinstance(self.job.workload, Command):
+            return math.sqrt(sum(trace.steps[step - 1].gradient_squares for trace in self.traces))
+        ranks = range(len(self.stored_tensors))
+        parts = {key: part for rank in ranks for key, part in self.tensors("applied_gradient", step, rank).items()}
+        return math.sqrt(sum(float(part @ part) for part in parts.values()))
 
     def rows(self, step: int) -> list[str]:
         """The step's row fingerprints over all ranks, sorted."""
@@ -103,7 +111,7 @@ class NothingToCompare(NotApplicable):
     """The check applies to such a case, but this run offers nothing to compare. The case is not skipped for it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
     """What a check is given: the run under test, and a way to make further runs."""
 
@@ -111,6 +119,12 @@ class Evidence:
     #: Gives the run of another job on the same stack.
     execute: Callable[[Job], FinishedRun]
     resume_at: int = 3
+    notify: Notify = ignore
+    #: The checks leave here what a reader should know, and what their further runs altered.
+    notes: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    #: The two runs whose numbers were compared. The first is the run under test, or a plainer pass of a command.
+    compared: tuple[FinishedRun, FinishedRun] | None = None
 
     def run_of(self, job: Job) -> FinishedRun:
         """The run of another job. A job that this stack cannot run makes the check not apply."""

@@ -13,7 +13,7 @@ from samestep.errors import SamestepError
 
 #: Each is the `command` of the module of that name, imported only when it is called.
 _COMMANDS = (
-    *("run", "list", "exec", "compare", "bisect", "scan", "probe", "explore"),
+    *("check", "run", "list", "exec", "compare", "bisect", "scan", "probe", "explore"),
     *("nightly", "submit", "report", "doctor", "schema", "cache"),
 )
 _INTERRUPTED = 130

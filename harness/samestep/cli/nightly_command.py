@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import writable, write_report
+from samestep.cli.options import TakesCommand, command_options, writable, write_report
 from samestep.cli.running import ReportedRun, RunArguments, case_options
 from samestep.engine.options import Options, stack_choice
 from samestep.engine.session import Session
@@ -28,7 +28,7 @@ from samestep.search.subjects import Cases
 from samestep.stacks.provider import StackChoice
 
 
-@click.command("nightly")
+@click.command("nightly", cls=TakesCommand)
 @click.option("--stack", type=click.Choice(HEADS), help="The stack under test. [default: newest, without --head]")
 @click.option("--head", metavar="REQ", multiple=True, help="A requirement of the stack under test. Repeatable.")
 @click.option("--base", metavar="REQ", multiple=True, help="One of the stack that is known to be good. Repeatable.")
@@ -39,6 +39,7 @@ from samestep.stacks.provider import StackChoice
 @click.option(
     "--summary", type=click.Path(dir_okay=False, path_type=Path), callback=writable, help="Append Markdown here."
 )
+@command_options()
 @case_options
 def command(
     stack: str | None,

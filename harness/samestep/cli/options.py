@@ -14,6 +14,9 @@ import click
 
 from samestep.engine.options import Options
 from samestep.errors import CannotRun, UsageError
+from samestep.scenario.case import Case
+from samestep.scenario.load import load_cases, make_case
+from samestep.scenario.settings import MAX_RANKS
 from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -122,6 +125,23 @@ class Arguments:
     files: tuple[str, ...] = ()
     expression: str | None = None
     ids: tuple[str, ...] = ()
+    #: A command in place of scenario files, and the values of `command_options`.
+    words: tuple[str, ...] = ()
+    gpus: int | None = None
+    steps: int | None = None
+    full_size: bool = False
+    timeout: float | None = None
+
+    def every_case(self) -> list[Case]:
+        """The cases of the files, or the one case that checks the command."""
+        if not self.words:
+            return load_cases(self.files)
+        if self.files:
+            raise UsageError("give either a scenario or, after --, a command")
+        given = {name: getattr(self, name) for name in ("gpus", "steps", "full_size", "timeout")}
+        return [
+            make_case({"command": self.words, **{name: value for name, value in given.items() if value}}, Path.cwd())
+        ]
 
     @property
     def options(self) -> Options:
@@ -129,3 +149,33 @@ class Arguments:
 
     def write_reports(self, text: str) -> None:
         write_reports(text, self.json_file, self.html_file, self.markdown_file)
+
+
+class TakesCommand(click.Command):
+    """Takes scenario files or, after `--`, a command. click alone would not tell the two apart."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["words"] = tuple(args[split + 1 :])
+        return rest
+
+
+def command_options(*, gpus_required: bool = False) -> Callable[[Function], Function]:
+    gpus = "The number of GPUs." if gpus_required else "The number of GPUs of a command. [default: 2]"
+    return together(
+        click.option("--gpus", metavar="N", type=click.IntRange(1, MAX_RANKS), required=gpus_required, help=gpus),
+        click.option(
+            "--steps",
+            metavar="N",
+            type=click.IntRange(1, 1000),
+            help="Check this many optimizer steps of the command. [default: 3]",
+        ),
+        click.option("--full-size", is_flag=True, help="Do not shrink the command's models."),
+        click.option(
+            "--timeout",
+            metavar="SECONDS",
+            type=click.FloatRange(min=1),
+            help="For each run of the command. [default: 1800]",
+        ),
+    )

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import write_report
-from samestep.cli.searching import SearchArguments, ShownSearch, SubjectCommand, subject_options
+from samestep.cli.options import TakesCommand, write_report
+from samestep.cli.searching import SearchArguments, ShownSearch, subject_options
 from samestep.errors import UsageError
 from samestep.report.json_report import to_json
 from samestep.report.search import probe_entry
@@ -19,7 +19,7 @@ from samestep.search.subjects import UNKNOWN_STATUS
 _ABORT_STATUS = 128
 
 
-class _ProbeCommand(SubjectCommand):
+class _ProbeCommand(TakesCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)

@@ -29,7 +29,6 @@ from samestep.report.junit import junit_xml
 from samestep.report.terminal import Terminal, printable
 from samestep.report.text import rerun_command
 from samestep.scenario.case import Case
-from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select, selection_digest, shard_of
 from samestep.scenario.vocabulary import DEVICES
 from samestep.stacks.provider import StackChoice
@@ -79,7 +78,11 @@ class ReportedRun:
         """`command` is the subcommand with its own options, for the line that reruns a case."""
         self._arguments, self.options = arguments, arguments.options
         self._command = command
-        self._every_case = load_cases(arguments.files)
+        if not arguments.words and (arguments.gpus or arguments.steps or arguments.full_size or arguments.timeout):
+            raise UsageError(
+                "--gpus, --steps, --full-size and --timeout are for a command after --; a scenario has settings for them"
+            )
+        self._every_case = arguments.every_case()
         cases = select(self._every_case, arguments.expression, arguments.ids)
         self._selection = selection_digest(cases)
         self.cases = shard_of(cases, *arguments.shard) if arguments.shard else cases

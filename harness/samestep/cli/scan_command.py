@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import page_options
-from samestep.cli.searching import SearchArguments, ShownSearch, SubjectCommand, package_option, subject_options
+from samestep.cli.options import TakesCommand, page_options
+from samestep.cli.searching import SearchArguments, ShownSearch, package_option, subject_options
 from samestep.errors import CannotRun
 from samestep.report.search import scan_json, scan_text
 from samestep.search.candidates import release_line
 from samestep.search.scan import scan
 
 
-@click.command("scan", cls=SubjectCommand)
+@click.command("scan", cls=TakesCommand)
 @click.option("--package", metavar="NAME", required=True, callback=package_option)
 @click.option("--from", "start", metavar="V", required=True, help="The first release.")
 @click.option("--to", "end", metavar="V", required=True, help="The last release.")

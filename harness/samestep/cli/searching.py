@@ -9,13 +9,20 @@ from dataclasses import dataclass
 import click
 from packaging.utils import InvalidName, canonicalize_name
 
-from samestep.cli.options import Arguments, Function, launch_options, selection_options, shared_options, together
+from samestep.cli.options import (
+    Arguments,
+    Function,
+    command_options,
+    launch_options,
+    selection_options,
+    shared_options,
+    together,
+)
 from samestep.engine.session import Session
 from samestep.errors import UsageError
 from samestep.progress import Progress
 from samestep.report.search import short
 from samestep.report.terminal import make_console, printable
-from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select
 from samestep.search.candidates import Line
 from samestep.search.probe import Probe
@@ -25,23 +32,15 @@ from samestep.search.subjects import Cases, Subject, UnalteredCommand
 _STYLES = {"good": "green", "bad": "bold red", "unknown": "yellow"}
 
 
-class SubjectCommand(click.Command):
-    """Takes scenario files or, after `--`, a command. click alone would not tell the two apart."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:split])
-        ctx.params["words"] = tuple(args[split + 1 :])
-        return rest
-
-
 subject_options: Callable[[Function], Function] = together(
     click.argument("files", metavar="[FILE]... [-- COMMAND...]", nargs=-1),
     click.option(
         "--signature", metavar="SIG", help="Follow findings whose signature starts so, such as placement:div."
     ),
-    click.option("--gpus", metavar="N", type=click.IntRange(1, 16), default=2, help="For a command; default 2."),
-    click.option("--timeout", metavar="SECONDS", type=click.FloatRange(min=1), default=1800, help="For a command."),
+    command_options(),
+    click.option(
+        "--check", "checks_command", is_flag=True, help="Run the command as `check` does, not as `exec` does."
+    ),
     selection_options,
     launch_options,
     shared_options,
@@ -52,10 +51,14 @@ subject_options: Callable[[Function], Function] = together(
 class SearchArguments(Arguments):
     """The values of `subject_options`."""
 
-    words: tuple[str, ...]
     signature: str | None
-    gpus: int
-    timeout: float
+    checks_command: bool
+
+    @property
+    def runs_unaltered(self) -> bool:
+        """A command runs as it is, unless the call asks for something that only a checked one has."""
+        is_silent = (self.signature or "").startswith(("parity", "data"))
+        return bool(self.words) and not (self.checks_command or self.steps or self.full_size or is_silent)
 
 
 class ShownSearch:
@@ -68,9 +71,9 @@ class ShownSearch:
         self._last_probe = time.monotonic()
         self.session = Session(arguments.options, self._notify)
         self.subject: Subject = (
-            UnalteredCommand(self.session, arguments.words, arguments.gpus, arguments.timeout)
-            if arguments.words
-            else Cases(self.session, select(load_cases(arguments.files), arguments.expression, arguments.ids))
+            UnalteredCommand(self.session, arguments.words, arguments.gpus or 2, arguments.timeout or 1800)
+            if arguments.runs_unaltered
+            else Cases(self.session, select(arguments.every_case(), arguments.expression, arguments.ids))
         )
 
     def prober(self, line: Line) -> Prober:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from samestep.records.job import BuiltInTrainer, Job, UserFunction
+from samestep.launch.capacity import memory_bytes
+from samestep.records.job import BuiltInTrainer, Command, Job, UserFunction
 from samestep.records.layout import Layout, Mesh
 from samestep.scenario.case import Case
 from samestep.scenario.settings import ABOUT
@@ -17,6 +18,13 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
     settings = case.settings
     if case.unaltered:
         return Job(case.unaltered, Layout(devices, settings.gpus, Mesh(settings.gpus)), task="exec")
+    if settings.command:
+        command = Command(settings.command, str(case.folder.resolve()), settings.env, full_size=settings.full_size)
+        # Training needs several times the bytes of its parameters, on every rank.
+        limit = {"memory_bytes": memory_bytes() // (4 * settings.gpus)}
+        return Job(
+            command, Layout(devices, settings.gpus, Mesh(settings.gpus)), {"steps": settings.steps}, "check", limit
+        )
     file, _, name = settings.trainer.rpartition(":")
     layout = Layout(
         devices,
@@ -42,8 +50,8 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
 
 def optional_libraries(case: Case, launcher: str) -> list[str]:
     """The libraries that a stack gets only for the cases that need them."""
-    if case.unaltered:
-        return ["deepspeed"] if any("deepspeed" in word for word in case.unaltered.words) else []
+    if words := case.unaltered.words if case.unaltered else case.settings.command:
+        return ["deepspeed"] if any("deepspeed" in word for word in words) else []
     needed = {
         "deepspeed": case.settings.mode.zero_stage is not None or launcher == "deepspeed",
         "bitsandbytes": case.settings.quantization != "none",
@@ -53,7 +61,7 @@ def optional_libraries(case: Case, launcher: str) -> list[str]:
 
 def required_libraries(case: Case, launcher: str) -> list[str]:
     """The libraries without which a case cannot start. Only a command itself knows what it needs."""
-    if case.unaltered:
+    if case.unaltered or case.settings.command:
         return []
     return [
         *("torch", "transformers", "accelerate", "datasets"),

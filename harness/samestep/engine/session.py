@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -12,9 +13,12 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from samestep.checks.comparison import compare, compare_verdicts, why_incomparable
+from samestep.checks import comparison
+from samestep.checks.commands import stacks as command_stacks
+from samestep.checks.comparison import Compared
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
+from samestep.engine import commands
 from samestep.engine.expectations import judge
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
@@ -26,7 +30,7 @@ from samestep.launch.capacity import cases_at_once
 from samestep.launch.configs import config_changes
 from samestep.launch.execution import Executor
 from samestep.launch.gpus import real_gpus
-from samestep.progress import Notify, ignore
+from samestep.progress import Notify, Progress, ignore
 from samestep.records.job import Job
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
@@ -103,16 +107,25 @@ class Session:
     def run_case(self, case: Case, stack: StackChoice | None = None, base: StackChoice | None = None) -> CaseResult:
         """Run one case, on `stack` instead of the session's own. With a `base`, their numbers are compared too."""
         started, choice = time.monotonic(), stack or self.options.stack
-        result = CaseResult(case, "skipped")
+        result, cleanup = CaseResult(case, "skipped"), contextlib.ExitStack()
         try:
             self._skip_if_impossible(case)
             target = self.target(case, choice)
             result = target.described_in(result)
-            result, run = self._check(result, target)
+            result, evidence = self._check(result, target, cleanup)
             if self.options.devices == "both":
-                result = self._compare_devices(result, run, target)
+                virtual = Target(target.stack, "virtual", [])
+                verdicts = comparison.compare_verdicts(
+                    result.findings, self._check(result, virtual, cleanup)[0].findings
+                )
+                found = self._compare(case, evidence, virtual, "the run on virtual devices", cleanup)
+                notes = ["compared with the same case on virtual devices"]
+                result = result.compared(
+                    [*verdicts, *found.findings], notes, Comparison({}, found.gaps, found.base_curves)
+                )
             elif base_target := self._base_target(case, choice, base):
-                result = self._compare_stacks(result, run, base_target, is_asked_for=base is not None)
+                found = self._compare(case, evidence, base_target, "the base stack", cleanup)
+                result = _with_base(result, found, target, base_target, is_asked_for=base is not None)
             status, reason = judge(result.findings, case.expectations, target.stack.packages)
             result = dataclasses.replace(result, status=status, reason=reason)
         except _Skip as skip:
@@ -122,6 +135,8 @@ class Session:
             result = dataclasses.replace(result, status="error", reason=str(error), is_misconfigured=is_misconfigured)
         except OSError as error:
             result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {explain(error)}")
+        finally:
+            cleanup.close()
         if result.status in ("skipped", "error") and not result.checked:
             result = dataclasses.replace(
                 result, not_checked=dict.fromkeys(case.settings.checks, "the case did not run")
@@ -148,36 +163,56 @@ class Session:
         if reason:
             raise _Skip(reason)
 
-    def _check(self, result: CaseResult, target: Target) -> tuple[CaseResult, FinishedRun]:
-        settings = result.case.settings
-        execute = functools.partial(self.execute, target.stack, timeout=settings.timeout)
-        run = execute(target.job(result.case))
-        if run.outcome.unsupported:
+    def _check(self, result: CaseResult, target: Target, cleanup: contextlib.ExitStack) -> tuple[CaseResult, Evidence]:
+        case, settings = result.case, result.case.settings
+        execute = self._executing_on(target, case, cleanup)
+        if settings.command:
+            self.notify(Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' * (settings.gpus > 1)}"))
+        run = execute(target.job(case))
+        evidence = Evidence(run, execute, settings.resume_at, self.notify)
+        result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached)
+        if case.unaltered:
+            return commands.as_observed(result, run), evidence
+        if settings.command:
+            evidence.notes += commands.require_training(run, target.stack)
+        elif run.outcome.unsupported:
             raise _Skip(run.outcome.unsupported)
-        changed = [*config_changes(run.job.layout), *run.outcome.changed]
-        result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached, changed=changed)
-        if result.case.unaltered:
-            return _as_observed(result, run), run
-        evidence = Evidence(run, execute, settings.resume_at)
         verdicts = run_checks(settings.checks, evidence)
         refused = {name: why for name, why in verdicts.not_checked.items() if not isinstance(why, NothingToCompare)}
         if refused and len(refused) == len(set(settings.checks)):
             raise _Skip("; ".join(not_checked_note(name, str(why)) for name, why in refused.items()))
         # A default check that has nothing to compare, as in one process, is no news.
         told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
-        notes = [not_checked_note(name, str(why)) for name, why in told.items()]
-        reference: FinishedRun | None = vars(evidence).get("reference")  # if a check asked for it
+        notes = [*(not_checked_note(name, str(why)) for name, why in told.items()), *dict.fromkeys(evidence.notes)]
+        subject, reference = evidence.compared or (run, None)
         checked = dataclasses.replace(
             result,
             findings=verdicts.findings,
             checked=verdicts.checked,
             not_checked={name: str(why) for name, why in verdicts.not_checked.items()},
+            changed=list(dict.fromkeys([*config_changes(run.job.layout), *run.outcome.changed, *evidence.changed])),
             notes=[*result.notes, *notes, *([] if settings.checks else ["with no checks, a case only has to end"])],
-            curves=run.curves,
-            reference_curves=reference.curves if reference and reference is not run else None,
+            curves=subject.curves,
+            reference_curves=reference.curves if reference else None,
             modules=[trace.modules for trace in run.traces],
         )
-        return checked, run
+        return checked, evidence
+
+    def _executing_on(self, target: Target, case: Case, cleanup: contextlib.ExitStack) -> Callable[[Job], FinishedRun]:
+        """A function that runs any job of the case on `target`. A command's runs are kept only until the case ends."""
+        made: dict[str, FinishedRun] = {}
+
+        def execute(job: Job) -> FinishedRun:
+            if job.layout.devices != target.devices:  # a job that was made for the other side of a comparison
+                job = dataclasses.replace(
+                    job, layout=dataclasses.replace(job.layout, devices=target.devices, shares_gpu=target.shares_gpu)
+                )
+            if repr(job) not in made:
+                run = made[repr(job)] = self.execute(target.stack, job, case.settings.timeout)
+                cleanup.callback(shutil.rmtree, run.folder.recording, ignore_errors=True)
+            return made[repr(job)]
+
+        return execute
 
     def _base_target(self, case: Case, choice: StackChoice, base: StackChoice | None) -> Target | None:
         if base or not case.baseline:
@@ -186,41 +221,25 @@ class Session:
             dataclasses.replace(case, settings=case.settings.model_copy(update={"stack": case.baseline})), choice
         )
 
-    def _compare_stacks(
-        self, result: CaseResult, run: FinishedRun, target: Target, *, is_asked_for: bool
-    ) -> CaseResult:
-        """Where the comparison `is_asked_for`, a case cannot pass without it."""
-        base = self.execute(target.stack, target.job(result.case), result.case.settings.timeout)
-        obstacle = why_incomparable(base)
-        changes = package_changes(target.stack.packages, result.packages)
-        remarks = [f"{result.case.id} has no numbers on the base stack to compare with: {obstacle}"] if obstacle else []
-        remarks += ["both sides ran on the same stack"] if base.folder == run.folder else []
-        if remarks and is_asked_for and not result.findings:
-            raise (CannotRun if obstacle and not base.outcome.unsupported else _Skip)(remarks[0])
-        findings, gaps = ([], {}) if obstacle else compare(run, base)
-        notes = [*(f"on the base stack, {note}" for note in target.notes), *remarks]
-        return result.compared(findings, notes, Comparison(changes, gaps, base.curves))
-
-    def _compare_devices(self, result: CaseResult, run: FinishedRun, target: Target) -> CaseResult:
-        virtual, base = self._check(result, Target(target.stack, "virtual", []))
-        findings, gaps = ([], {}) if why_incomparable(base) else compare(run, base, "the run on virtual devices")
-        findings = [*compare_verdicts(result.findings, virtual.findings), *findings]
-        notes = ["compared with the same case on virtual devices"]
-        return result.compared(findings, notes, Comparison({}, gaps, base.curves))
+    def _compare(
+        self, case: Case, evidence: Evidence, base: Target, name: str, cleanup: contextlib.ExitStack
+    ) -> Compared:
+        compare = command_stacks.compare if case.settings.command else comparison.compare
+        self.notify(Progress("running", f"replaying {case.id} on {name}")) if case.settings.command else None
+        return compare(evidence, self._executing_on(base, case, cleanup), name)
 
 
-def _as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:
-    """The result of an unaltered command, which has only what the supervisor saw."""
-    outcome, checks = run.outcome, result.case.settings.checks
-    not_checked = {"parity": "an unaltered command's numbers are not recorded"}
-    if not outcome.imported_torch:
-        not_checked |= dict.fromkeys(checks, "no process of the command imported torch")
-    return dataclasses.replace(
-        result,
-        findings=outcome.findings,
-        checked=[name for name in checks if name not in not_checked],
-        not_checked=not_checked,
-        exit_status=outcome.exit_status,
-        crash=outcome.failure if outcome.exit_status else None,
-        interpreters=outcome.interpreters,
+def _with_base(result: CaseResult, compared: Compared, head: Target, base: Target, *, is_asked_for: bool) -> CaseResult:
+    """The result with its comparison of stacks. Where that `is_asked_for`, a case cannot pass without it."""
+    obstacle = compared.obstacle
+    remarks = [f"{result.case.id} has no numbers on the base stack to compare with: {obstacle}"] if obstacle else []
+    remarks += (
+        ["both sides ran on the same stack"]
+        if (base.stack.python, base.devices) == (head.stack.python, head.devices)
+        else []
     )
+    if remarks and is_asked_for and not result.findings:
+        raise (CannotRun if obstacle and not compared.is_unsupported else _Skip)(remarks[0])
+    notes = [*(f"on the base stack, {note}" for note in base.notes), *remarks]
+    changes = package_changes(base.stack.packages, result.packages)
+    return result.compared(compared.findings, notes, Comparison(changes, compared.gaps, compared.base_curves))

@@ -28,6 +28,7 @@ class Executor:
     """Runs jobs for one session, from any number of threads, and keeps its fork servers between them."""
 
     def __init__(self, launcher: str, notify: Notify) -> None:
+        self._notify = notify
         self._warm = WarmLauncher(notify)
         self._launcher: Launcher = self._warm if launcher == "warm" else RealLauncher(launcher)
         self._stopping = threading.Event()
@@ -60,7 +61,8 @@ class Executor:
             else:
                 write_configs(job, folder)
                 launcher = self._launcher if job.layout.nodes == 1 else RealLauncher("torchrun")
-            outcome = Supervisor(job, folder, launcher.start(stack, job, folder, gpus), self._stopping).watch(timeout)
+            launch = launcher.start(stack, job, folder, gpus)
+            outcome = Supervisor(job, folder, launch, self._stopping, self._notify).watch(timeout)
         if outcome.failure and shutil.disk_usage(folder.path).free < _LEAST_FREE_BYTES:
             raise CannotRun(f"the disk of {folder.path.parent} is full; `samestep cache prune` frees some of it")
         shutil.rmtree(folder.scratch, ignore_errors=True)

@@ -53,6 +53,10 @@ class JournalWatch:
         self._readers: dict[Path, LineReader] = {}
         self._journals: dict[Path, Journal] = {}
 
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self._journals)
+
     def poll(self, departures: Departures = ended_processes) -> list[Finding]:
         """What is wrong so far. Poll for the last time before killing ranks, or they count as having left."""
         self._read()

@@ -49,6 +49,10 @@ class Process:
         """The process ended without a word."""
         return self.last_event is None and (self.status is not None or not is_running(self.pid))
 
+    @property
+    def has_left_cleanly(self) -> bool:
+        return self.last_event is not None and self.last_event.kind == "exiting" and self.last_event.status == 0
+
     def describe_status(self) -> str:
         if self.status is None:
             return "ended without a result"

@@ -14,6 +14,7 @@ from samestep.launch.journals import JournalWatch
 from samestep.launch.launcher import START_SECONDS, Launch
 from samestep.launch.processes import Processes
 from samestep.launch.stack_dumps import last_line, timeout_finding
+from samestep.progress import Notify, Progress
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.records.job import Command, Job, RunFolder
@@ -40,11 +41,15 @@ class Supervisor:
     time is up. A trainer's run is also over when a rank fails, whereas a command may catch or restart what fails.
     """
 
-    def __init__(self, job: Job, folder: RunFolder, launch: Launch, stopping: threading.Event) -> None:
+    def __init__(self, job: Job, folder: RunFolder, launch: Launch, stopping: threading.Event, notify: Notify) -> None:
+        self._notify = notify
+        self._relayed = 0
         self._folder = folder
         self._launch = launch
         self._stopping = stopping
         self._is_command = isinstance(job.workload, Command)
+        self._task = job.task
+        self._is_replay = isinstance(job.workload, Command) and job.workload.replay is not None
         self._logs = [folder.launcher_log, *map(folder.log, range(job.layout.world_size))]
         self._processes = Processes(folder)
         self._journals = JournalWatch(folder.journals)
@@ -68,7 +73,11 @@ class Supervisor:
         while self._launch.status() is None:
             self._processes.read()
             now = time.monotonic()
+            for event in self._processes.events("progress")[self._relayed :]:
+                self._notify(Progress("running", event.text))
+                self._relayed += 1
             if self._all_finished():
+                self._let_ranks_linger()
                 return None
             if not has_begun and self._processes.ranks:
                 started, has_begun = now, True
@@ -88,7 +97,21 @@ class Supervisor:
 
     def _all_finished(self) -> bool:
         finished = self._processes.events("finished")
-        return bool(finished) and len(finished) >= max(event.world_size for event in finished)
+        # A rank of a command that has nothing to train ends by itself.
+        idle = [rank for rank in self._processes.ranks if self._is_command and rank.has_left_cleanly]
+        ranks = {*(event.rank for event in finished), *(rank.rank for rank in idle)}
+        return bool(finished) and len(ranks) >= max(event.world_size for event in finished)
+
+    def _let_ranks_linger(self) -> None:
+        finished = self._processes.events("finished")
+        deadline, lingering = (
+            time.monotonic() + max(event.lingers for event in finished),
+            {event.pid for event in finished},
+        )
+        while time.monotonic() < deadline and self._launch.status() is None and not self._stopping.wait(_POLL_SECONDS):
+            self._processes.read()
+            if lingering <= {event.pid for event in self._processes.events("exiting")}:
+                return
 
     def _in_trouble(self) -> bool:
         if time.monotonic() > self._next_journal_poll:
@@ -114,6 +137,8 @@ class Supervisor:
         failure = next((fault for fault in faults if fault.kind != DEPARTURE), None)
         if failure or unsupported or misconfigured:
             faults = faults if failure else []
+        elif self._is_command and self._all_finished():
+            faults = []  # it was samestep that stopped the ranks
         elif self._all_finished() or (self._is_command and status == 0):
             failure = next(iter(faults), None)
         else:
@@ -127,6 +152,8 @@ class Supervisor:
             list(dict.fromkeys(event.text for event in processes.events("changed"))),
             list(dict.fromkeys(event.text for event in processes.events("started"))),
             bool(processes.events("equipped")),
+            self._journals.has_ranks,
+            bool(processes.events("training")),
             self._launch.imported_at,
         )
 
@@ -135,7 +162,7 @@ class Supervisor:
         processes, ranks = self._processes, self._processes.ranks
         errors = sorted(processes.events("failed"), key=lambda error: error.cause == "peer")
         for error in errors:
-            if error.cause in ("port", "machine") and not self._is_command:
+            if error.cause in ("port", "machine", "refusal") and self._task != "exec" and not self._is_replay:
                 problem = PortTaken if error.cause == "port" else CannotRun
                 raise problem(f"cannot run on this machine: {processes.finding_of(error).message}")
             if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):

@@ -10,6 +10,8 @@ from samestep.records.finding import Finding
 EventKind = Literal[
     "started",
     "equipped",  # the process has imported torch, and has been given its devices
+    "training",  # a process of a checked command has begun its first forward pass
+    "progress",  # `text` says how far a long run has come
     "changed",  # samestep has altered something, which `text` describes
     "raised",  # a device rule was broken, and the program may yet catch the error
     "violation",  # a device rule was broken, and the program went on or lost only a thread
@@ -20,8 +22,9 @@ EventKind = Literal[
     "exiting",  # the process is ending in any other way
     "reaped",  # its parent has learnt the exit status of the process
 ]
-#: Whose fault an exception is: the program's, a peer's that went away, a taken port's or the machine's.
-Cause = Literal["program", "peer", "port", "machine"]
+#: Whose fault an exception is: the program's, a peer's that went away, a taken port's, the machine's, or
+#: samestep's, which cannot run what the program asked for.
+Cause = Literal["program", "peer", "port", "machine", "refusal"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Event:
     launch: str | None = None
     #: A finished rank gives the number of ranks that have to finish.
     world_size: int = 1
+    #: A finished rank may go on for this many seconds to see more, and says `exiting` when it has.
+    lingers: float = 0.0
     #: A reaped process has its exit status, or the negative of the signal that ended it.
     status: int | None = None
 
@@ -61,6 +66,9 @@ class Outcome:
     #: The Python interpreters that the run's processes ran in.
     interpreters: list[str] = field(default_factory=list)
     imported_torch: bool = False
+    #: Some process had joined a process group.
+    had_ranks: bool = False
+    began_training: bool = False
     #: When the ranks' code began to be imported. A source file that changed later may not be the one that ran.
     imported_at: float = 0.0
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.records.layout import MODES, Layout, Mesh
+from samestep.records.recording import Replay
 from samestep.records.trace import Reference
 
 #: GradScaler starts at 65,536 and skips steps until nothing overflows, which takes other steps in other modes.
@@ -50,6 +51,9 @@ class Command:
     keep_going: bool = False
     #: The command reads and writes the controller's own standard streams instead of a log.
     keeps_streams: bool = False
+    #: Models are not shrunk as they load.
+    full_size: bool = False
+    replay: Replay | None = None
 
 
 Workload = BuiltInTrainer | UserFunction | Command
@@ -66,7 +70,7 @@ class Job:
     layout: Layout
     #: The case's settings, less those that the workload and the layout hold.
     settings: dict[str, Any] = field(default_factory=dict)
-    #: For a trainer, a key of `worker.tasks`. A command that runs unaltered has `exec`.
+    #: For a trainer, a key of `worker.tasks`. A command has `check`, or `exec` if it runs unaltered.
     task: str = "train"
     task_input: dict[str, Any] = field(default_factory=dict)
 
@@ -152,6 +156,16 @@ class RunFolder:
     def scratch(self) -> Path:
         """Holds models and temporary files, and is removed when the ranks have ended."""
         return self.path / "scratch"
+
+    @property
+    def recording(self) -> Path:
+        """Holds a command's weights and rows for its replays, and is removed when the case has ended."""
+        return self.path / "recording"
+
+    @property
+    def inherited(self) -> Path:
+        """Checksums of the variables that a command was started with."""
+        return self.scratch / "inherited"
 
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from samestep.records.recording import Recording, StepFacts
+
 #: The run that a trainer's result is mathematically equal to:
 #: one process that takes each step's rows at once; one process that accumulates the same micro-batches;
 #: or plain DDP with the same ranks and micro-batches.
@@ -12,7 +14,8 @@ Reference = Literal["full_batch", "micro_batches", "same_ranks"]
 
 #: `weights` are whole trainable parameters after a step (step 0: before training). A run that is its own reference adds
 #: `local_gradient`, from this rank's losses alone, and `applied_gradient`, which its optimizer was given.
-TensorKind = Literal["weights", "local_gradient", "applied_gradient", "logits"]
+#: A command has sketches of this rank's parts of the weights, and of the gradient before and after clipping.
+TensorKind = Literal["weights", "local_gradient", "applied_gradient", "unclipped_gradient", "logits"]
 
 
 def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:
@@ -45,6 +48,8 @@ class Step:
     frozen: dict[str, int] = field(default_factory=dict)
     #: Where the gradient is clipped, the whole norm that the library measured before it did so.
     unclipped_norm: float | None = None
+    #: Only a command's steps have these.
+    facts: StepFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -84,3 +89,5 @@ class Trace:
     #: Files from outside the stack that the run looked for, each with its `source.file_state`.
     sources: dict[str, str] = field(default_factory=dict)
     started: bool = False
+    #: Only a command's ranks have one.
+    recording: Recording | None = None

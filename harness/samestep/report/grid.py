@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from samestep.engine.results import Status
 from samestep.records.layout import MODES
-from samestep.scenario.case import mode_label, trainer_label
+from samestep.scenario.case import command_label, mode_label, trainer_label
 
 #: Worst first.
 STATUSES: tuple[Status, ...] = ("failed", "xpassed", "error", "xfailed", "passed", "skipped")
@@ -22,11 +23,15 @@ class Grid:
     cells: dict[tuple[str, str], list[int]]
 
 
-def make_grid(cases: Iterable[tuple[str, str]]) -> Grid:
-    """From each case's `trainer` and `parallelism`."""
+def make_grid(cases: Iterable[Mapping[str, Any]]) -> Grid:
+    """The grid of cases with these settings. A command has its script as its column, and its GPUs as its row."""
     cells: dict[tuple[str, str], list[int]] = {}
-    for index, (trainer, parallelism) in enumerate(cases):
-        cells.setdefault((trainer_label(trainer), mode_label(parallelism)), []).append(index)
+    for index, settings in enumerate(cases):
+        if (words := settings.get("command")) and isinstance(words, list | tuple):
+            cell = command_label(list(map(str, words))), f"{settings.get('gpus', '?')} GPUs"
+        else:
+            cell = trainer_label(str(settings.get("trainer", "?"))), mode_label(str(settings.get("parallelism", "?")))
+        cells.setdefault(cell, []).append(index)
     used = dict.fromkeys(mode for _, mode in cells)
     modes = [mode for mode in dict.fromkeys([*MODES, *used]) if mode in used]
     return Grid(list(dict.fromkeys(trainer for trainer, _ in cells)), modes, cells)

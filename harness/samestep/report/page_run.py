@@ -22,8 +22,7 @@ _DEVICE_WORDS = {"virtual": "virtual GPUs", "cuda": "real GPUs"}
 
 
 def case_grid(cases: Sequence[StoredCase]) -> Grid:
-    settings = (case.settings for case in cases)
-    return make_grid((str(own.get("trainer", "?")), str(own.get("parallelism", "?"))) for own in settings)
+    return make_grid(case.settings for case in cases)
 
 
 def worst_first(cases: Iterable[StoredCase]) -> list[StoredCase]:
@@ -100,9 +99,10 @@ def case_rows(case: StoredCase) -> list[tuple[str, str]]:
 
 def scenario_text(case: StoredCase) -> str:
     """A scenario of this case alone, with the settings that differ from the defaults."""
-    defaults = dict(_DEFAULTS, trainer=None, parallelism=None)
+    is_command = bool(case.settings.get("command"))
+    defaults = dict(_DEFAULTS, gpus=None) if is_command else dict(_DEFAULTS, trainer=None, parallelism=None)
     parallelism = case.settings.get("parallelism")
-    if parallelism == "single":
+    if parallelism == "single" and not is_command:
         defaults["gpus"] = 1
     chosen: dict[str, Any] = {name: value for name, value in case.settings.items() if value != defaults.get(name)}
     if isinstance(parallelism, str) and parallelism not in MODES:

@@ -90,14 +90,17 @@ class Terminal:
 
     def summary(self, results: Sequence[CaseResult], rerun: Callable[[Case], str | None]) -> None:
         for result in results:
-            if not result.as_expected:
-                text = Text("\n" + printable(describe_result(result, rerun(result.case))))
+            if not result.as_expected or (result.case.settings.command and len(results) == 1):
+                text = Text(
+                    "\n" + printable(describe_result(result, None if result.as_expected else rerun(result.case)))
+                )
                 text.stylize(_STYLES[result.status], 0, len(result.status) + 1)
                 self._console.print(text)
-        for table in self._grids(results):
-            self._console.print(table, soft_wrap=False)
-        for note in dict.fromkeys(note for result in results for note in result.notes):
-            self.remark(note)
+        if len(results) > 1 or not results[0].case.settings.command:
+            for table in self._grids(results):
+                self._console.print(table, soft_wrap=False)
+            for note in dict.fromkeys(note for result in results for note in result.notes):
+                self.remark(note)
         for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
             if changes:
                 self.remark(f"from base to head: {changes}")
@@ -107,7 +110,7 @@ class Terminal:
 
     def _grids(self, results: Sequence[CaseResult]) -> Iterator[Table]:
         """As many tables as it takes to fit the screen."""
-        grid = make_grid((result.case.settings.trainer, result.case.settings.parallelism) for result in results)
+        grid = make_grid(vars(result.case.settings) for result in results)
         cells = {key: _counts([results[index] for index in cell]) for key, cell in grid.cells.items()}
         groups: list[list[str]] = []
         room = 0

@@ -43,15 +43,32 @@ def scope_rows(checked: Sequence[str], not_checked: Mapping[str, str], changed: 
 
 def describe_result(result: CaseResult, rerun: str | None) -> str:
     first, *rest = [finding.headline for finding in result.findings] or [result.reason or ""]
-    lines = [f"{result.status.upper()} {result.case.id}  {first}"]
+    lines = [f"{result.status.upper()} {result.case.id}  {first}".rstrip()]
     for finding, further in zip(result.findings, [None, *rest], strict=False):
         lines += labelled([("and", further)] if further else []) + labelled(finding_rows(finding))
     if result.comparison and result.comparison.largest_gaps:
         lines += labelled([("gaps", describe_gaps(result.comparison))])
     notes = [*result.notes, *([result.reason] if result.reason and result.findings else [])]
-    lines += labelled([("note", note) for note in notes])
+    rows = [("note", note) for note in notes]
+    if result.case.settings.command and result.checked:  # its user did not choose what is checked and changed
+        rows += [row for row in scope_rows(result.checked, {}, result.changed) if row not in rows]
+    lines += labelled(rows)
     lines += labelled([(label, str(text)) for label, text in (("logs", result.logs), ("rerun", rerun)) if text])
     return "\n".join(lines)
+
+
+def command_arguments(case: Case) -> list[str]:
+    """The end of a call that checks the case's command."""
+    settings = case.settings
+    steps = ["--steps", str(settings.steps)] * ("steps" in settings.model_fields_set)
+    return [
+        "--gpus",
+        str(settings.gpus),
+        *steps,
+        *["--full-size"] * settings.full_size,
+        "--",
+        *(settings.command or ()),
+    ]
 
 
 def rerun_command(
@@ -59,7 +76,10 @@ def rerun_command(
 ) -> str | None:
     """`siblings` include the cases that were not selected. -k takes any part of an id, so it may match several."""
     if case.file is None:
-        return None
+        if not case.settings.command:
+            return None
+        subcommand = ["check" if word == "run" else word for word in command]
+        return shlex.join(["samestep", *subcommand, *options.as_arguments(), *command_arguments(case)])
     is_unique = sum(case.id.lower() in searched_text(other) for other in siblings if other.file == case.file) == 1
     file = case.file.absolute()
     shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,12 +30,21 @@ class Case:
     expectations: tuple[Expectation, ...] = ()
     #: Where `stack` is a matrix axis, its first value: cases on the others are compared with it.
     baseline: StackSetting | None = None
+    #: Where a command starts: beside its scenario or test file.
+    folder: Path = Path()
     #: A command to run as it is, in place of a trainer. Only its devices and its collectives are watched.
     unaltered: Command | None = None
 
 
 def trainer_label(trainer: str) -> str:
     return trainer.rpartition(":")[2]
+
+
+def command_label(words: Sequence[str]) -> str:
+    """The name of a command's script or module, or else of its program."""
+    modules = (word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module"))
+    scripts = (Path(word).stem for word in words if word.endswith((".py", ".sh")))
+    return next(scripts, None) or next(modules, None) or Path(words[0]).name
 
 
 def mode_label(parallelism: str) -> str:
@@ -46,7 +56,12 @@ def case_id(settings: Settings, varying: Collection[str] = ()) -> str:
 
     Settings that are long to spell or do not change what is tested appear only if they are `varying`.
     """
-    parts = [trainer_label(settings.trainer), mode_label(settings.parallelism), *variant_labels(settings, varying)]
+    workload = (
+        [command_label(settings.command)]
+        if settings.command
+        else [trainer_label(settings.trainer), mode_label(settings.parallelism)]
+    )
+    parts = [*workload, *variant_labels(settings, varying)]
     # What remains is safe in a file name and in a -k expression.
     return re.sub(r"[^\w.+-]+", "_", "-".join(parts))
 

@@ -55,6 +55,8 @@ def _settings() -> dict[str, Schema]:
         "checks": _one_or_more(_names(vocabulary.CHECKS)),
         "trainer_args": {"type": "object"},
         "params": {"type": "object"},
+        "command": {"type": ["string", "array", "null"]},
+        "env": {"type": "object"},
         "stack": _mapping({"packages": _requirements(), "as_of": {"type": "string", "pattern": r"^\d{4}-\d\d-\d\d$"}}),
     }
     defaults, derived = Settings().model_dump(mode="json"), Settings.model_json_schema()["properties"]

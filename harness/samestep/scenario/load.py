@@ -61,6 +61,8 @@ def load_scenario(path: Path) -> list[Case]:
     cases = expand(scenario, path)
     if not cases:
         raise document.error(_as_typed(document, ("exclude",)), "the exclusions leave no case")
+    for problem in filter(None, (case.settings.why_misplaced() for case in cases)):
+        raise document.error(_as_typed(document, (problem.split()[0],)), problem)
     return cases
 
 
@@ -69,8 +71,10 @@ def make_case(settings: dict[str, Any], folder: Path, varying: Collection[str] =
     try:
         point = Settings.model_validate(settings, context={"folder": folder}).with_implications()
     except ValidationError as error:
-        raise UsageError("\n".join(_describe(problem) for problem in error.errors())) from None
-    return Case(case_id(point, varying), point)
+        raise UsageError("\n".join(map(_describe, error.errors()))) from None
+    if problem := point.why_misplaced():
+        raise UsageError(problem)
+    return Case(case_id(point, varying), point, folder=folder)
 
 
 def _files(name: str) -> list[Path]:

@@ -31,6 +31,7 @@ def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
     expectations = [(written(expectation.when), expectation) for expectation in scenario.expect]
     stacks = written(scenario.matrix).get("stack", [])
     cases: dict[str, Case] = {}
+    folder = file.resolve().parent
     for settings in points:
         name = plain_name = case_id(settings, varying)
         namesakes = itertools.count(2)
@@ -38,7 +39,7 @@ def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
             name = f"{plain_name}-{next(namesakes)}"
         expected = tuple(expectation for when, expectation in expectations if _matches(when, settings))
         baseline = stacks[0] if settings.stack in stacks[1:] else None
-        cases.setdefault(name, Case(name, settings, scenario.name or file.stem, file, expected, baseline))
+        cases.setdefault(name, Case(name, settings, scenario.name or file.stem, file, expected, baseline, folder))
     return list(cases.values())
 
 

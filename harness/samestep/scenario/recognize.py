@@ -16,7 +16,7 @@ from samestep.scenario.schema import ScenarioFile
 from samestep.scenario.values import as_list
 
 _TELLING_KEYS: dict[str, Collection[str]] = {"trainer": vocabulary.TRAINERS, "parallelism": MODES}
-_TELLING_WORD = re.compile(r"trainer|parallelism|quantization|grad_accum", re.IGNORECASE)
+_TELLING_WORD = re.compile(r"trainer|parallelism|quantization|grad_accum|command", re.IGNORECASE)
 _KEY_AT_MARGIN = re.compile(r"^([A-Za-z_][\w-]*) *:", re.MULTILINE)
 
 
@@ -46,6 +46,8 @@ def looks_like_scenario(path: Path, *, named: bool = False) -> bool:
         return False
     top = {key.lower(): value for key, value in data.items()}
     known = sum(map(_is_scenario_key, top))
+    if "command" in top:  # other tools' files have a command too, among keys of their own
+        return known == len(top) and bool({"gpus", "matrix", "include"} & top.keys())
     if any(map(_names_a_run, [top.get("matrix"), *as_list(top.get("include"))])):
         return 2 * known >= len(top)
     if isinstance(matrix := top.get("matrix"), dict) and matrix and known == len(top):
@@ -60,6 +62,8 @@ def _is_scenario_key(key: str) -> bool:
 
 
 def _names_a_run(section: Any) -> bool:
+    if isinstance(section, dict) and "command" in section:
+        return all(map(_is_scenario_key, section))
     return isinstance(section, dict) and any(
         isinstance(value, str)
         and (_is_own_file(key, value) or known_name(value, names) or nearest_name(value, names, 0.65))

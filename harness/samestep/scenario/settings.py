@@ -18,6 +18,11 @@ from samestep.scenario.values import CheckName, Count, Section, StackSetting
 
 MAX_RANKS = 16
 _MAX_BATCH = 1024
+#: A command imports its libraries and prepares its data within its time, unlike a trainer.
+_COMMAND_SECONDS = 1800.0
+#: The settings that only a command takes, and those that every workload does.
+_FOR_COMMANDS = ("command", "env", "full_size")
+_SHARED = ("gpus", "steps", "timeout", "checks", "stack")
 
 
 class InId(enum.IntEnum):
@@ -157,6 +162,13 @@ class Settings(Section):
         _VARYING,
         reaches_ranks=False,
     )
+    command: Annotated[tuple[str, ...] | None, BeforeValidator(values.as_words)] = _setting(
+        None, "Your own training command, in place of a trainer. {gpus} in it is replaced.", reaches_ranks=False
+    )
+    env: Annotated[dict[str, str], BeforeValidator(values.as_variables)] = _setting(
+        {}, "Variables for the command.", lambda settings: _pairs(settings.env), _VARYING, reaches_ranks=False
+    )
+    full_size: bool = _setting(False, "Whether a command's models keep their size.", "full_size", reaches_ranks=False)
 
     @property
     def user_config(self) -> UserConfig | None:
@@ -178,10 +190,13 @@ class Settings(Section):
 
     @property
     def uses_several_gpus(self) -> bool:
-        return self.mode.distributed or self.mode.splits_layers
+        return self.mode.distributed or self.mode.splits_layers or self.command is not None
 
     def with_implications(self) -> Settings:
         """These settings with what follows from them, such as LoRA from quantization."""
+        if self.command:
+            own = {"checks": vocabulary.COMMAND_CHECKS, "timeout": _COMMAND_SECONDS}
+            return self.model_copy(update={name: own[name] for name in own.keys() - self.model_fields_set})
         from_file = self.user_config.implied if self.user_config else {}
         implied = {name: value for name, value in from_file.items() if name not in self.model_fields_set}
         if self.quantization != "none":
@@ -196,7 +211,22 @@ class Settings(Section):
                 implied["batch_size"] = 2 * micro_batches
         return self.model_copy(update=implied) if implied else self
 
+    def why_misplaced(self) -> str | None:
+        """Names a setting that this kind of workload would ignore."""
+        for name in self.model_fields_set - set(_SHARED):
+            if (name in _FOR_COMMANDS) != bool(self.command) and getattr(self, name) != Settings.model_fields[
+                name
+            ].default:
+                return (
+                    f"{name} does not apply to a command, which decides that itself"
+                    if self.command
+                    else f"{name} needs a command"
+                )
+        return None
+
     def why_impossible(self) -> str | None:
+        if self.command:
+            return None
         if self.ranks > MAX_RANKS:
             return f"{self.nodes} nodes of {self.gpus} GPUs are more than the limit of {MAX_RANKS} ranks"
         if self.gpus * self.nodes < 2 and self.uses_several_gpus:

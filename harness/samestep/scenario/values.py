@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import datetime
+import re
+import shlex
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
@@ -172,3 +174,32 @@ class StackSetting(Section):
 
     packages: Requirements = ()
     as_of: Annotated[datetime.date | None, BeforeValidator(_date)] = None
+
+
+def _word(value: Any) -> str:
+    """YAML reads some words of a command as numbers, as true or false, or as a mapping where `{gpus}` is not quoted."""
+    if value == {"gpus": None}:
+        return "{gpus}"
+    word = str(value).lower() if isinstance(value, bool) else as_text(value)
+    if not isinstance(word, str | int | float | Path | datetime.date) or "\0" in str(word):
+        raise ValueError(f"expected a word, not {value!r}; put it in quotes")
+    return str(word)
+
+
+def as_words(value: Any) -> tuple[str, ...] | None:
+    """A command as a list of words, or as one line that is split as a shell would. No shell runs it."""
+    if value is None:
+        return None
+    words = tuple(shlex.split(value) if isinstance(value, str) else map(_word, as_list(value)))
+    if not words:
+        raise ValueError("needs at least the name of a program")
+    return words
+
+
+def as_variables(value: Any) -> Any:
+    if not isinstance(one_value(value), dict):
+        return value
+    for name in value:
+        if not re.fullmatch(r"[^=\0]+", str(name)):
+            raise KeyProblem(name, f"{name!r} cannot be the name of a variable")
+    return {str(name): _word(text) for name, text in value.items()}

@@ -56,7 +56,8 @@ class Cases:
     def identity(self) -> str:
         trainers = {Path(case.settings.trainer.rpartition(":")[0]) for case in self._cases}
         configs = {Path(case.settings.parallelism) for case in self._cases}
-        return _digest([case.settings.model_dump_json() for case in self._cases], sorted(trainers | configs))
+        scripts = {case.folder / word for case in self._cases for word in case.settings.command or ()}
+        return _digest([case.settings.model_dump_json() for case in self._cases], sorted(trainers | configs | scripts))
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:
         # A scenario that lists a bad and a good stack has cases that become one under the probe's pin.

@@ -60,7 +60,8 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
     except OSError as caught:
         error = error or caught
     if error is None:
-        reporter.finish(rank, layout.world_size)
+        reporter.finished(rank, layout.world_size)
+        reporter.wait_to_be_stopped()
     if isinstance(error, SystemExit) and not error.code:
         reporter.send("exiting", "left without an error")
     else:

@@ -26,7 +26,8 @@ _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 class Reporter:
     """Writes the events of one process, be it a trainer's rank, a launcher or a part of a command."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, *, is_command: bool = False) -> None:
+        self._is_command = is_command
         self.folder = folder
         self._sent: set[object] = set()
 
@@ -64,13 +65,19 @@ class Reporter:
     def failed(self, error: BaseException, finding: Finding | None = None) -> None:
         """Report the exception that ends the process."""
         if isinstance(error, Unsupported | Misconfigured):
-            self.send("unsupported" if isinstance(error, Unsupported) else "misconfigured", str(error))
+            # A command's own settings are not samestep's to judge, so whatever is refused there cannot be run.
+            self.send(
+                "unsupported" if isinstance(error, Unsupported) or self._is_command else "misconfigured", str(error)
+            )
         else:
             self.send("failed", str(error), finding or describe_failure(error), cause=cause_of(error))
 
-    def finish(self, rank: int, world_size: int) -> NoReturn:
-        """Wait to be stopped. Leaving would close this rank's connections, which a slower peer may still be reading."""
-        self.send("finished", "had taken its steps", rank=rank, world_size=world_size)
+    def finished(self, rank: int, world_size: int, lingers: float = 0.0) -> None:
+        self.send("finished", "had taken its steps", rank=rank, world_size=world_size, lingers=lingers)
+
+    def wait_to_be_stopped(self) -> NoReturn:
+        """Leaving would close this rank's connections, which a slower peer may still be reading."""
+        self.send("exiting", "waits to be stopped")
         while True:
             time.sleep(60)
 

@@ -21,6 +21,10 @@ from samestep.worker import devices
 from samestep.worker.failures import cause_of, describe_failure
 from samestep.worker.reporter import Reporter
 
+#: Told whether the process is ending without an error. Under `check`, they may keep it from ending.
+_before_exit: list[Callable[[bool], None]] = []
+_exit_statuses: list[object] = []
+
 
 def _equip(reporter: Reporter, job: Job, torch: ModuleType) -> None:
     from samestep.virtual.distributed import journal
@@ -36,6 +40,9 @@ def _equip(reporter: Reporter, job: Job, torch: ModuleType) -> None:
 
 
 def _report_exit(reporter: Reporter, name: str, status: object) -> None:
+    _exit_statuses.append(status)
+    if name == "os._exit":
+        _prepare_exit(is_clean=not status)
     if "torch" not in sys.modules:
         return
     text = f"called {name}({'' if status is None else repr(status)}) at {sites.site_location(sites.caller())}"
@@ -53,7 +60,14 @@ def _report_end(reporter: Reporter) -> None:
     # The prompt and pytest note ones that they caught, too.
     if isinstance(error, Exception) and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
         reporter.failed(error)
-    reporter.send("exiting", "ran to its end")
+    is_clean = error is None and not any(_exit_statuses[-1:])
+    _prepare_exit(is_clean=is_clean)
+    reporter.send("exiting", "ran to its end", status=int(not is_clean))
+
+
+def _prepare_exit(*, is_clean: bool) -> None:
+    for prepare in _before_exit:
+        prepare(is_clean)
 
 
 def _watch_exits(reporter: Reporter) -> None:
@@ -97,6 +111,7 @@ def _watch_child_processes(reporter: Reporter, module: ModuleType) -> None:
                 run()
             except Exception as error:
                 reporter.failed(error)
+                _prepare_exit(is_clean=False)
                 raise
             _report_end(reporter)
 
@@ -110,7 +125,7 @@ def attach() -> None:
     folder = RunFolder(Path(os.environ.get(RUN_FOLDER_VARIABLE, os.devnull)))
     if not folder.job.exists():
         return  # the process was left behind by a run that is over, or was started without the variable
-    job, reporter, rank = codec.read(Job, folder.job), Reporter(folder), os.environ.get("RANK", "")
+    job, reporter, rank = codec.read(Job, folder.job), Reporter(folder, is_command=True), os.environ.get("RANK", "")
     reporter.start(int(rank) if rank.isdecimal() else None)
     # A fork, such as a DataLoader's worker, inherits RANK without being that rank.
     os.register_at_fork(after_in_child=reporter.start)
@@ -119,4 +134,12 @@ def attach() -> None:
     _watch_exits(reporter)
     if job.layout.devices == "virtual":
         libraries.prepare()
-    patching.after_import("torch", functools.partial(_equip, reporter, job))
+    equip: list[Callable[[ModuleType], None]] = [functools.partial(_equip, reporter, job)]
+    if job.task == "check":
+        from samestep.worker.command.checking import Checking  # an unaltered command needs none of it
+
+        checking = Checking(job, reporter)
+        equip.append(checking.equip)
+        _before_exit.append(checking.before_exit)
+    for step in equip:
+        patching.after_import("torch", step)

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep.records import codec
 from samestep.records.job import UNREACHED_NORM, RunFolder
+from samestep.records.recording import StepFacts
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
 from samestep.worker.recorder.audit import Audit, module_devices
 from samestep.worker.recorder.engagement import EngagementWatch
@@ -82,7 +83,7 @@ class Recorder:
         register_optimizer_step_pre_hook(self._note_gradients)
         self._trace.started = True
         weights = self._wrapper.trainable_weights()
-        self._keep("weights", 0, weights)
+        self.keep("weights", 0, weights)
         for weight in weights.values():
             self._trace.weight_rounding = max(self._trace.weight_rounding, torch.finfo(weight.dtype).eps / 2)
 
@@ -130,7 +131,7 @@ class Recorder:
         for optimizer in now.optimizers.values():
             now.audit.note_state(optimizer)
         weights = self._wrapper.trainable_weights()
-        self._keep("weights", self._recorded_step, weights)
+        self.keep("weights", self._recorded_step, weights)
         if self._trace.engagement is None:
             trainable = sum(weight.numel() for weight in weights.values())
             self._trace.engagement = self._engagement.result(trainable, sum(now.stepped.values()))
@@ -140,10 +141,21 @@ class Recorder:
         self._trace.steps.append(
             Step(loss, now.gradient_squares, now.rows, now.audit.placements(), frozen, now.unclipped_norm)
         )
+        self.write_trace()
+
+    def add_step(self, facts: StepFacts) -> None:
+        """End a step whose weights and gradients the caller has kept, as for a command, whose models have no roles."""
+        now, self._now = self._now, _StepSoFar()
+        self._trace.steps.append(Step(sum(now.losses) if now.losses else None, 0.0, [], [], facts=facts))
+
+    def discard_step(self) -> None:
+        self._now = _StepSoFar()
+
+    def write_trace(self) -> None:
         codec.write(self._folder.trace(self._trace.rank), self._trace)
 
     def add_logits(self, logits: Any) -> None:
-        self._keep("logits", 0, {"": logits.detach().cpu().contiguous()})
+        self.keep("logits", 0, {"": logits.detach().cpu().contiguous()})
 
     def finish(self) -> None:
         safetensors.torch.save_file(self._tensors, self._folder.tensors(self._trace.rank))
@@ -185,9 +197,10 @@ class Recorder:
             now.stepped[id(parameter)] = gradient.numel()
             now.gradient_squares += float(gradient.square().sum()) / self._wrapper.copies(parameter)
             if self._is_own_reference():
-                self._keep("applied_gradient", self._recorded_step, {name: gradient.contiguous()})
+                self.keep("applied_gradient", self._recorded_step, {name: gradient.contiguous()})
 
-    def _keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
+    def keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
+        """Store tensors beside the trace."""
         self._tensors.update((tensor_key(kind, step, name), tensor.float()) for name, tensor in tensors.items())
 
 

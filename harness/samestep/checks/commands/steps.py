@@ -1,0 +1,106 @@
+"""The numbers of each step of a command, put together from the parts that its ranks recorded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy
+
+from samestep.checks.gaps import norm
+from samestep.checks.run import FinishedRun, Tensors
+from samestep.records.recording import Recording, StepFacts
+from samestep.records.trace import TensorKind
+
+
+@dataclass(frozen=True)
+class StepNumbers:
+    """One step of a run as a whole. Its tensors are sketches, by parameter name."""
+
+    number: int
+    #: By rank. A loss that was not seen is NaN.
+    losses: list[float]
+    weights: Tensors
+    #: The gradient before any clipping, and the one that the optimizer was handed.
+    gradient: Tensors
+    applied: Tensors
+    #: By rank.
+    facts: list[StepFacts]
+
+    @property
+    def loss(self) -> float:
+        return sum(self.losses) / len(self.losses)
+
+    def clipped_to(self, limit: float | None) -> Tensors:
+        """The gradient as torch would clip it."""
+        factor = 1.0 if limit is None else min(1.0, limit / (total_norm(self.gradient) + 1e-6))
+        return {name: factor * gradient for name, gradient in self.gradient.items()}
+
+
+def recording_of(run: FinishedRun, rank: int = 0) -> Recording:
+    recording = run.traces[rank].recording
+    assert recording
+    return recording
+
+
+def steps_taken(run: FinishedRun) -> int:
+    """The number of steps that every rank took."""
+    return min((len(trace.steps) for trace in run.traces), default=0)
+
+
+def numbers_of(run: FinishedRun) -> list[StepNumbers]:
+    numbers = []
+    for number in range(1, steps_taken(run) + 1):
+        steps = [trace.steps[number - 1] for trace in run.traces]
+        applied = _whole(run, "applied_gradient", number)
+        gradient = applied | _whole(run, "unclipped_gradient", number)
+        losses = [math.nan if step.loss is None else step.loss for step in steps]
+        facts = [step.facts for step in steps if step.facts]
+        numbers.append(StepNumbers(number, losses, _whole(run, "weights", number - 1), gradient, applied, facts))
+    return numbers
+
+
+def mean_of(ranks: Sequence[StepNumbers]) -> StepNumbers:
+    """What data parallelism makes of one step that each rank took alone: the mean gradient, clipped once."""
+    gradient: Tensors = {}
+    for name, own in (item for rank in ranks for item in rank.gradient.items()):
+        gradient[name] = gradient.get(name, 0) + own / len(ranks)
+    mean = replace(
+        ranks[0], losses=[rank.loss for rank in ranks], gradient=gradient, facts=[rank.facts[0] for rank in ranks]
+    )
+    return replace(mean, applied=mean.clipped_to(mean.facts[0].clip_norm))
+
+
+def total_norm(tensors: Tensors) -> float:
+    return math.sqrt(sum(norm(tensor) ** 2 for tensor in tensors.values()))
+
+
+def distance(one: Tensors, other: Tensors) -> float:
+    return total_norm({name: one.get(name, 0.0) - other.get(name, 0.0) for name in {**one, **other}})  # type: ignore[misc]
+
+
+def alignment(one: Tensors, other: Tensors) -> float:
+    """The cosine of the angle between two gradients."""
+    product = sum(float(one[name] @ other[name]) for name in one.keys() & other.keys())
+    return product / (total_norm(one) * total_norm(other) or 1.0)
+
+
+def shown_name(name: str) -> str:
+    """A parameter's name without the region, and without its model where that is the first of its class."""
+    model, _, rest = name.rpartition("@")[0].partition(":") if "@" in name else name.partition(":")
+    return rest if model.endswith("#0") else f"{rest} of {model}"
+
+
+def _whole(run: FinishedRun, kind: TensorKind, step: int) -> Tensors:
+    """Copies of one region are averaged, and regions are added up."""
+    copies: dict[str, list[Tensors]] = {}
+    for rank in range(len(run.traces)):
+        own = run.tensors(kind, step, rank)
+        for key in own:
+            copies.setdefault(key, []).append(own)
+    whole: Tensors = {}
+    for key, holders in copies.items():
+        name, alike = key.rpartition("@")[0], [own[key] for own in holders if own[key].shape == holders[0][key].shape]
+        whole[name] = whole.get(name, 0) + numpy.mean(alike, axis=0)
+    return whole

@@ -1,0 +1,28 @@
+"""`samestep check`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from samestep.cli.options import command_options, page_options, report_option, shared_options_with
+from samestep.cli.running import ReportedRun, RunArguments
+from samestep.scenario.vocabulary import DEVICES
+
+
+@click.command("check", context_settings={"allow_interspersed_args": False})
+@command_options(gpus_required=True)
+@shared_options_with((*DEVICES, "both"))
+@click.option("--no-cache", is_flag=True, hidden=True)  # a command is always run afresh
+@page_options
+@report_option("junit", "the results as JUnit XML")
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+def command(**options: Any) -> None:
+    """Does your own training do on N GPUs what it would do on one?
+
+    The command runs unedited, on shrunk models, for a few optimizer steps. It then runs again as one process, on the
+    same weights and rows. What it saves goes to a scratch folder, and nothing is uploaded.
+    """
+    sys.exit(ReportedRun(RunArguments(**options), ["check"]).run())

@@ -1,0 +1,65 @@
+"""What the run of a command means before any check is applied to it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from samestep.checks.commands.steps import recording_of
+from samestep.checks.run import FinishedRun
+from samestep.engine.results import CaseResult
+from samestep.errors import CannotRun
+from samestep.launch.supervisor import tail
+from samestep.stacks.stack import Stack
+
+
+def require_training(run: FinishedRun, stack: Stack) -> list[str]:
+    """Raise CannotRun for a command that never came to train, which is no finding. Returns notes on one that did."""
+    outcome, failure, log = run.outcome, run.failure, run.folder.launcher_log
+    if outcome.unsupported:
+        raise CannotRun(outcome.unsupported)
+    if failure and failure.is_import_error:
+        raise CannotRun(
+            f"{failure.message} in {stack.description}; add the package with --with NAME (or --with . for your own), "
+            "or test your own environment with --python PATH"
+        )
+    if failure and failure.check == "crash" and not outcome.began_training and failure.kind != "rank died":
+        is_distributed = outcome.had_ranks and not failure.kind.startswith(("FileNotFoundError", "OSError"))
+        if not is_distributed:
+            what = f"{failure.message} at {failure.location}" if failure.location else tail(log, 1) or failure.message
+            raise CannotRun(f"the command failed before it began to train: {what}; its output is in {log}")
+    if failure:
+        is_shrunk = failure.check == "crash" and any(run.folder.recording.glob("models-*/*"))
+        return ["the models were shrunk; if the script relies on their size, use --full-size"] * is_shrunk
+    if not any(trace.steps for trace in run.traces):
+        where = "" if outcome.imported_torch else ", and none of its processes imported torch"
+        raise CannotRun(
+            f"the command ended without an optimizer step{where}; use `samestep exec` for one that does not train. Its output is in {log}"
+        )
+    ranks, gpus = (
+        recording_of(run).world_size,
+        {gpu for trace in run.traces if trace.recording for gpu in trace.recording.gpus},
+    )
+    if len(run.traces) != ranks:
+        raise CannotRun(
+            f"only {len(run.traces)} of the command's {ranks} ranks ran a backward pass, so they cannot be compared"
+        )
+    used = max(len(gpus), ranks)
+    return [f"the command used {used} of the {run.job.layout.gpus} GPUs"] * (used < run.job.layout.gpus)
+
+
+def as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:
+    """The result of an unaltered command, which has only what the supervisor saw."""
+    outcome, checks = run.outcome, result.case.settings.checks
+    not_checked = {"parity": "an unaltered command's numbers are not recorded"}
+    if not outcome.imported_torch:
+        not_checked |= dict.fromkeys(checks, "no process of the command imported torch")
+    return dataclasses.replace(
+        result,
+        findings=outcome.findings,
+        changed=outcome.changed,
+        checked=[name for name in checks if name not in not_checked],
+        not_checked=not_checked,
+        exit_status=outcome.exit_status,
+        crash=outcome.failure if outcome.exit_status else None,
+        interpreters=outcome.interpreters,
+    )

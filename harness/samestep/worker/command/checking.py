@@ -1,0 +1,80 @@
+"""What a process of a checked command sets up as it starts, before it has imported torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from samestep.records.job import Command, Job
+from samestep.records.recording import Entry
+from samestep.worker import loopback
+from samestep.worker.command import scratch, shrinking, uploads
+from samestep.worker.command.hooks import around
+from samestep.worker.reporter import Reporter
+
+if TYPE_CHECKING:
+    from samestep.worker.command.checked_process import CheckedProcess
+
+
+class Checking:
+    """Keeps one process from harming anything, shrinks its models, and has it recorded once it imports torch."""
+
+    def __init__(self, job: Job, reporter: Reporter) -> None:
+        assert isinstance(job.workload, Command)
+        self._job, self._reporter = job, reporter
+        self._entry = _own_entry(reporter.folder.inherited.read_text(encoding="utf-8").split())
+        self._process: CheckedProcess | None = None
+        self._refuse_more_ranks(int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+        folder, replay = reporter.folder, job.workload.replay
+        recording = Path(replay.source) if replay else folder.recording
+        scratch.install(folder.scratch / "saved", [str(folder.path), str(recording)])
+        uploads.install()
+        loopback.use_private_ports(folder.scratch)
+        if not job.full_size:
+            # Another stack may not read the configs that this one writes.
+            shrinking.install(recording / f"models-{zlib.crc32(sys.prefix.encode())}")
+        shrinking.guard_memory(job.task_input["memory_bytes"])
+
+    def equip(self, torch: ModuleType) -> None:
+        from samestep.worker.command.checked_process import CheckedProcess
+
+        def join(original: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:
+            self._refuse_more_ranks(size)
+            return original(size, *args, **kwargs)
+
+        def spawn(
+            original: Callable[..., Any], function: Any, args: Any = (), nprocs: int = 1, *rest: Any, **kwargs: Any
+        ) -> Any:
+            self._refuse_more_ranks(nprocs)
+            return original(function, args, nprocs, *rest, **kwargs)
+
+        around(torch.distributed.distributed_c10d, "_new_process_group_helper", join)
+        around(torch.multiprocessing, "spawn", spawn)
+        self._process = CheckedProcess(self._job, self._reporter, self._entry)
+
+    def before_exit(self, is_clean: bool) -> None:
+        if self._process:
+            self._process.before_exit(is_clean=is_clean)
+
+    def _refuse_more_ranks(self, ranks: int) -> None:
+        if ranks > (gpus := self._job.layout.gpus):
+            advice = f"give --gpus {ranks}, or write {{gpus}} in the command where it says how many to start"
+            self._reporter.send("misconfigured", f"the command starts {ranks} ranks on {gpus} GPU(s); {advice}")
+            self._reporter.wait_to_be_stopped()
+
+
+def _own_entry(inherited: list[str]) -> Entry | None:
+    """How this process was started. `inherited` has checksums of the command's own variables, which may be secrets."""
+    if "--multiprocessing-fork" in sys.orig_argv:
+        return None
+    own = {
+        name: value
+        for name, value in os.environ.items()
+        if str(zlib.crc32(os.fsencode(f"{name}={value}"))) not in inherited
+    }
+    return Entry((sys.executable, *sys.orig_argv[1:]), str(Path.cwd()), own)

@@ -1,0 +1,261 @@
+"""Watching the data loaders of a command: recording the batches that its loop takes, or giving it recorded ones."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import dataloader
+
+from samestep.records.recording import Feed, LoaderPass, Replay, batch_name
+from samestep.virtual.core import patching, sites
+from samestep.worker.command import rows
+from samestep.worker.command.hooks import around
+from samestep.worker.refusals import Unsupported
+
+#: An iteration that nothing has been trained on yet keeps no more than this. It is probably an evaluation.
+_UNTRAINED_BYTES = 256 << 20
+
+
+class Delivery(NamedTuple):
+    """One batch that the loop took, as a later run needs it."""
+
+    batch: bytes | None
+    #: The rows of each batch that went into it. accelerate may fetch those of all ranks on the first.
+    rows: list[bytes | None]
+    random_state: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Iteration:
+    """One iteration over a loader, from its first batch to its last."""
+
+    loader: Any
+    ordinal: int
+    site: sites.Site
+    #: The number of torch's batches in each one that the loop takes.
+    batches_per_delivery: int = 1
+    feed: Feed | None = None
+    #: torch's own loader and iterator, which accelerate's wrap.
+    base: Any = None
+    iterator: Any = None
+    fetched: collections.deque[bytes | None] = field(default_factory=collections.deque)
+    fingerprints: list[int] = field(default_factory=list)
+    deliveries: list[Delivery | None] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    stored_bytes: int = 0
+    is_trained_on: bool = False
+    exhausted: bool = False
+
+
+class _Proxy:
+    """An iterator that takes its items from a function, and otherwise passes for the one that it replaces."""
+
+    def __init__(self, iterator: Any, take: Callable[[], Any]) -> None:
+        self._iterator = iterator
+        self._take = take
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._take()
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+
+class Loaders:
+    """Follows every iteration over a data loader in one process, and works out which of them feed training.
+
+    An iteration does if a backward pass follows a forward pass that follows one of its batches.
+    """
+
+    def __init__(self, replay: Replay | None, rank: Callable[[], int], on_batch: Callable[[], int]) -> None:
+        """`on_batch` is called for each batch that the loop takes, and returns the step in progress."""
+        self.trained_on: list[Iteration] = []
+        self.lengths: dict[str, int] = {}
+        #: Once this is set, it is told of each new iteration, and all iterations are cut short.
+        self.on_iteration: Callable[[Iteration], None] | None = None
+        self._replay = replay
+        self._rank = rank
+        self._on_batch = on_batch
+        self._ordinals = itertools.count()
+        self._fetching: Iteration | None = None
+        #: By dataset, the iterations that gave a batch since the last forward pass, and before that pass.
+        self._fresh: dict[int, Iteration] = {}
+        self._current: dict[int, Iteration] = {}
+
+    def install(self) -> None:
+        around(dataloader.DataLoader, "__iter__", self._iterate_base)
+        around(dataloader.DataLoader, "__len__", self._length)
+        around(dataloader._BaseDataLoaderIter, "_next_index", _note_indices)
+        patching.after_import("accelerate.data_loader", self._install_accelerate)
+        patching.after_import(
+            "torchdata.stateful_dataloader", lambda m: around(m.StatefulDataLoader, "__iter__", self._iterate_base)
+        )
+
+    def note_forward(self) -> None:
+        if self._fresh and not self._fetching:
+            self._current, self._fresh = self._fresh, {}
+
+    def note_backward(self) -> None:
+        self.note_forward()
+        for iteration in self._current.values():
+            if not iteration.is_trained_on:
+                iteration.is_trained_on = True
+                self.trained_on.append(iteration)
+
+    def batches_in(self, step: int) -> int:
+        return sum(iteration.steps.count(step) for iteration in self.trained_on)
+
+    def passes(self) -> list[LoaderPass]:
+        return [LoaderPass(each.ordinal, each.steps, each.exhausted) for each in self.trained_on]
+
+    def save(self, folder: Path) -> None:
+        for iteration in self.trained_on:
+            for index, delivery in enumerate(iteration.deliveries):
+                (folder / batch_name(self._rank(), iteration.ordinal, index)).write_bytes(pickle.dumps(delivery))
+
+    def _install_accelerate(self, module: ModuleType) -> None:
+        """Its loaders fetch ahead of the loop, so a batch counts as taken only when they hand it over."""
+
+        def iterate(original: Callable[..., Any], loader: Any) -> Any:
+            iteration = self._begin(loader)
+            if isinstance(loader, module.DataLoaderDispatcher) and not loader.split_batches:
+                iteration.batches_per_delivery = loader.state.num_processes
+            return self._delivering(iteration, original(loader))
+
+        for kind in (module.DataLoaderShard, module.DataLoaderDispatcher):
+            around(kind, "__iter__", iterate)
+            around(kind, "__len__", self._length)
+
+    def _begin(self, loader: Any) -> Iteration:
+        iteration = Iteration(loader, next(self._ordinals), sites.caller())
+        if self._replay and (feeds := self._replay.feeds):
+            own = feeds[min(self._rank(), len(feeds) - 1)]
+            iteration.feed = next((feed for feed in own if feed.ordinals[self._rank()] == iteration.ordinal), None)
+        return iteration
+
+    def _iterate_base(self, original: Callable[..., Any], loader: Any) -> Any:
+        outer = self._fetching
+        if torch.utils.data.get_worker_info() or (outer and outer.base is not None):
+            return original(loader)  # a loader inside a dataset
+        iteration = outer or self._begin(loader)
+        collate, loader.collate_fn = loader.collate_fn, rows.RecordingCollator(loader)
+        try:
+            iteration.base, iteration.iterator = loader, original(loader)
+        finally:
+            loader.collate_fn = collate
+
+        def fetch() -> Any:
+            collated = next(iteration.iterator)
+            if not isinstance(collated, rows.Collated):  # the iterator was made before, with the script's collator
+                collated = rows.Collated(collated, None, [])
+            iteration.fetched.append(collated.rows)
+            iteration.fingerprints += collated.fingerprints
+            return collated.batch
+
+        if self.on_iteration:
+            self.on_iteration(iteration)
+        iterator = _Proxy(iteration.iterator, fetch)
+        return iterator if outer else self._delivering(iteration, iterator)
+
+    def _delivering(self, iteration: Iteration, iterator: Any) -> Any:
+        def deliver() -> Any:
+            feed, index = iteration.feed, len(iteration.steps)
+            if (self.on_iteration and index) or (feed and feed.exhausted and index == len(feed.batches)):
+                _end_early(iteration.loader)
+                raise StopIteration
+            outer, self._fetching = self._fetching, iteration
+            try:
+                batch = next(iterator, None) if feed else next(iterator)
+            except StopIteration:
+                iteration.exhausted = True
+                raise
+            finally:
+                self._fetching = outer
+            fetched = [
+                iteration.fetched.popleft() for _ in range(min(iteration.batches_per_delivery, len(iteration.fetched)))
+            ]
+            iteration.exhausted = bool(vars(iteration.loader).get("end_of_dataloader"))
+            if feed:
+                batch = self._recorded_batch(iteration, feed, index)
+            elif not self._replay:
+                _store(iteration, batch, fetched)
+            iteration.steps.append(self._on_batch())
+            self._fresh[id(iteration.loader.dataset)] = iteration
+            return batch
+
+        return _Proxy(iterator, deliver)
+
+    def _recorded_batch(self, iteration: Iteration, feed: Feed, index: int) -> Any:
+        assert self._replay
+        names = feed.batches[min(index, len(feed.batches) - 1)]  # a loop may fetch further ahead than it trains
+        stored: list[Delivery | None] = [pickle.loads(Path(self._replay.source, name).read_bytes()) for name in names]
+        deliveries = [delivery for delivery in stored if delivery]
+        needed = [group for each in deliveries for group in (each.rows if self._replay.collates else [each.batch])]
+        if len(deliveries) < len(stored) or None in needed or not needed:
+            raise Unsupported("the loader's rows could not be stored; make them tensors, arrays or plain Python values")
+        groups = [rows.unpack(group) for group in needed if group]
+        if "end_of_dataloader" in vars(iteration.loader):  # accelerate ends an accumulation there
+            iteration.loader.end_of_dataloader = feed.exhausted and index + 1 == len(feed.batches)
+        if not self._replay.collates:
+            rows.set_random_state(deliveries[0].random_state)
+            return groups[0]
+        batch = rows.collate_together(groups, iteration.loader if iteration.base is None else iteration.base)
+        if iteration.base is iteration.loader:
+            return batch
+        from accelerate.utils import send_to_device
+
+        state = vars(iteration.loader)
+        device = state["state"].device if "state" in state else state.get("device")
+        return send_to_device(batch, device) if device else batch
+
+    def _length(self, original: Callable[..., int], loader: Any) -> int:
+        """A replay has the recording's lengths, since schedules and the ends of epochs are computed from them."""
+        length = original(loader)
+        size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+        is_split = hasattr(loader.batch_sampler, "num_processes")  # the same loader has another length once prepared
+        if is_split and type(loader).__module__.startswith("torch"):
+            return length
+        key = f"{type(loader).__name__} of {size}"
+        self.lengths[key] = length
+        return self._replay.lengths.get(key, length) if self._replay else length
+
+
+def _store(iteration: Iteration, batch: Any, fetched: list[bytes | None]) -> None:
+    delivery = None
+    if iteration.stored_bytes < (math.inf if iteration.is_trained_on else _UNTRAINED_BYTES):
+        delivery = Delivery(rows.pack(batch), fetched, rows.random_state())
+        iteration.stored_bytes += len(pickle.dumps(delivery))
+    iteration.deliveries.append(delivery)
+
+
+def _end_early(loader: Any) -> None:
+    """Do what accelerate's loaders do after their last batch."""
+    if "end_of_dataloader" in vars(loader) and loader in loader.gradient_state.dataloader_references:
+        loader.iteration += 1
+        loader.end()
+
+
+def _note_indices(original: Callable[..., Any], iterator: Any) -> Any:
+    indices = original(iterator)
+    noted = vars(iterator).setdefault("samestep_indices", {})
+    # Persistent workers keep one iterator for all epochs, so each list is filed under its sampler's own iterator.
+    noted.setdefault(id(iterator._sampler_iter), (iterator._sampler_iter, []))[1].append(indices)
+    return indices

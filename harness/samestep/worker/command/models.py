@@ -1,0 +1,129 @@
+"""Finding a command's models without being told of them, and carrying their weights from one run to another."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import math
+import pickle
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.worker.command import rows
+from samestep.worker.command.hooks import after
+from samestep.worker.recorder.parts import Part, Weight, offset_in, weight_of, weights_of
+
+#: The classes that only wrap a model, with the attribute that holds it.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+class Models:
+    """Knows every module and optimizer of a process, and names their weights alike under any wrapper.
+
+    A weight's name starts with its model's class and that model's place among those of the class, in order of creation.
+    """
+
+    def __init__(self) -> None:
+        self._count = itertools.count()
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_collected = False
+
+    def install(self) -> None:
+        for method in ("__init__", "__setstate__"):  # a deep copy is made without the first
+            after(torch.nn.Module, method, lambda module: self._modules.setdefault(next(self._count), module))
+        after(torch.optim.Optimizer, "__init__", lambda made: self._optimizers.setdefault(next(self._count), made))
+
+    def optimized(self) -> list[Any]:
+        """The parameters of all optimizers."""
+        groups = (group for optimizer in list(self._optimizers.values()) for group in optimizer.param_groups)
+        return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
+
+    def weights(self) -> list[Weight]:
+        seen: set[int] = set()
+        weights = [weight for prefix, model in self._roots() for weight in weights_of(model, prefix, seen)]
+        stepped = [weight.stepped.tensor for weight in weights if weight.stepped]
+        loose = (
+            parameter
+            for parameter in self.optimized()
+            if id(parameter) not in seen and all(offset_in(parameter, piece) is None for piece in stepped)
+        )
+        return weights + [weight_of(f"optimizer:parameter {index}", tensor) for index, tensor in enumerate(loose)]
+
+    def _roots(self) -> list[tuple[str, Any]]:
+        if not self._has_collected:
+            gc.collect()  # a model that is gone must not take a name from one that is not
+            self._has_collected = True
+        modules = dict(self._modules.items())
+        order = {id(module): position for position, module in modules.items()}
+        children = {id(child) for module in modules.values() for child in module._modules.values()}
+        roots = []
+        for root in (module for module in modules.values() if id(module) not in children):
+            inner = root
+            while attribute := next(
+                (_WRAPPERS[k.__name__] for k in type(inner).__mro__ if k.__name__ in _WRAPPERS), None
+            ):
+                inner = getattr(inner, attribute)
+            if any(not tensor.is_meta for tensor in itertools.chain(root.parameters(), root.buffers())):
+                roots.append((order.get(id(inner), math.inf), type(inner).__name__.removeprefix("FSDP"), root))
+        counts: dict[str, Any] = collections.defaultdict(itertools.count)
+        return [(f"{kind}#{next(counts[kind])}:", root) for _, kind, root in sorted(roots, key=lambda found: found[0])]
+
+
+class WeightWriter:
+    """Stores the weights that each step of a recorded run starts from. Unchanged ones are stored once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._checksums: dict[str, int] = {}
+        self._taken: list[Part] = []
+
+    def take(self, weights: list[Weight], rank: int) -> None:
+        parts = (weight.parts[0] for weight in weights if weight.parts and weight.parts[0].tensor.numel())
+        self._taken = [part.on_cpu() for part in parts if rank == 0 or not part.is_whole]
+
+    def write(self, step: int, rank: int) -> None:
+        with (self._folder / f"weights-{step}-{rank}").open("wb") as file:
+            for part in self._taken:
+                if self._checksums.get(part.key) != (checksum := part.checksum()):
+                    self._checksums[part.key] = checksum
+                    pickle.dump((part.name, part.frame, part.box, rows.pack(part.tensor)), file)
+        self._taken = []
+
+
+class WeightReader:
+    """Gives a replay the weights of its recording before each step, so that no difference can add up."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._wholes: dict[str, Any] = {}
+        self._step = 0
+
+    def give(self, weights: list[Weight], step: int) -> None:
+        while self._step < step:
+            self._step += 1
+            for path in self._folder.glob(f"weights-{self._step}-*"):
+                self._read(path)
+        for part in (part for weight in weights for part in weight.parts):
+            whole = self._wholes.get(part.name)
+            if whole is not None and whole.numel() == math.prod(part.frame):
+                part.tensor.data.copy_(whole.view(part.frame)[part.box])
+
+    def _read(self, path: Path) -> None:
+        with path.open("rb") as file:
+            while file.peek(1):
+                name, frame, box, stored = pickle.load(file)
+                tensor = rows.unpack(stored)
+                if name not in self._wholes or self._wholes[name].numel() != math.prod(frame):
+                    self._wholes[name] = tensor.new_zeros(math.prod(frame))
+                self._wholes[name].view(frame)[box] = tensor

@@ -1,0 +1,158 @@
+"""Noting what makes a command's numbers hard to compare and, in a replay only, taking it away."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from samestep.records.recording import Recording, Replay
+from samestep.virtual.core.patching import after_import
+from samestep.worker.command.hooks import after, around
+from samestep.worker.compat import transformers_api
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+#: The usual names of the mesh axes along which ranks get the same rows.
+_MODEL_AXIS = re.compile(r"tp|cp|sp|pp|etp|(tensor|context|sequence|pipe|model).*", re.IGNORECASE)
+_SHARDING_VARIABLES = re.compile(
+    r"FSDP_.*|PARALLELISM_CONFIG_.*|ACCELERATE_(.*(FSDP|DEEPSPEED|PARALLELISM).*|GRADIENT_.*)"
+)
+
+
+def watch_randomness(recording: Recording, *, without_dropout: bool) -> None:
+    """Note dropout and sampling. No other batch can be given the same masks, so replays go `without_dropout`."""
+
+    def dropout(original: Callable[..., Any], input: Any, p: float = 0.5, *args: Any, **kwargs: Any) -> Any:
+        recording.uses_dropout |= bool(p and (args[0] if args else kwargs.get("training", True)))
+        return original(input, 0.0 if without_dropout else p, *args, **kwargs)
+
+    def attend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        recording.uses_dropout |= bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+        if without_dropout:
+            args, kwargs = (
+                ((*args[:4], 0.0, *args[5:]), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
+            )
+        return original(*args, **kwargs)
+
+    def note_recurrent(layer: Any) -> None:
+        recording.uses_dropout |= bool(layer.dropout)
+        layer.dropout *= not without_dropout
+
+    def sample(original: Callable[..., Any], probabilities: Any, *args: Any, **kwargs: Any) -> Any:
+        recording.samples |= probabilities.is_cuda  # on the CPU it is a sampler that draws rows
+        return original(probabilities, *args, **kwargs)
+
+    for name in _DROPOUTS:
+        around(torch.nn.functional, name, dropout)
+    around(torch.nn.functional, "scaled_dot_product_attention", attend)
+    after(torch.nn.RNNBase, "__init__", note_recurrent)
+    around(torch, "multinomial", sample)
+
+
+def watch_meshes(recording: Recording) -> None:
+    def note(mesh: Any) -> None:
+        for axis, name in enumerate(mesh.mesh_dim_names or ()):
+            if _MODEL_AXIS.fullmatch(name) and mesh.size(axis) > 1:
+                recording.model_axis = name
+
+    after_import("torch.distributed.device_mesh", lambda module: after(module.DeviceMesh, "__init__", note))
+
+
+def watch_frameworks(recording: Recording) -> Callable[[], None]:
+    """Returns a function that notes, during a step, whether a Trainer or an Accelerator drives the loop."""
+    trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+    accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
+    after_import("transformers.trainer", lambda module: after(module.Trainer, "__init__", trainers.add))
+    after_import("accelerate.accelerator", lambda module: after(module.Accelerator, "backward", accelerators.add))
+
+    def note() -> None:
+        if trainer := next((trainer for trainer in trainers if getattr(trainer, "is_in_train", False)), None):
+            recording.framework, recording.planned_steps = "trainer", trainer.state.max_steps
+            recording.accumulation = trainer.args.gradient_accumulation_steps
+        elif accelerator := next(iter(accelerators), None):
+            recording.framework, recording.accumulation = "accelerator", accelerator.gradient_accumulation_steps
+
+    return note
+
+
+def simplify_framework(replay: Replay) -> None:
+    """Give a Trainer or an Accelerator the replay's accumulation and, if it asks for that, no FSDP or DeepSpeed."""
+    if replay.unsharded:
+        for name in [name for name in os.environ if _SHARDING_VARIABLES.fullmatch(name)]:
+            del os.environ[name]
+    os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
+
+    def finish_arguments(original: Callable[..., None], arguments: Any) -> None:
+        arguments.gradient_accumulation_steps = replay.accumulation
+        arguments.max_steps = replay.planned_steps or arguments.max_steps
+        for field in dataclasses.fields(arguments) if replay.unsharded else ():
+            if field.name in ("deepspeed", "fsdp", "fsdp_config"):
+                setattr(arguments, field.name, field.default)
+        original(arguments)
+
+    def make_accelerator(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        dropped = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin") if replay.unsharded else ()
+        original(accelerator, *args, **{name: value for name, value in kwargs.items() if name not in dropped})
+        accelerator.gradient_accumulation_steps = replay.accumulation
+
+    if replay.framework == "trainer":
+        after_import(
+            "transformers.training_args", lambda m: around(m.TrainingArguments, "__post_init__", finish_arguments)
+        )
+    else:
+        after_import("accelerate.accelerator", lambda m: around(m.Accelerator, "__init__", make_accelerator))
+
+
+def _widened(value: Any) -> Any:
+    return torch.float32 if value is torch.bfloat16 or value is torch.float16 else value
+
+
+def _call_widened(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return original(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
+
+
+def _widen_attributes(settings: Any) -> None:
+    vars(settings).update({name: _widened(value) for name, value in vars(settings).items()})
+
+
+def compute_in_fp32() -> None:
+    """Turn every request for a 16-bit type into one for 32 bits, in which a small fault is not lost in rounding."""
+    for owner, name in ((torch.Tensor, "to"), (torch.Tensor, "type"), (torch, "set_default_dtype"), (torch, "empty")):
+        around(owner, name, _call_widened)
+    for name in ("half", "bfloat16"):
+        around(torch.Tensor, name, lambda _, tensor, **kwargs: tensor.float(**kwargs))
+    for kind in (torch.autocast, torch.amp.GradScaler):
+        after(kind, "__init__", lambda made: setattr(made, "_enabled", False))
+
+    def widen_fsdp(module: ModuleType) -> None:
+        for name in ("MixedPrecision", "MixedPrecisionPolicy"):
+            if hasattr(module, name):
+                after(getattr(module, name), "__init__", _widen_attributes)
+
+    def read_deepspeed_config(original: Callable[..., None], config: Any, values: dict[str, Any]) -> None:
+        narrow = ("fp16", "bf16", "bfloat16", "torch_autocast", "data_types", "communication_data_type")
+        original(config, {key: value for key, value in values.items() if key not in narrow})
+
+    def widen_models(module: ModuleType) -> None:
+        load = module.PreTrainedModel.from_pretrained.__func__
+
+        def load_in_fp32(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            others = {name: value for name, value in kwargs.items() if name not in ("dtype", "torch_dtype")}
+            return load(kind, *args, **others, **transformers_api.dtype_argument(torch.float32))
+
+        module.PreTrainedModel.from_pretrained = classmethod(load_in_fp32)
+
+    after_import("torch.distributed.fsdp", widen_fsdp)
+    after_import(
+        "deepspeed.runtime.config", lambda m: around(m.DeepSpeedConfig, "_initialize_params", read_deepspeed_config)
+    )
+    after_import("transformers.modeling_utils", widen_models)
+    after_import(
+        "transformers.utils.quantization_config", lambda m: after(m.BitsAndBytesConfig, "__init__", _widen_attributes)
+    )
