@@ -6,7 +6,7 @@ whose target starts with `_REFERENCE` stands for a real file that was renamed, o
 """
 
 # This module lies below pathlib, and reaches the real files through `posix`, which it leaves unpatched.
-# ruff: noqa: PTH100, PTH103, PTH109, PTH111, PTH112, PTH113, PTH118, PTH120
+# ruff: noqa: PTH100, PTH103, PTH109, PTH111, PTH112, PTH113, PTH116, PTH118, PTH120
 
 import contextlib
 import fcntl
