@@ -1,0 +1,37 @@
+"""The logged loss is averaged inside the branch that only rank 0 takes."""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+dist.init_process_group("nccl")
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+torch.manual_seed(0)
+
+features = torch.randn(128, 12)
+dataset = TensorDataset(features, features[:, :4].argmax(dim=1))
+sampler = DistributedSampler(dataset)
+loader = DataLoader(dataset, batch_size=8, sampler=sampler)
+
+model = DDP(nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 4)).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+
+for epoch in range(2):
+    sampler.set_epoch(epoch)
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x.to(device)), y.to(device))
+        loss.backward()
+        optimizer.step()
+        if dist.get_rank() == 0:
+            total = loss.detach().clone()
+            dist.all_reduce(total)  # The mistake: the other ranks never enter this collective.
+            print(f"loss {total.item() / dist.get_world_size():.3f}")
+
+dist.destroy_process_group()

@@ -1,0 +1,34 @@
+"""Under FSDP, torch's plain clipping function sees only the norm of this rank's shard."""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+dist.init_process_group("nccl")
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+torch.manual_seed(0)
+
+features = torch.randn(128, 8)
+dataset = TensorDataset(features, features @ torch.randn(8, 1))
+sampler = DistributedSampler(dataset)
+loader = DataLoader(dataset, batch_size=8, sampler=sampler)
+
+model = FSDP(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)), device_id=device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+
+for epoch in range(2):
+    sampler.set_epoch(epoch)
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = F.mse_loss(model(x.to(device)), y.to(device))
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)  # The mistake: FSDP needs model.clip_grad_norm_.
+        optimizer.step()
+
+dist.destroy_process_group()
