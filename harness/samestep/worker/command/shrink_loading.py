@@ -1,58 +1,195 @@
-"""What happens in place of transformers' `from_pretrained`, for configs and for models."""
+"""What happens when a command loads a transformers model, or builds one from a config."""
 
 from __future__ import annotations
 
 import copy
+import inspect
+import json
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import transformers
 
 from samestep.records import changes
-from samestep.worker.command.shrink_checkpoints import written_once
+from samestep.worker.command import shrink_configs as configs
+from samestep.worker.command.shrink_checkpoints import Blueprint, count, refusing, save, written_once
 from samestep.worker.compat import loading_api
-from samestep.worker.models import shrink, shrink_trial, tiny
+from samestep.worker.models import shrink, shrink_fields, shrink_trial
+from samestep.worker.refusals import Misconfigured
+
+#: A model whose sizes the script itself spells out is left alone up to this many parameters.
+_MOST_UNSHRUNK = 50_000_000
+#: The name that the script gave, by the path of the tiny checkpoint that is loaded instead.
+_names: dict[str, str] = {}
 
 
-def read_config(folder: Path, read: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
-    result = read(cls, *args, **kwargs)
-    config = result[0] if isinstance(result, tuple) else result
-    if not shrink.is_tiny(config):
-        shrink.shrink(config)
-    return result
+def load_any_model(folder: Path, load: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `from_pretrained` of an Auto class, which can fail in many words before it reads the config."""
+    try:
+        return load(cls, *args, **kwargs)
+    except (OSError, ValueError) as error:
+        name, hub = args[0] if args else kwargs.get("pretrained_model_name_or_path"), configs.hub_arguments(kwargs)
+        if isinstance(error, Misconfigured) or name is None or kwargs.get("config") is not None:
+            raise
+        if any(configs.fetch(name, file, hub) for file in ("config.json", "adapter_config.json")):
+            raise
+        raise configs.Unfetchable.of(name, error) from None
 
 
 def load_model(
     folder: Path, load: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    name = str(pretrained_model_name_or_path)
-    hub = {key: kwargs[key] for key in loading_api.HUB_ARGUMENTS if kwargs.get(key) is not None}
-    config = kwargs.pop("config", None)
-    if not isinstance(config, transformers.PretrainedConfig):
-        held = {key: kwargs.pop(key) for key in loading_api.LOADER_ARGUMENTS if key in kwargs}
-        config, kwargs = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **kwargs)
-        kwargs.update(held)
-    generation = transformers.utils.cached_file(
-        name, "generation_config.json", _raise_exceptions_for_missing_entries=False, **hub
-    )
+    """Stand in for `PreTrainedModel.from_pretrained`: the real loader runs, on a tiny checkpoint."""
+    if pretrained_model_name_or_path is None:  # the script brings the weights itself
+        return load(cls, None, *args, **kwargs)
+    if kwargs.get("gguf_file"):
+        raise Misconfigured("cannot shrink a GGUF file; name the model's original repository, or pass --full-size")
+    name, options = _behind_adapter(str(pretrained_model_name_or_path), kwargs)
+    hub = configs.hub_arguments(options)
+    config = _take_config(cls, name, options)
+    if _has_fitting_weights(name, config, hub, options.get("variant")):
+        return load(cls, pretrained_model_name_or_path, *args, **kwargs)
 
-    def write(target: Path) -> None:
-        with shrink_trial.plain_torch():
-            plain = copy.deepcopy(config)
-            plain._attn_implementation = "eager"
-            model = cls(plain)
-            weights = {key: tiny._weight(key, tuple(value.shape), 0) for key, value in model.named_parameters()}
-            safetensors.torch.save_file(weights, target / "model.safetensors", metadata={"format": "pt"})
-            config.to_json_file(target / "config.json")
-        if generation:
-            shutil.copyfile(generation, target / "generation_config.json")
+    own = inspect.signature(cls.__init__).parameters
+    blueprint = Blueprint(cls, args, {key: value for key, value in options.items() if key in own})
+    full = configs.at_full_size(config)
+    with refusing(name):
+        config = _small(full, name)
+    _quantize_while_loading(name, config, options)
+    # Without a file of its own, the generation settings come from the published config. No size is read from it.
+    files = [path for file in ("config.json", "generation_config.json") if (path := configs.fetch(name, file, hub))]
 
-    checkpoint = written_once(folder, f"{name} {cls.__name__} {config.to_json_string()}", write)
-    kwargs = {key: value for key, value in kwargs.items() if key not in loading_api.FILE_ARGUMENTS}
-    model = load(cls, str(checkpoint), *args, config=config, **kwargs)
-    model.name_or_path = model.config.name_or_path = name
-    changes.note(f"The model {name} was shrunk, and its weights were made up.")
-    return model
+    def write(target: Path) -> str:
+        with refusing(name):
+            weights = blueprint.make_weights(config, _seed(full))
+            save(weights, target / "model.safetensors")
+            shrunk = blueprint.try_out(blueprint.load(load, config, weights), full)
+        config.to_json_file(target / "config.json")
+        for path in files:
+            shutil.copyfile(path, target / path.name)
+        if shrink.is_tiny(full):
+            return f"The model {name} has no weights, so they were made up."
+        return f"The model {name} {shrunk}, and its weights were made up."
+
+    checkpoint = str(written_once(folder, repr([name, *map(str, files), blueprint.key(full, config)]), write))
+    _names[checkpoint] = name
+    options = {key: value for key, value in options.items() if key not in loading_api.FILE_ARGUMENTS}
+    return load(cls, checkpoint, *args, config=config, **options)
+
+
+def build_model(folder: Path, initialize: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    """Stand in for `PreTrainedModel.__init__`, which runs before a model makes its layers."""
+    config = args[0] if args else kwargs.get("config")
+    if isinstance(config, transformers.PretrainedConfig):
+        if config.name_or_path in _names:
+            config.name_or_path = _names[config.name_or_path]
+        elif not shrink_trial.is_running() and not _is_part_of_another(model):
+            _shrink_in_place(folder, type(model), config)
+    initialize(model, *args, **kwargs)
+
+
+def _shrink_in_place(folder: Path, model_class: Any, config: Any) -> None:
+    """Shrink a model that is built without a checkpoint. It draws its own weights, as it would at full size."""
+    full, blueprint = configs.at_full_size(config), Blueprint(model_class)
+    if configs.is_settled(full):
+        return
+    name = configs.source_name(config)
+    with shrink_trial.plain_torch():
+        can_build = (skeleton := blueprint.on_meta(config if name else full)) is not None
+    if not name and full == config and (not can_build or count(skeleton) <= _MOST_UNSHRUNK):
+        vars(config)[configs.MARK] = ""
+        return
+    what = f"{model_class.__name__} built from {f'the config of {name}' if name else 'a config in the script'}"
+    with refusing(f"the {what}"):
+        shrink.copy_changes(copy.deepcopy(config), _small(full, name), config)
+
+    def write(target: Path) -> str:
+        if not can_build:  # its constructor needs arguments that are not known here
+            return f"The {what} was shrunk."
+        with refusing(f"the {what}"):
+            blueprint.check_size(config)
+            return f"The {what} {blueprint.try_out(blueprint.build(config), full)}."
+
+    written_once(folder, repr([what, blueprint.key(full, config)]), write)
+
+
+def _is_part_of_another(model: Any) -> bool:
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if owner is not model and isinstance(owner, transformers.PreTrainedModel):
+            return True
+    return False
+
+
+def _small(full: Any, name: str) -> Any:
+    config = copy.deepcopy(full)
+    if not configs.is_settled(config):
+        configs.shrink_and_mark(config, name)
+    vars(config).pop("transformers_weights", None)  # the name of a file that the tiny checkpoint lacks
+    return config
+
+
+def _seed(full: Any) -> int:
+    """Models of different sizes get different weights, or a student would equal its teacher and learn nothing."""
+    text = getattr(full, "text_config", None) or full
+    sizes = [getattr(text, name, None) for name in ("hidden_size", "num_hidden_layers")]
+    return sum(size for size in sizes if isinstance(size, int) and size > 0)
+
+
+def _behind_adapter(name: str, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """If `name` is an adapter, return its base model's name, with arguments that load the adapter onto that."""
+    options, hub = dict(kwargs), configs.hub_arguments(kwargs)
+    adapter = options.get("adapter_kwargs") or {}
+    if "_adapter_model_path" in adapter or not transformers.utils.is_peft_available():
+        return name, options
+    if not (file := configs.fetch(name, "adapter_config.json", {**hub, **configs.hub_arguments(adapter)})):
+        return name, options
+    options["adapter_kwargs"] = {**hub, **adapter, "_adapter_model_path": name}
+    if (Path(name) / "config.json").exists() and loading_api.prefers_own_model_to_adapter_base():
+        return name, options
+    return json.loads(file.read_text())["base_model_name_or_path"], options
+
+
+def _take_config(cls: Any, name: str, options: dict[str, Any]) -> Any:
+    """Return the model's config. The `options` that set its fields are removed, as the Auto classes remove them."""
+    config = options.pop("config", None)
+    if isinstance(config, transformers.PretrainedConfig):
+        return config
+    held = {key: options.pop(key) for key in loading_api.LOADER_ARGUMENTS if key in options}
+    hub = configs.hub_arguments(options)
+    if config is None and Path(name).is_dir() and not configs.fetch(name, "config.json", hub):
+        raise configs.Unfetchable.of(name, FileNotFoundError("the folder has no config.json"))
+    config, unused = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **options)
+    options.clear()
+    options.update({**unused, **hub, **held})
+    return config
+
+
+def _has_fitting_weights(name: str, config: Any, hub: dict[str, Any], variant: str | None) -> bool:
+    """Say whether `name` is a model that the script has saved, or one that is tiny as it was published."""
+    file = configs.fetch(name, "config.json", hub)
+    published = json.loads(file.read_text()) if file else {}
+    if configs.MARK in published:
+        return True
+    if not shrink.is_tiny(configs.at_full_size(config)) or shrink_fields.are_large(published):
+        return False
+    return any(configs.fetch(name, weights, hub) for weights in loading_api.weight_files(variant))
+
+
+def _quantize_while_loading(name: str, config: Any, options: dict[str, Any]) -> None:
+    """A tiny checkpoint holds plain weights, even if the published one is quantized."""
+    found = [vars(each).pop("quantization_config", None) for each in shrink.all_configs(config)]
+    if not (stored := next(filter(None, found), None)):
+        return
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+        options["quantization_config"] = transformers.BitsAndBytesConfig.from_dict(stored)
+        changes.note(f"The model {name} is stored quantized by bitsandbytes, and was quantized as it loaded instead.")
+    else:
+        options.pop("quantization_config", None)
+        method = getattr(method := stored.get("quant_method"), "value", method)
+        changes.note(f"The model {name} is stored quantized by {method}, and was loaded without quantization.")

@@ -9,38 +9,47 @@ from types import ModuleType
 from typing import Any
 
 from samestep.virtual.core.patching import after_import
-from samestep.worker.compat import loading_api
+from samestep.worker.command import shrink_guard
+
+#: The module, class and method of each call that is diverted, and the function that gets it.
+_DIVERSIONS = (
+    ("transformers.configuration_utils", "PretrainedConfig", "from_pretrained", "configs.read_config"),
+    ("transformers.models.auto.configuration_auto", "AutoConfig", "from_pretrained", "configs.read_config"),
+    ("transformers.models.auto.auto_factory", "_BaseAutoModelClass", "from_pretrained", "loading.load_any_model"),
+    ("transformers.modeling_utils", "PreTrainedModel", "from_pretrained", "loading.load_model"),
+    ("transformers.modeling_utils", "PreTrainedModel", "__init__", "loading.build_model"),
+    ("transformers.integrations.peft", "PeftAdapterMixin", "load_adapter", "adapters.load_adapter"),
+    ("peft.peft_model", "PeftModel", "from_pretrained", "adapters.load_adapter"),
+    ("peft.peft_model", "PeftModel", "load_adapter", "adapters.load_adapter"),
+)
 
 
 def install(folder: Path) -> None:
     """Shrink every model that this process loads. All processes of a check keep their tiny checkpoints in `folder`."""
-
-    def divert(owner: Any, method: str, handler: str) -> None:
-        """Send the calls of a method to a handler, which is imported only once the libraries are whole."""
-        original = vars(owner)[method]
-        function = getattr(original, "__func__", original)
-
-        @functools.wraps(function)
-        def diverted(*args: Any, **kwargs: Any) -> Any:
-            module, name = handler.split(".")
-            handle = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-            return handle(folder, function, *args, **kwargs)
-
-        setattr(owner, method, classmethod(diverted) if isinstance(original, classmethod) else diverted)
-
-    def divert_configs(module: ModuleType) -> None:
-        divert(loading_api.config_class(module), "from_pretrained", "shrink_loading.read_config")
-
-    def divert_auto_configs(module: ModuleType) -> None:
-        divert(module.AutoConfig, "from_pretrained", "shrink_loading.read_config")
-
-    def divert_models(module: ModuleType) -> None:
-        divert(module.PreTrainedModel, "from_pretrained", "shrink_loading.load_model")
-
-    after_import("transformers.configuration_utils", divert_configs)
-    after_import("transformers.models.auto.configuration_auto", divert_auto_configs)
-    after_import("transformers.modeling_utils", divert_models)
+    for module in dict.fromkeys(row[0] for row in _DIVERSIONS):
+        after_import(module, functools.partial(_divert_all, folder.absolute()))
 
 
 def guard_memory(limit_bytes: int) -> None:
     """Refuse to go on once the parameters that this process holds take more than `limit_bytes`."""
+    after_import("torch", functools.partial(shrink_guard.watch_parameters, limit_bytes))
+
+
+def _divert_all(folder: Path, module: ModuleType) -> None:
+    for name, owner, method, handler in _DIVERSIONS:
+        if name == module.__name__:
+            _divert(folder, getattr(module, owner), method, handler)
+
+
+def _divert(folder: Path, owner: Any, method: str, handler: str) -> None:
+    original = vars(owner)[method]
+    function = getattr(original, "__func__", original)
+    module, name = handler.split(".")
+
+    @functools.wraps(function)
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        # The handlers import the libraries, which are still half imported when their methods are diverted.
+        handle = getattr(importlib.import_module(f"{__package__}.shrink_{module}"), name)
+        return handle(folder, function, *args, **kwargs)
+
+    setattr(owner, method, classmethod(diverted) if isinstance(original, classmethod) else diverted)

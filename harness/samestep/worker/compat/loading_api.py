@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 #: The arguments of `from_pretrained` that say where a model's files are.
@@ -20,9 +20,26 @@ LOADER_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
 FILE_ARGUMENTS = ("subfolder", "revision", "variant", "use_safetensors", "from_tf", "from_flax", "_commit_hash")
 
 
-def config_class(module: ModuleType) -> Any:
-    """Return the base class of configs from `transformers.configuration_utils`."""
-    return getattr(module, "PreTrainedConfig", None) or module.PretrainedConfig
+def weight_files(variant: str | None) -> list[str]:
+    """Return the names of the files of which a model with weights has at least one."""
+    middle = f".{variant}" if variant else ""
+    return [
+        name
+        for stem, kind in (("model", "safetensors"), ("pytorch_model", "bin"))
+        for name in (f"{stem}{middle}.{kind}", f"{stem}.{kind}.index{middle}.json")
+    ]
+
+
+def prefers_own_model_to_adapter_base() -> bool:
+    """Say whether a folder with both a model and an adapter loads that model, and not the adapter's base."""
+    return hasattr(importlib.import_module("transformers.integrations.peft"), "maybe_load_adapters")
+
+
+def plain_register_parameter(register: Any) -> Any:
+    """Return torch's own `register_parameter`, which `init_empty_weights` wraps while it is active."""
+    while wrapped := inspect.getclosurevars(register).nonlocals.get("old_register_parameter"):
+        register = wrapped
+    return register
 
 
 def in_checkpoint_format(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:

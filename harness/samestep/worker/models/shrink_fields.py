@@ -9,42 +9,54 @@ from samestep.worker.models.shrink_layers import depth_fields, is_count, with_fe
 
 WIDTH = 64
 _HEADS, _HEAD_SIZE = 4, 16
-_MODEL_WIDTH = re.compile(r"(.*_)?(hidden_(size|dim)|d_model|n_embd|emb(ed|edding)?_(dim|size)|width)|dim")
+_MOST_TINY_LAYERS = 8
+_MAIN_WIDTH = re.compile(r"hidden_(sizes?|dim)|d_model|n_embe?d|emb(ed)?_dim|dim|width")
+_MODEL_WIDTH = re.compile(r"(.*_)?(hidden_(sizes?|dim)|d_model|n_embe?d|emb(ed|edding)?_(dim|size)|width)|dim")
 _HEAD_COUNT = re.compile(r"(.*_)?(heads|n_head)")
 _SHARED_HEAD_COUNT = re.compile(r".*(key_value|kv)_(n_)?heads?|.*heads?_kv|.*query_groups?(_num)?")
-_HEAD_WIDTH = re.compile(r"(.*_)?(head_(dim|size)|d_head|d_kv|kv_channels|dim_head)")
+_HEAD_WIDTH = re.compile(r"(.*_)?(head_?(dim|size)|d_head|d_kv|kv_channels|dim_head)")
 #: The most that a field may be. The first pattern that matches its name applies.
 _LIMITS = [
     (re.compile(pattern), limit)
     for pattern, limit in (
-        (r".*(vocab|token|position|image_size|patch_size|_id|_index).*", None),
+        (r".*(vocab|position|(image|patch|conv\w*|kernel)_(size|width)|_ids?$|_index$).*", None),
         (r".*(rope_head_dim|rotary_dim)", _HEAD_SIZE // 2),
         (_HEAD_WIDTH.pattern, _HEAD_SIZE),
-        (_SHARED_HEAD_COUNT.pattern, _HEADS // 2),
+        (_SHARED_HEAD_COUNT.pattern + r"|index.*_heads|(.*_)?n_?groups", _HEADS // 2),
         (_HEAD_COUNT.pattern, _HEADS),
         (r".*(moe|expert).*(intermediate|ffn|hidden).*(size|dim)", WIDTH),
         (r".*(intermediate_(size|dim)|ffn?_(hidden_)?(dim|size)|mlp_dim).*|d_ff|dff|[nd]_inner", 2 * WIDTH),
+        (r".*d_ssm|attention_hidden_size", 2 * WIDTH),
+        (r"depths|.*feature_layers?", 2),
         (r".*(lora_rank|state_size|d_state|(step|dt)_rank|per_layer_input)", 16),
-        (r".*(per_tok(en)?|top_?k|moe_k)", 2),
-        (r"(.*_)?(n|num)_(\w+_)?experts", 8),
-        (_MODEL_WIDTH.pattern + r"|.*(proj|projection|projector|output|out)_dim", WIDTH),
+        (r".*(per_tok(en)?|(moe|router|expert)s?_top_?k|top_k_experts|moe_k)", 2),
+        (r"(.*_)?(n|num)_(\w+_)?experts|.*expert_num", 8),
+        (_MODEL_WIDTH.pattern + r"|.*(proj|projection|projector(_input)?|output|out|conv)_dims?", WIDTH),
     )
 ]
 
 
 def are_tiny(values: dict[str, Any]) -> bool:
-    """Say whether a config, with those nested in it, is as narrow as a shrunk one and not much deeper."""
-    widths = [value for name, value in values.items() if is_count(value) and _limit(name) == WIDTH]
+    """Say whether a config, with those nested in it, is known to be as narrow as a shrunk one and not much deeper."""
+    return bool(_widths(values)) and not are_large(values)
+
+
+def are_large(values: dict[str, Any]) -> bool:
     return (
-        all(value <= WIDTH for name, value in values.items() if is_count(value) and _is_main_width(name))
-        and bool(widths or any(_is_config(name, value) for name, value in values.items()))
-        and all(values[name] <= 8 for name in depth_fields(values))
-        and all(are_tiny(value) for name, value in values.items() if _is_config(name, value))
+        any(width > WIDTH for width in _widths(values))
+        or any(values[name] > _MOST_TINY_LAYERS for name in depth_fields(values))
+        or any(are_large(value) for name, value in values.items() if _is_config(name, value))
     )
 
 
-def _is_main_width(name: str) -> bool:
-    return bool(_MODEL_WIDTH.fullmatch(name)) and _limit(name) == WIDTH
+def _widths(values: dict[str, Any]) -> list[int]:
+    found = []
+    for name, value in values.items():
+        if _is_config(name, value):
+            found += _widths(value)
+        elif _MAIN_WIDTH.fullmatch(name):
+            found += filter(is_count, value if isinstance(value, list | tuple) else [value])
+    return found
 
 
 def _is_config(name: str, value: Any) -> bool:
@@ -64,22 +76,69 @@ def shrunk_fields(values: dict[str, Any], aliases: dict[str, str], layers: int |
     usual = {own: name for name, own in aliases.items()}
     new = {**values, **with_few_layers(values, field("num_hidden_layers"), layers)}
     for name, value in new.items():
-        limit = _limit(name) or _limit(usual.get(name, ""))
-        if limit and is_count(value):
-            new[name] = min(value, limit)
-        elif limit and isinstance(value, list | tuple) and value and all(map(is_count, value)):
-            new[name] = [min(each, limit) for each in value]
+        if limit := _limit(name) or _limit(usual.get(name, "")):
+            new[name] = _limited(value, limit)
     width, heads = field("hidden_size"), field("num_attention_heads")
     _keep_heads(values, new, width, heads)
+    _keep_head_parts(values, new)
     _keep_experts(values, new)
     _keep_rotation(values, new, width, heads)
+    _keep_outputs(values, new, width)
+    for name, value in new.items():
+        if "per_layer" in name and isinstance(value, dict):  # these layers override some of the fields
+            plain = {key: each for key, each in values.items() if key != name}
+            small = {layer: shrunk_fields({**plain, **own}, aliases, layers) for layer, own in value.items()}
+            new[name] = {layer: {key: small[layer][key] for key in own} for layer, own in value.items()}
     return new
 
 
+def _limited(value: Any, limit: int) -> Any:
+    if isinstance(value, list | tuple):
+        return [_limited(each, limit) for each in value]
+    if type(value) is not int:
+        return value
+    if limit == _HEADS and value == 3:  # three heads would not divide the width
+        return 2
+    return max(-limit, min(value, limit))  # a layer's index may count from the end
+
+
 def _keep_heads(old: dict[str, Any], new: dict[str, Any], width: str, heads: str) -> None:
-    for name, value in old.items():
-        if is_count(value) and _SHARED_HEAD_COUNT.fullmatch(name) and value == old.get(heads):
+    """Heads that together spanned a width still do, and keys that had a head for each query still have."""
+    counts = {name: value for name, value in old.items() if is_count(value)}
+    spans = [(counts[name], new[name]) for name in counts if re.fullmatch(".*d_ssm|attention_hidden_size", name)]
+    if width in counts:
+        factors = [1, *(value for name, value in counts.items() if name.endswith("expand"))]
+        spans += [(factor * old[width], factor * new[width]) for factor in factors]
+    for size in filter(_HEAD_WIDTH.fullmatch, counts):
+        prefix = re.sub(r"(attention_)?(head_?(dim|size)|d_head|d_kv|kv_channels|dim_head)", "", size)
+        named = (f"{prefix}n_heads", f"{prefix}num_heads", f"n_{prefix}heads", *(() if prefix else (heads,)))
+        count = next((name for name in named if name in counts), None)
+        span = next((after for before, after in spans if count and before == old[count] * old[size]), None)
+        if count and span:
+            while span // new[count] > old[size] and new[count] < old[count]:
+                new[count] = min(2 * new[count], old[count])
+            new[size] = span // new[count]
+    for name, value in counts.items():
+        if _SHARED_HEAD_COUNT.fullmatch(name) and value == old.get(heads):
             new[name] = new[heads]
+
+
+def _keep_head_parts(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """In latent attention a head has a rotated part and a plain one. Other fields repeat the first, or add both."""
+    rotated, plain = "qk_rope_head_dim", "qk_nope_head_dim"
+    if is_count(old.get(rotated)) and is_count(old.get(plain)):
+        known = {old[rotated]: new[rotated], old[rotated] + old[plain]: new[rotated] + new[plain]}
+        new.update({name: known[old[name]] for name in ("head_dim", "qk_head_dim") if old.get(name) in known})
+
+
+def _keep_outputs(old: dict[str, Any], new: dict[str, Any], width: str) -> None:
+    """An encoder may hand on the outputs of chosen layers, by their names or side by side with its last one."""
+    if len(old.get("out_indices") or ()) == 1 and "depths" not in old:
+        new.update(out_indices=None, out_features=None)  # which means the last layer
+    for name, chosen in old.items():
+        if name.endswith("layers_indices") and chosen and is_count(old.get(width)):
+            joined = [key for key, value in old.items() if "output" in key and value == old[width] * (len(chosen) + 1)]
+            new.update(dict.fromkeys(joined, new[width] * (len(new[name]) + 1)))
 
 
 def _keep_experts(old: dict[str, Any], new: dict[str, Any]) -> None:

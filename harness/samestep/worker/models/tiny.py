@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import zlib
 from pathlib import Path
 from typing import Any
@@ -12,29 +13,18 @@ import safetensors.torch
 import torch
 import transformers
 
-from samestep.worker.models import data
+from samestep.worker.models import data, shrink
 from samestep.worker.refusals import Misconfigured
 
 #: Whether each built-in architecture ties its head to its embeddings.
 _TIED = {"llama": False, "qwen2": False, "gpt2": True, "gemma": True}
-_SIZES = {
-    "vocab_size": len(data.VOCABULARY),
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 256,
-    "n_inner": 128,
-    "ffn_dim": 128,
-    "word_embed_proj_dim": 64,
-    "rotary_dim": 8,
-    "moe_intermediate_size": 32,
-    "shared_expert_intermediate_size": 32,
-}
+#: The built-in architectures share their keys and values among heads, and GPT-2's layers are as wide as the others'.
+_BUILT_IN_SIZES = {"num_key_value_heads": 2, "n_inner": 128}
 _MAX_PARAMETERS = 5_000_000
 #: Larger than the usual 0.02, so that every layer shapes the loss.
 _WEIGHT_SPREAD = 0.05
+#: A tensor with more entries than this, such as a real vocabulary's embeddings, picks them from this many values.
+_MOST_DRAWS, _CHOICES = 2**20, 2**16
 
 
 def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
@@ -46,8 +36,13 @@ def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
         except (OSError, ValueError) as error:
             raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
     config = getattr(config, "text_config", None) or config  # of a multimodal model, the part that is trained here
+    try:
+        shrink.shrink(config, layers)
+    except Exception as error:
+        raise Misconfigured(f"model: cannot shrink {model}: {shrink.one_line(error)}") from None
     values = config.to_dict()
-    for name, size in {**_SIZES, "num_hidden_layers": layers}.items():
+    sizes = {"vocab_size": len(data.VOCABULARY), "max_position_embeddings": 256}
+    for name, size in {**sizes, **(_BUILT_IN_SIZES if model in _TIED else {})}.items():
         if (field := config.attribute_map.get(name, name)) in values:
             values[field] = size
     for name, value in values.items():
@@ -55,14 +50,6 @@ def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
             values[name] = 0.0
         elif name.endswith("aux_loss_coef"):
             values[name] = 0.0  # a router's balance is taken over each micro-batch, so it differs between modes
-        elif name in ("rope_scaling", "rope_parameters") and value and "short_factor" in value:
-            pairs = (
-                int(_SIZES["head_dim"] * value.get("partial_rotary_factor", values.get("partial_rotary_factor", 1)))
-                // 2
-            )
-            values[name] = {**value, **{key: value[key][:pairs] for key in ("short_factor", "long_factor")}}
-        elif name == "layer_types" and value:
-            values[name] = [*value[: layers - 1], *[value[-1]] * layers][:layers]
     for name in ("quantization_config", "dtype", "torch_dtype", "architectures", "auto_map"):
         values.pop(name, None)
     if tied is not None:
@@ -81,7 +68,7 @@ def skeleton(config: Any, model_class: Any) -> Any:
 
 
 def write_model(folder: Path, config: Any, model: Any, seed: int) -> None:
-    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
     if (size := sum(numpy.prod(shape) for shape in shapes.values())) > _MAX_PARAMETERS:
         raise Misconfigured(
             f"model: {config.model_type} still has {size:,} parameters when shrunk; make a smaller config"
@@ -89,13 +76,17 @@ def write_model(folder: Path, config: Any, model: Any, seed: int) -> None:
     folder.mkdir(parents=True)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    weights = {name: _weight(name, shape, seed) for name, shape in shapes.items()}
+    weights = {name: weight(name, shape, seed) for name, shape in shapes.items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def _weight(name: str, shape: tuple[int, ...], seed: int) -> Any:
+def weight(name: str, shape: tuple[int, ...], seed: int) -> Any:
+    """Make the weight of this name, without touching any global random generator."""
     # RandomState's stream is frozen across numpy releases.
-    noise = numpy.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape) * _WEIGHT_SPREAD
+    draws = numpy.random.RandomState([seed, zlib.crc32(name.encode())])
+    is_large = math.prod(shape) > _MOST_DRAWS
+    noise = draws.standard_normal(_CHOICES if is_large else shape) * _WEIGHT_SPREAD
     is_norm_scale = len(shape) == 1 and not name.endswith("bias")
     # Exact in both 16-bit types, so that modes which cast the model start from the same weights.
-    return torch.from_numpy(numpy.asarray(noise + is_norm_scale)).bfloat16().half().float()
+    values = torch.from_numpy(numpy.asarray(noise + is_norm_scale)).bfloat16().half().float()
+    return torch.from_numpy(values.numpy()[draws.randint(_CHOICES, size=shape, dtype="uint16")]) if is_large else values
