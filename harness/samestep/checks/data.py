@@ -28,7 +28,9 @@ def check_command(evidence: Evidence) -> list[Finding]:
     if not epochs:
         return _same_inputs(evidence)
     alone = recording_of(evidence.compared[1]).epoch if evidence.compared else None
-    findings = [*_same_rows(epochs, alone), *_same_order(epochs[0])] or list(_lost_rows(evidence, epochs, alone))
+    findings = [*_same_rows(epochs, alone), *_same_rows_in_workers(epochs[0]), *_same_order(epochs[0])] or list(
+        _lost_rows(evidence, epochs, alone)
+    )
     return [dataclasses.replace(finding, location=epochs[0].location, source=epochs[0].source) for finding in findings]
 
 
@@ -73,6 +75,19 @@ def _same_rows(epochs: list[Epoch], alone: Epoch | None) -> Iterator[Finding]:
         yield Finding("data", message, kind="same rows")
 
 
+def _same_rows_in_workers(epoch: Epoch) -> Iterator[Finding]:
+    """Each worker has its own copy of a stream, and the workers take turns to give a batch."""
+    size, copies = epoch.batch_size, Counter(epoch.rows)
+    if (
+        epoch.workers > 1
+        and not epoch.dataset
+        and len(copies) > size
+        and epoch.rows[:size] == epoch.rows[size : 2 * size]
+    ):
+        message = f"the loader's {epoch.workers} workers read the same rows: the stream is not split among them"
+        yield Finding("data", message, kind="same rows")
+
+
 def _lost_rows(evidence: Evidence, epochs: list[Epoch], alone: Epoch | None) -> Iterator[Finding]:
     """Only one process can say how many rows an epoch should have, since a sampler may leave some out on purpose."""
     if len(evidence.run.traces) == 1:
@@ -94,5 +109,8 @@ def _lost_rows(evidence: Evidence, epochs: list[Epoch], alone: Epoch | None) -> 
 def _same_order(epoch: Epoch) -> Iterator[Finding]:
     later = epoch.next_rows or []
     if len(set(later)) >= _LEAST_SHUFFLED_ROWS and later == epoch.rows[: len(later)]:
-        message = "the order repeats: the sampler shuffles, but the second epoch has the order of the first; call its set_epoch before each"
+        message = (
+            "the order repeats: the sampler shuffles, but the second epoch has the order of the first; call its "
+            "set_epoch before each"
+        )
         yield Finding("data", message, kind="same order")

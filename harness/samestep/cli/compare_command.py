@@ -18,7 +18,7 @@ from samestep.engine.options import sides_to_compare
 @command_options()
 @case_options
 def command(base: tuple[str, ...], head: tuple[str, ...], **options: Any) -> None:
-    """Run the same cases, or the command after --, on two stacks, from the same weights and batches, and compare their numbers.
+    """Run cases, or the command after --, on two stacks from the same weights and batches, and compare the numbers.
 
     A side that is left out is the stack that `run` would take.
     """

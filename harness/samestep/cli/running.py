@@ -80,7 +80,8 @@ class ReportedRun:
         self._command = command
         if not arguments.words and (arguments.gpus or arguments.steps or arguments.full_size or arguments.timeout):
             raise UsageError(
-                "--gpus, --steps, --full-size and --timeout are for a command after --; a scenario has settings for them"
+                "--gpus, --steps, --full-size and --timeout are for a command after --; a scenario has "
+                "settings for them"
             )
         self._every_case = arguments.every_case()
         cases = select(self._every_case, arguments.expression, arguments.ids)

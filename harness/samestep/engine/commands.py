@@ -33,7 +33,8 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
     if not any(trace.steps for trace in run.traces):
         where = "" if outcome.imported_torch else ", and none of its processes imported torch"
         raise CannotRun(
-            f"the command ended without an optimizer step{where}; use `samestep exec` for one that does not train. Its output is in {log}"
+            f"the command ended without an optimizer step{where}; use `samestep exec` for one that does not "
+            f"train. Its output is in {log}"
         )
     ranks, gpus = (
         recording_of(run).world_size,

@@ -225,7 +225,8 @@ class Session:
         self, case: Case, evidence: Evidence, base: Target, name: str, cleanup: contextlib.ExitStack
     ) -> Compared:
         compare = command_stacks.compare if case.settings.command else comparison.compare
-        self.notify(Progress("running", f"replaying {case.id} on {name}")) if case.settings.command else None
+        if case.settings.command:
+            self.notify(Progress("running", f"replaying {case.id} on {name}"))
         return compare(evidence, self._executing_on(base, case, cleanup), name)
 
 

@@ -49,7 +49,8 @@ class CommandLauncher:
         program = words[0]
         if not shutil.which(Path(command.folder, program) if "/" in program else program, path=environment["PATH"]):
             raise Misconfigured(
-                f"cannot run {program}: no such program in {stack.bin} or on PATH; if a package provides it, add that with --with"
+                f"cannot run {program}: no such program in {stack.bin} or on PATH; if a package provides it, "
+                "add that with --with"
             )
         checksums = (zlib.crc32(os.fsencode(f"{name}={value}")) for name, value in environment.items())
         folder.inherited.write_text(" ".join(map(str, checksums)), encoding="utf-8")

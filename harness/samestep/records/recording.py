@@ -49,6 +49,7 @@ class Epoch:
     #: False if the epoch was too long to be listed to its end.
     is_whole: bool
     batch_size: int
+    workers: int = 0
     #: Where the loader deals one sampler's batches out to the ranks, the number of rows in that sampler.
     dealt_rows: int | None = None
     #: Where the sampler is meant to shuffle, the first rows of the next epoch.

@@ -16,7 +16,7 @@ from samestep.report.page_search import search_title
 from samestep.report.search import bisection_json, short
 from samestep.report.stored import BisectReport
 from samestep.report.terminal import printable
-from samestep.report.text import describe_changes, finding_rows, labelled
+from samestep.report.text import command_arguments, describe_changes, finding_rows, labelled
 from samestep.scenario.requirements import package_name
 from samestep.search.nightly import Failure
 from samestep.stacks.provider import StackChoice
@@ -101,14 +101,15 @@ def _rows(failure: Failure) -> Iterator[tuple[str, str]]:
 
 def _bisect_command(failure: Failure, head: Options) -> str:
     search, case = failure.search, failure.case
-    if not (search and case and case.file):
+    if not (search and case and (case.file or case.settings.command)):
         return ""
     package, (good, bad) = search.line.package or "", search.ends
     others = tuple(item for item in search.stack.packages if package_name(item) != package)
-    words = ["samestep", "bisect", str(case.file), "--case", case.id, "--signature", failure.finding.signature]
+    words = ["samestep", "bisect", *([str(case.file), "--case", case.id] if case.file else ["--check"])]
+    words += ["--signature", failure.finding.signature]
     words += ["--package", package, *(["--repo", search.repository] if search.repository else [])]
     words += ["--good", good, "--bad", bad, *replace(head, stack=replace(search.stack, packages=others)).as_arguments()]
-    return shlex.join(words)
+    return shlex.join(words if case.file else [*words, *command_arguments(case)])
 
 
 def _describe(choice: StackChoice) -> str:

@@ -42,11 +42,20 @@ def check(evidence: Evidence) -> list[Finding]:
 def why_not_replayable(run: FinishedRun) -> str | None:
     recording = recording_of(run)
     if recording.model_axis:
-        return f"the ranks split the model or its rows along the mesh axis {recording.model_axis!r}; check the same script with data parallelism alone"
+        return (
+            f"the ranks split the model or its rows along the mesh axis {recording.model_axis!r}; check the same "
+            "script with data parallelism alone"
+        )
     if recording.samples:
-        return "the loop samples what it trains on, which no other run would draw alike; train on stored samples from a DataLoader to compare its gradients"
+        return (
+            "the loop samples what it trains on, which no other run would draw alike; train on stored samples "
+            "from a DataLoader to compare its gradients"
+        )
     if not recording.passes:
-        return "the loop makes its own batches, so a reference cannot be given the same rows; take them from a torch DataLoader"
+        return (
+            "the loop makes its own batches, so a reference cannot be given the same rows; take them from a "
+            "torch DataLoader"
+        )
     return None
 
 
@@ -94,15 +103,17 @@ class _Comparison:
     def findings(self) -> list[Finding]:
         if fault := ranks.first_fault(self._subject):
             return [fault]
-        for alone in (True, False) if len(self._subject.traces) > 1 else (True,):
-            if not alone:
+        findings = self._against_references(alone=True)
+        if findings is None and len(self._subject.traces) > 1:
+            findings = self._against_references(alone=False)
+            if findings is not None:
                 self._evidence.notes.append(
-                    "the reference keeps the ranks and gives all of them the same rows, which cannot show a wrong factor "
+                    "the reference keeps the ranks and gives all of them the same rows, which cannot show a "
+                    "wrong factor "
                     f"of the world size; one process did not work: {self._replays.obstacles[0]}"
                 )
-            if (findings := self._against_references(alone=alone)) is not None:
-                return findings
-        self._evidence.notes.pop() if len(self._subject.traces) > 1 else None
+        if findings is not None:
+            return findings
         raise NothingToCompare(
             f"no reference could be made: {self._replays.obstacles[0]}; the script must also run as one process"
         )
@@ -165,13 +176,15 @@ class _Comparison:
     def _note_agreement_with_split(self, full: Reference | None) -> None:
         if full:
             self._evidence.notes.append(
-                f"the gradient is the mean over the micro-batches, but is {largest_gap(self._steps, full.steps):.1%} away from that "
+                "the gradient is the mean over the micro-batches, but is "
+                f"{largest_gap(self._steps, full.steps):.1%} away from that "
                 "of one batch of all their rows: the loss is not a mean over rows, as with unequal token counts, batch "
                 "norm or random draws"
             )
         else:
             self._evidence.notes.append(
-                f"the gradient was compared with the mean over the micro-batches alone; one batch of all their rows did not work: {self._replays.obstacles[0]}"
+                "the gradient was compared with the mean over the micro-batches alone; one batch of all "
+                f"their rows did not work: {self._replays.obstacles[0]}"
             )
 
     def _require_certainty(self, full: Reference | None, split: list[StepNumbers]) -> None:
@@ -211,7 +224,10 @@ class _Comparison:
         for step, expected in zip(self._steps, reference.steps, strict=True):
             own, other = step.facts[0], expected.facts[0]
             if not ranks.same_rates(own.learning_rates, other.learning_rates):
-                message = f"the learning rate is {ranks.in_words(own.learning_rates)}, against {ranks.in_words(other.learning_rates)} in one process"
+                message = (
+                    f"the learning rate is {ranks.in_words(own.learning_rates)}, against "
+                    f"{ranks.in_words(other.learning_rates)} in one process"
+                )
                 if own.scheduler_steps != other.scheduler_steps:
                     message += (
                         f"; the scheduler was stepped {own.scheduler_steps} times instead of {other.scheduler_steps}"

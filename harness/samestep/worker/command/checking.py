@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import sys
 import zlib
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from samestep.records.job import Command, Job
 from samestep.records.recording import Entry
+from samestep.virtual.core import patching
 from samestep.worker import loopback
 from samestep.worker.command import scratch, shrinking, uploads
 from samestep.worker.command.hooks import around
@@ -34,6 +37,8 @@ class Checking:
         recording = Path(replay.source) if replay else folder.recording
         scratch.install(folder.scratch / "saved", [str(folder.path), str(recording)])
         uploads.install()
+        for library in ("transformers", "accelerate", "deepspeed", "torchdata"):
+            patching.around_import(library, _import_torch_first)
         loopback.use_private_ports(folder.scratch)
         if not job.full_size:
             # Another stack may not read the configs that this one writes.
@@ -66,6 +71,13 @@ class Checking:
             advice = f"give --gpus {ranks}, or write {{gpus}} in the command where it says how many to start"
             self._reporter.send("misconfigured", f"the command starts {ranks} ranks on {gpus} GPU(s); {advice}")
             self._reporter.wait_to_be_stopped()
+
+
+def _import_torch_first(library: ModuleType) -> contextlib.AbstractContextManager[None]:
+    """The recorder hooks into the libraries when torch is imported, which it cannot do to a half-imported module."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch")
+    return contextlib.nullcontext()
 
 
 def _own_entry(inherited: list[str]) -> Entry | None:

@@ -38,8 +38,8 @@ def list_epoch(iteration: Iteration) -> Epoch | None:
     dealer = getattr(sampler, "batch_sampler", None) if hasattr(sampler, "num_processes") else None
     batch_size = loader.batch_size or getattr(sampler, "batch_size", None) or _largest_batch(iteration.iterator)
     dealt = len(dealer) * batch_size if isinstance(dealer, Sized) else None
-    site = iteration.site
-    return Epoch(dataset, listed, is_whole, batch_size, dealt, None, sites.site_location(site), sites.site_source(site))
+    place = sites.site_location(iteration.site), sites.site_source(iteration.site)
+    return Epoch(dataset, listed, is_whole, batch_size, loader.num_workers, dealt, None, *place)
 
 
 def is_meant_to_reshuffle(loader: Any) -> bool:

@@ -22,6 +22,7 @@ from samestep.worker.command.loaders import Loaders
 from samestep.worker.command.models import Models, WeightReader, WeightWriter
 from samestep.worker.recorder.parts import Part, gradients_of
 from samestep.worker.recorder.recorder import Recorder
+from samestep.worker.refusals import Unsupported
 
 _16_BITS = (torch.bfloat16, torch.float16)
 
@@ -100,8 +101,8 @@ class Steps:
 
     def keep_weights(self) -> None:
         """Record the weights that the next step starts from."""
-        weights = [weight for weight in self.models.weights() if weight.parts and not weight.is_buffer]
-        with _unobserved():
+        with _reading_weights():
+            weights = [weight for weight in self.models.weights() if weight.parts and not weight.is_buffer]
             sketches = {weight.parts[0].key: weight.parts[0].sketch() for weight in weights}
         self._recorder.keep("weights", self._recorder.step - 1, sketches)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -137,7 +138,7 @@ class Steps:
             self._awaits_forward, self._now.inputs = False, None
             self.on_forward()
             self._note_rank()
-            with _unobserved():
+            with _reading_weights():
                 if isinstance(self._weights, WeightReader):
                     self._weights.give(self.models.weights(), self._recorder.step)
                 else:
@@ -178,7 +179,7 @@ class Steps:
             self._recorder.discard_step()
 
     def _gradients(self, parameters: list[Any], scale: float = 1.0) -> dict[str, Any]:
-        with _unobserved():
+        with _reading_weights():
             parts: Iterator[Part] = gradients_of(parameters, self.models.weights())
             return {part.key: part.sketch() / scale for part in parts if part.tensor.numel()}
 
@@ -304,9 +305,13 @@ class Steps:
 
 
 @contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
+def _reading_weights() -> Iterator[None]:
+    """What goes wrong in here is samestep's fault, and must not pass for a crash of the script."""
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+    except Exception as error:
+        raise Unsupported(f"samestep cannot read this model's weights: {type(error).__name__}: {error}") from error
 
 
 def _squares(sketch: Any) -> float:

@@ -1,0 +1,24 @@
+description: Mistakes that people make in their own loops. Every case fails.
+gpus: 2
+matrix:
+  command:
+    - accelerate launch --multi_gpu --num_processes {gpus} mistakes/accumulation_divided_twice.py
+    - torchrun --nproc-per-node {gpus} mistakes/all_gather_drops_gradients.py
+    - torchrun --nproc-per-node {gpus} mistakes/all_ranks_on_one_gpu.py
+    - torchrun --nproc-per-node {gpus} mistakes/all_reduce_on_rank_zero.py
+    - torchrun --nproc-per-node {gpus} mistakes/clip_before_all_reduce.py
+    - accelerate launch --multi_gpu --num_processes {gpus} mistakes/data_sharded_twice.py
+    - torchrun --nproc-per-node {gpus} mistakes/forward_bypasses_ddp.py
+    - torchrun --nproc-per-node {gpus} mistakes/fsdp_clips_local_shard.py
+    - torchrun --nproc-per-node {gpus} mistakes/gradients_summed.py
+    - torchrun --nproc-per-node {gpus} mistakes/loss_divided_by_world_size.py
+    - torchrun --nproc-per-node {gpus} mistakes/no_distributed_sampler.py
+    - torchrun --nproc-per-node {gpus} mistakes/no_set_epoch.py
+    - torchrun --nproc-per-node {gpus} mistakes/no_sync_inverted.py
+    - torchrun --nproc-per-node {gpus} mistakes/optimizer_before_fully_shard.py
+    - torchrun --nproc-per-node {gpus} mistakes/parameter_outside_ddp.py
+    - torchrun --nproc-per-node {gpus} mistakes/sampler_seed_by_rank.py
+    - torchrun --nproc-per-node {gpus} mistakes/scheduler_on_rank_zero.py
+    - torchrun --nproc-per-node {gpus} mistakes/start_weights_differ.py
+    - torchrun --nproc-per-node {gpus} mistakes/stream_repeated_by_workers.py
+    - torchrun --nproc-per-node {gpus} mistakes/unfrozen_after_wrapping.py
