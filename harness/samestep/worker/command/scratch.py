@@ -6,7 +6,7 @@ whose target starts with `_REFERENCE` stands for a real file that was renamed, o
 """
 
 # This module lies below pathlib, and reaches the real files through `posix`, which it leaves unpatched.
-# ruff: noqa: PTH100, PTH103, PTH109, PTH111, PTH112, PTH113, PTH116, PTH118, PTH120
+# ruff: noqa: PTH100, PTH103, PTH109, PTH111, PTH112, PTH113, PTH118, PTH120
 
 import contextlib
 import fcntl
@@ -34,6 +34,7 @@ _REFERENCE = "/././."
 _CACHE_VARIABLES = "HF_(HUB|DATASETS|MODULES)_CACHE|TORCH_EXTENSIONS_DIR|(TORCHINDUCTOR|TRITON)_CACHE_DIR"
 _READERS = ("stat", "lstat", "access", "readlink", "chdir", "statvfs", "listxattr", "getxattr")
 _WRITERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
+_STACK = f"{os.path.realpath(sys.prefix)}/lib/"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 #: Functions that open a path in native code: their name, the path's position and keyword, and what they do to it.
 _NATIVE = {
@@ -79,8 +80,7 @@ def _seen(actual: str) -> str:
 
 def _locate(name: Any, dir_fd: int | None = None, follow: bool = True) -> _Place:
     """Resolve `name` as the kernel would if the overlay were mounted."""
-    path = os.fsdecode(name)
-    if not path:
+    if not (path := os.fsdecode(name)):
         raise OSError(ENOENT, os.strerror(ENOENT))
     if sys.platform == "darwin" and dir_fd is not None:
         path = os.path.join(os.fsdecode(fcntl.fcntl(dir_fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")), path)
@@ -196,13 +196,15 @@ def _io_open(real: Callable[..., Any], file: Any, *args: Any, opener: Any = None
 def _on_path(name: str, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
     """Call the function `name` of `os`, which reads or changes one existing entry."""
     call = getattr(posix, name)
-    if isinstance(path, int):
+    # Imports look at installed files tens of thousands of times, and scripts rarely change those.
+    shared = f"{path}/"[: len(_STACK)]
+    if isinstance(path, int) or (name in _READERS and _STACK.startswith(shared) and not _mode(_root + shared[:-1])):
         return call(path, *args, **kwargs)
     place = _locate(path, dir_fd, name not in ("lstat", "readlink") and kwargs.get("follow_symlinks", True))
     if name in _READERS or place.passes:
         return call(os.fsencode(place.actual) if isinstance(path, bytes) else place.actual, *args, **kwargs)
     with _changing():
-        if stat.S_ISDIR(os.lstat(place.path).st_mode) and place.real and name != "truncate":
+        if stat.S_ISDIR(os.lstat(place.path).st_mode) and place.real and name not in ("truncate", "link"):
             return None  # the script sees the real folder's attributes
         return call(_claim(place.path), *args, **kwargs)
 
@@ -219,8 +221,7 @@ def _create(make: Callable[[str], None], path: Any, dir_fd: int | None = None) -
 
 
 def _remove(folder: bool, path: Any, *, dir_fd: int | None = None) -> None:
-    place = _locate(path, dir_fd, follow=False)
-    if place.passes:
+    if (place := _locate(path, dir_fd, follow=False)).passes:
         return (posix.rmdir if folder else posix.unlink)(place.actual)
     with _changing():
         if stat.S_ISDIR(os.lstat(place.path).st_mode) != folder:
@@ -311,8 +312,7 @@ def _native_path(path: Any, use: str) -> Any:
     """The path to give native code that reads (`r`), replaces (`w`) or updates (`a`) the file."""
     if not isinstance(path, str | os.PathLike) or re.match(r"$|:memory:|file:|\w+://", str(path)):
         return path
-    place = _locate(path)
-    if use == "r" or place.passes:
+    if (place := _locate(path)).passes or use == "r":
         return place.actual
     with _changing():
         return _claim(place.path, content=use != "w")
@@ -381,7 +381,7 @@ def install(folder: Path, passthrough: Sequence[str]) -> None:
     calls.update(listdir=_listdir, scandir=_scandir, getcwd=lambda: _seen(posix.getcwd()))
     calls["mkdir"] = lambda path, mode=0o777, dir_fd=None: _create(lambda to: posix.mkdir(to, mode), path, dir_fd)
     calls["symlink"] = lambda src, dst, *_, dir_fd=None, **__: _create(lambda to: posix.symlink(src, to), dst, dir_fd)
-    calls["link"] = lambda src, dst, **_: os.stat(src) and _create(lambda to: _on_path("link", src, to), dst)
+    calls["link"] = lambda src, dst, **_: _create(lambda to: _on_path("link", src, to), dst)
     calls |= {name: functools.partial(_remove, name == "rmdir") for name in ("remove", "unlink", "rmdir")}
     calls |= {name: functools.partial(_on_path, name) for name in _READERS + _WRITERS if hasattr(os, name)}
     swaps = {id(getattr(os, name)): _Replacement(os, name, call) for name, call in calls.items()}
