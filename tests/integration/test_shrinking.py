@@ -13,7 +13,7 @@ from samestep.worker.models.shrink_fields import shrunk_fields
 
 SUPPORT = Path(__file__).with_name("shrinking_support")
 CASES = re.findall(r"^def case_(\w+)", (SUPPORT / "cases.py").read_text(), re.MULTILINE)
-OLD_STACKS = [["transformers==4.46.2", "bitsandbytes"], ["transformers==4.48.0", "trl==0.13.0", "bitsandbytes"]]
+OLD_STACKS = [["transformers==4.46.2"], ["transformers==4.48.0", "trl==0.13.0"]]
 
 
 def run(folder, *command, stack=()):
@@ -43,7 +43,8 @@ def test_case(outcomes, case):
 @pytest.mark.long
 @pytest.mark.parametrize("stack", OLD_STACKS, ids=lambda stack: stack[0])
 def test_the_cases_hold_on_old_releases(tmp_path, stack):
-    failures = [failure for failure in run_cases(tmp_path, stack).values() if failure]
+    # The releases of bitsandbytes from those days have no CPU kernels.
+    failures = [failure for failure in run_cases(tmp_path, [*stack, "bitsandbytes==0.48.2"]).values() if failure]
     assert not failures, "\n".join(failures)
 
 

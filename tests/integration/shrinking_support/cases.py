@@ -107,7 +107,7 @@ def case_weights_are_fixed_and_leave_no_trace():
     assert states() == before and not calls
     assert all(same_weights(model, CausalLM.from_pretrained(folder, torch_dtype=t)) for t in (torch.half, "auto"))
     assert model.lm_head.weight.unique(dim=0).shape[0] == 20000
-    assert model.lm_head.weight[0, :2].tolist() == PINNED
+    assert model.lm_head.weight[0, :2].tolist() == [-0.0098876953125, -0.0546875]  # in every release
     smaller = write("student", {"config.json": {**LLAMA, "vocab_size": 20000, "num_hidden_layers": 16}})
     assert not same_weights(model, CausalLM.from_pretrained(smaller))
 
@@ -252,7 +252,6 @@ def case_memory_guard():
     assert "smaller model" in refusal(empty.to_empty, device="cpu")
 
 
-PINNED = [0, 0]
 outcomes = {}
 for name in sys.argv[1:]:
     changes.noted.clear()

@@ -38,7 +38,7 @@ seen["fsdp_loaded"] = not weight.is_meta and weight.sum().item() == seen["plain"
 del os.environ["ACCELERATE_USE_FSDP"]
 
 with deepspeed.zero.Init(config_dict_or_path=ZERO3):
-    built = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained("big"))
+    built = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained("big", pad_token_id=None))
 seen["own_init"] = sharded(built)
 
 active = hf.integrations.HfDeepSpeedConfig(ZERO3)

@@ -15,7 +15,8 @@ import transformers
 
 from samestep.worker.command import shrink_configs as configs
 from samestep.worker.command.shrink_checkpoints import Blueprint, refusing, save, written_once
-from samestep.worker.models import shrink_trial, tiny
+from samestep.worker.models import shrink_trial
+from samestep.worker.models.shrink_weights import weight
 
 #: The settings of prompt learning that PEFT copies from the base model when they are empty.
 _COPIED_SIZES = ("token_dim", "num_layers", "num_attention_heads", "encoder_hidden_size")
@@ -49,7 +50,7 @@ def load_adapter(folder: Path, load: Callable[..., Any], *args: Any, **kwargs: A
 
     def write(target: Path) -> str:
         weights = {
-            key: tiny.weight(key, tuple(value.shape), 0) if value.is_floating_point() else value.clone()
+            key: weight(key, tuple(value.shape), 0) if value.is_floating_point() else value.clone()
             for key, value in tensors.items()
         }
         save(weights, target / "adapter_model.safetensors")

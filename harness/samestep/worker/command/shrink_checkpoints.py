@@ -16,7 +16,8 @@ import torch
 
 from samestep.records import changes
 from samestep.worker.compat import loading_api, transformers_api
-from samestep.worker.models import shrink, shrink_trial, tiny
+from samestep.worker.models import shrink, shrink_trial
+from samestep.worker.models.shrink_weights import weight
 from samestep.worker.refusals import Misconfigured
 
 #: A shrunk model may have this many parameters. Two tables for the largest vocabularies take a quarter of them.
@@ -79,7 +80,16 @@ class Blueprint:
         return repr([self.model_class.__qualname__, plain, list(self.kwargs), texts])
 
     def build(self, config: Any) -> Any:
-        return self.model_class(shrink_trial.plain_config(config), *self.args, **self.kwargs)
+        """Build the model, and leave its weights unset."""
+        with shrink_trial.without_drawing():
+            return self.model_class(shrink_trial.plain_config(config), *self.args, **self.kwargs)
+
+    def build_with_weights(self, config: Any) -> Any:
+        self.check_size(config)
+        model = self.build(config)
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(weight(name, tuple(parameter.shape), 0))
+        return model
 
     def on_meta(self, config: Any) -> Any:
         """Return the model with shapes alone, or None if its constructor needs values."""
@@ -94,7 +104,7 @@ class Blueprint:
         tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         tensors = {name: value for name, value in model.state_dict().items() if name not in tied}
         return {
-            name: tiny.weight(name, tuple(value.shape), seed) if value.is_meta else value.contiguous().clone()
+            name: weight(name, tuple(value.shape), seed) if value.is_meta else value.contiguous().clone()
             for name, value in loading_api.in_checkpoint_format(model, tensors).items()
         }
 

@@ -22,7 +22,7 @@ from samestep.worker.refusals import Misconfigured
 
 #: A model whose sizes the script itself spells out is left alone up to this many parameters.
 _MOST_UNSHRUNK = 50_000_000
-#: The name that the script gave, by the path of the tiny checkpoint that is loaded instead.
+#: The name that the script gave, by the path of the checkpoint that is loaded for it.
 _names: dict[str, str] = {}
 
 
@@ -50,7 +50,11 @@ def load_model(
     name, options = _behind_adapter(str(pretrained_model_name_or_path), kwargs)
     hub = configs.hub_arguments(options)
     config = _take_config(cls, name, options)
+    if configs.source_name(config) == name and Path(name).is_dir() and not configs.fetch(name, "config.json", hub):
+        # The library has fallen back on a class's defaults.
+        raise configs.Unfetchable.of(name, FileNotFoundError("the folder has no config.json"))
     if _has_fitting_weights(name, config, hub, options.get("variant")):
+        _names[name] = name
         return load(cls, pretrained_model_name_or_path, *args, **kwargs)
 
     own = inspect.signature(cls.__init__).parameters
@@ -110,8 +114,7 @@ def _shrink_in_place(folder: Path, model_class: Any, config: Any) -> None:
         if not can_build:  # its constructor needs arguments that are not known here
             return f"The {what} was shrunk."
         with refusing(f"the {what}"):
-            blueprint.check_size(config)
-            return f"The {what} {blueprint.try_out(blueprint.build(config), full)}."
+            return f"The {what} {blueprint.try_out(blueprint.build_with_weights(config), full)}."
 
     written_once(folder, repr([what, blueprint.key(full, config)]), write)
 
@@ -161,8 +164,6 @@ def _take_config(cls: Any, name: str, options: dict[str, Any]) -> Any:
         return config
     held = {key: options.pop(key) for key in loading_api.LOADER_ARGUMENTS if key in options}
     hub = configs.hub_arguments(options)
-    if config is None and Path(name).is_dir() and not configs.fetch(name, "config.json", hub):
-        raise configs.Unfetchable.of(name, FileNotFoundError("the folder has no config.json"))
     config, unused = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **options)
     options.clear()
     options.update({**unused, **hub, **held})

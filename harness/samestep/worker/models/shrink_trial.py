@@ -16,6 +16,7 @@ from unittest import mock
 
 import numpy
 import torch
+import transformers
 
 from samestep.worker.compat import loading_api
 from samestep.worker.models import shrink
@@ -74,6 +75,23 @@ def plain_config(config: Any) -> Any:
     return config
 
 
+@contextlib.contextmanager
+def without_drawing() -> Iterator[None]:
+    """Skip the drawing of random start weights, which takes most of the time of a build, even on the meta device."""
+    initialize = transformers.PreTrainedModel._initialize_weights
+
+    def initialize_buffers(model: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        if any(not buffer.is_meta for buffer in module.buffers(recurse=False)):
+            initialize(model, module, *args, **kwargs)
+
+    with (
+        mock.patch.object(torch.nn.Linear, "reset_parameters", lambda layer: None),
+        mock.patch.object(torch.nn.Embedding, "reset_parameters", lambda layer: None),
+        mock.patch.object(transformers.PreTrainedModel, "_initialize_weights", initialize_buffers),
+    ):
+        yield
+
+
 def without_weights(build: Callable[[], Any]) -> Any:
     """Build a model whose parameters take no memory. Its buffers keep their values."""
 
@@ -91,8 +109,11 @@ def try_model(model: Any, full_size: Any) -> None:
     """
     inputs = _inputs(model)
     error = _failure(_train, model, inputs) if inputs else None
-    # A head may need more than tokens, such as several choices or an end mark.
-    if error and not model.can_generate() and not _failure(_train, model.base_model, _inputs(model.base_model)):
+    # A head may need more than tokens, such as several choices, and a multimodal model may insist on an image.
+    part = None if model.can_generate() else model.base_model
+    if "NoneType" in str(error):
+        part = getattr(model, "language_model", part)
+    if error and part is not None and not _failure(_train, part, _inputs(part)):
         return
     if error:
         with torch.device("meta"):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import torch
 import transformers
 
 from samestep.worker.models import data, shrink
+from samestep.worker.models.shrink_weights import weight
 from samestep.worker.refusals import Misconfigured
 
 #: Whether each built-in architecture ties its head to its embeddings.
@@ -21,10 +20,6 @@ _TIED = {"llama": False, "qwen2": False, "gpt2": True, "gemma": True}
 #: The built-in architectures share their keys and values among heads, and GPT-2's layers are as wide as the others'.
 _BUILT_IN_SIZES = {"num_key_value_heads": 2, "n_inner": 128}
 _MAX_PARAMETERS = 5_000_000
-#: Larger than the usual 0.02, so that every layer shapes the loss.
-_WEIGHT_SPREAD = 0.05
-#: A tensor with more entries than this, such as a real vocabulary's embeddings, picks them from this many values.
-_MOST_DRAWS, _CHOICES = 2**20, 2**16
 
 
 def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
@@ -78,15 +73,3 @@ def write_model(folder: Path, config: Any, model: Any, seed: int) -> None:
     config.save_pretrained(folder)
     weights = {name: weight(name, shape, seed) for name, shape in shapes.items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def weight(name: str, shape: tuple[int, ...], seed: int) -> Any:
-    """Make the weight of this name, without touching any global random generator."""
-    # RandomState's stream is frozen across numpy releases.
-    draws = numpy.random.RandomState([seed, zlib.crc32(name.encode())])
-    is_large = math.prod(shape) > _MOST_DRAWS
-    noise = draws.standard_normal(_CHOICES if is_large else shape) * _WEIGHT_SPREAD
-    is_norm_scale = len(shape) == 1 and not name.endswith("bias")
-    # Exact in both 16-bit types, so that modes which cast the model start from the same weights.
-    values = torch.from_numpy(numpy.asarray(noise + is_norm_scale)).bfloat16().half().float()
-    return torch.from_numpy(values.numpy()[draws.randint(_CHOICES, size=shape, dtype="uint16")]) if is_large else values
