@@ -25,6 +25,11 @@ def run(folder, *command, stack=()):
     return done.stdout
 
 
+def write_big_model(folder):
+    folders = runpy.run_path(SUPPORT / "folders.py")
+    folders["write"](folder / "big", {"config.json": folders["LLAMA"], "model.safetensors": "never read"})
+
+
 def run_cases(folder, stack=()):
     run(folder, "python", SUPPORT / "cases.py", *CASES, stack=stack)
     return json.loads((folder / "outcomes.json").read_text())
@@ -48,9 +53,18 @@ def test_the_cases_hold_on_old_releases(tmp_path, stack):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.long
+def test_a_value_head_does_not_read_the_real_weights(tmp_path):
+    write_big_model(tmp_path)
+    script = (
+        "import pathlib, samestep.worker.command.shrinking as s; s.install(pathlib.Path('scratch')); import trl;"
+        "print(trl.AutoModelForCausalLMWithValueHead.from_pretrained('big').v_head.summary.in_features)"
+    )
+    assert run(tmp_path, "python", "-c", script, stack=OLD_STACKS[1]).split()[-1] == "64"
+
+
 def test_ranks_share_checkpoints_and_shard_them_as_they_would_the_real_one(tmp_path):
-    folders = runpy.run_path(SUPPORT / "folders.py")
-    folders["write"](tmp_path / "big", {"config.json": folders["LLAMA"]})
+    write_big_model(tmp_path)
     run(tmp_path, "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", SUPPORT / "ranks.py")
     ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)]
     assert [seen["fsdp_loaded"] for seen in ranks] == [True, False]

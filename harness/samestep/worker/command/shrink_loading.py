@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import inspect
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
 
@@ -82,6 +84,29 @@ def load_model(
     _names[checkpoint] = name
     options = {key: value for key, value in options.items() if key not in loading_api.FILE_ARGUMENTS}
     return load(cls, checkpoint, *args, config=config, **options)
+
+
+def load_with_head(
+    folder: Path, load: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Stand in for `from_pretrained` of TRL's models with a value head, which search the real weights for that head."""
+    name, exists, search = pretrained_model_name_or_path, os.path.exists, cls._get_checkpoint_from_hub
+
+    def is_made_up() -> bool:  # which is known only once TRL has loaded the model
+        return any(given == name != checkpoint for checkpoint, given in _names.items())
+
+    def exists_unless_weights(path: Any) -> bool:
+        return exists(path) and not (is_made_up() and path in [os.path.join(name, f) for f in files])  # noqa: PTH118
+
+    def search_no_shards(*args: Any, **kwargs: Any) -> Any:
+        return (None, [], True, True) if is_made_up() else search(*args, **kwargs)
+
+    files = loading_api.weight_files(None)
+    with (
+        mock.patch.object(os.path, "exists", exists_unless_weights),
+        mock.patch.object(cls, "_get_checkpoint_from_hub", search_no_shards),
+    ):
+        return load(cls, name, *args, **kwargs)
 
 
 def build_model(folder: Path, initialize: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from samestep.virtual.core.patching import after_import
 from samestep.worker.command import shrink_guard
+from samestep.worker.compat.loading_api import VALUE_HEAD_MODULES
 
 #: The module, class and method of each call that is diverted, and the function that gets it.
 _DIVERSIONS = (
@@ -21,6 +22,7 @@ _DIVERSIONS = (
     ("transformers.integrations.peft", "PeftAdapterMixin", "load_adapter", "adapters.load_adapter"),
     ("peft.peft_model", "PeftModel", "from_pretrained", "adapters.load_adapter"),
     ("peft.peft_model", "PeftModel", "load_adapter", "adapters.load_adapter"),
+    *((module, "PreTrainedModelWrapper", "from_pretrained", "loading.load_with_head") for module in VALUE_HEAD_MODULES),
 )
 
 
@@ -37,7 +39,7 @@ def guard_memory(limit_bytes: int) -> None:
 
 def _divert_all(folder: Path, module: ModuleType) -> None:
     for name, owner, method, handler in _DIVERSIONS:
-        if name == module.__name__:
+        if name == module.__name__ and method in vars(getattr(module, owner, object)):
             _divert(folder, getattr(module, owner), method, handler)
 
 

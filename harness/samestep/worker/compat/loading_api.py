@@ -18,6 +18,8 @@ HUB_ARGUMENTS = (
 LOADER_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
 #: The arguments that choose among a model's weight files.
 FILE_ARGUMENTS = ("subfolder", "revision", "variant", "use_safetensors", "from_tf", "from_flax", "_commit_hash")
+#: The modules in which TRL has kept its models with a value head.
+VALUE_HEAD_MODULES = ("trl.models.modeling_base", "trl.experimental.ppo.modeling_value_head")
 
 
 def weight_files(variant: str | None) -> list[str]:
