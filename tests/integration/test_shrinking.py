@@ -13,7 +13,7 @@ from samestep.worker.models.shrink_fields import shrunk_fields
 
 SUPPORT = Path(__file__).with_name("shrinking_support")
 CASES = re.findall(r"^def case_(\w+)", (SUPPORT / "cases.py").read_text(), re.MULTILINE)
-OLD_STACKS = [["transformers==4.46.2", "bitsandbytes"], ["transformers==4.48.0", "trl==0.13.0", "bitsandbytes"]]
+OLD_STACKS = [["transformers==4.46.2"], ["transformers==4.48.0", "trl==0.13.0"]]
 
 
 def run(folder, *command, stack=()):
@@ -23,6 +23,11 @@ def run(folder, *command, stack=()):
     done = subprocess.run([*samestep, "--", *offline, *command], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def write_big_model(folder):
+    folders = runpy.run_path(SUPPORT / "folders.py")
+    folders["write"](folder / "big", {"config.json": folders["LLAMA"], "model.safetensors": "never read"})
 
 
 def run_cases(folder, stack=()):
@@ -43,13 +48,23 @@ def test_case(outcomes, case):
 @pytest.mark.long
 @pytest.mark.parametrize("stack", OLD_STACKS, ids=lambda stack: stack[0])
 def test_the_cases_hold_on_old_releases(tmp_path, stack):
-    failures = [failure for failure in run_cases(tmp_path, stack).values() if failure]
+    # The releases of bitsandbytes from those days have no CPU kernels.
+    failures = [failure for failure in run_cases(tmp_path, [*stack, "bitsandbytes==0.48.2"]).values() if failure]
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.long
+def test_a_value_head_does_not_read_the_real_weights(tmp_path):
+    write_big_model(tmp_path)
+    script = (
+        "import pathlib, samestep.worker.command.shrinking as s; s.install(pathlib.Path('scratch')); import trl;"
+        "print(trl.AutoModelForCausalLMWithValueHead.from_pretrained('big').v_head.summary.in_features)"
+    )
+    assert run(tmp_path, "python", "-c", script, stack=OLD_STACKS[1]).split()[-1] == "64"
+
+
 def test_ranks_share_checkpoints_and_shard_them_as_they_would_the_real_one(tmp_path):
-    folders = runpy.run_path(SUPPORT / "folders.py")
-    folders["write"](tmp_path / "big", {"config.json": folders["LLAMA"]})
+    write_big_model(tmp_path)
     run(tmp_path, "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", SUPPORT / "ranks.py")
     ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)]
     assert [seen["fsdp_loaded"] for seen in ranks] == [True, False]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import inspect
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
 
@@ -22,7 +24,7 @@ from samestep.worker.refusals import Misconfigured
 
 #: A model whose sizes the script itself spells out is left alone up to this many parameters.
 _MOST_UNSHRUNK = 50_000_000
-#: The name that the script gave, by the path of the tiny checkpoint that is loaded instead.
+#: The name that the script gave, by the path of the checkpoint that is loaded for it.
 _names: dict[str, str] = {}
 
 
@@ -50,7 +52,11 @@ def load_model(
     name, options = _behind_adapter(str(pretrained_model_name_or_path), kwargs)
     hub = configs.hub_arguments(options)
     config = _take_config(cls, name, options)
+    if configs.source_name(config) == name and Path(name).is_dir() and not configs.fetch(name, "config.json", hub):
+        # The library has fallen back on a class's defaults.
+        raise configs.Unfetchable.of(name, FileNotFoundError("the folder has no config.json"))
     if _has_fitting_weights(name, config, hub, options.get("variant")):
+        _names[name] = name
         return load(cls, pretrained_model_name_or_path, *args, **kwargs)
 
     own = inspect.signature(cls.__init__).parameters
@@ -78,6 +84,29 @@ def load_model(
     _names[checkpoint] = name
     options = {key: value for key, value in options.items() if key not in loading_api.FILE_ARGUMENTS}
     return load(cls, checkpoint, *args, config=config, **options)
+
+
+def load_with_head(
+    folder: Path, load: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Stand in for `from_pretrained` of TRL's models with a value head, which search the real weights for that head."""
+    name, exists, search = pretrained_model_name_or_path, os.path.exists, cls._get_checkpoint_from_hub
+
+    def is_made_up() -> bool:  # which is known only once TRL has loaded the model
+        return any(given == name != checkpoint for checkpoint, given in _names.items())
+
+    def exists_unless_weights(path: Any) -> bool:
+        return exists(path) and not (is_made_up() and path in [os.path.join(name, f) for f in files])  # noqa: PTH118
+
+    def search_no_shards(*args: Any, **kwargs: Any) -> Any:
+        return (None, [], True, True) if is_made_up() else search(*args, **kwargs)
+
+    files = loading_api.weight_files(None)
+    with (
+        mock.patch.object(os.path, "exists", exists_unless_weights),
+        mock.patch.object(cls, "_get_checkpoint_from_hub", search_no_shards),
+    ):
+        return load(cls, name, *args, **kwargs)
 
 
 def build_model(folder: Path, initialize: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
@@ -110,8 +139,7 @@ def _shrink_in_place(folder: Path, model_class: Any, config: Any) -> None:
         if not can_build:  # its constructor needs arguments that are not known here
             return f"The {what} was shrunk."
         with refusing(f"the {what}"):
-            blueprint.check_size(config)
-            return f"The {what} {blueprint.try_out(blueprint.build(config), full)}."
+            return f"The {what} {blueprint.try_out(blueprint.build_with_weights(config), full)}."
 
     written_once(folder, repr([what, blueprint.key(full, config)]), write)
 
@@ -161,8 +189,6 @@ def _take_config(cls: Any, name: str, options: dict[str, Any]) -> Any:
         return config
     held = {key: options.pop(key) for key in loading_api.LOADER_ARGUMENTS if key in options}
     hub = configs.hub_arguments(options)
-    if config is None and Path(name).is_dir() and not configs.fetch(name, "config.json", hub):
-        raise configs.Unfetchable.of(name, FileNotFoundError("the folder has no config.json"))
     config, unused = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **options)
     options.clear()
     options.update({**unused, **hub, **held})
