@@ -1,4 +1,4 @@
-"""Sets up .venv and runs a task: `python3 dev.py smoke|test|long|lint [ARGUMENT...]`. Needs only Python 3.10+."""
+"""Sets up .venv and runs a task: `python3 dev.py smoke|unit|test|long|lint [ARGUMENT...]`. Needs only Python 3.10+."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ PYTEST = ["pytest", "-n", "2", "--dist", "loadfile"]
 #: Further arguments go to a task's last command.
 TASKS = {
     "smoke": [["samestep", "run"]],
+    "unit": [["pytest", "tests/unit"]],
     "test": [*LINT, PYTEST],
     "long": [[*PYTEST, "-m", "long"]],
     "lint": LINT,

@@ -40,7 +40,7 @@ Where one release is on both sides, the clean case is a control without the trig
 
 ## Planted faults
 
-The faults are in [tests/faults/planted.py](../tests/faults/planted.py). An exit code catches a fault if the run dies.
+The faults are in [planted.py](../tests/integration/faults/planted.py). An exit code catches a fault if the run dies.
 A loss curve catches it if, within three steps, it has another length than the reference's, is not finite, or is off
 by {visible:.0%}.
 
@@ -109,7 +109,7 @@ def main() -> int:
                 results.append(result)
             return results
 
-        real, planted = run("regressions"), run(ROOT / "tests/faults/planted.yaml")
+        real, planted = run("regressions"), run(ROOT / "tests/integration/faults/planted.yaml")
         healthy = run(ROOT / "benchmarks/healthy.yaml")
     bugs = list(real_rows(real))
     columns = [(result.status == "xfailed", dies(result), curve_shows(result)) for result in planted]

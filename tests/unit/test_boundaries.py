@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import samestep
-from samestep.launch.environment import stack_environment
 from samestep.stacks.stack import LIBRARIES
 
 PACKAGE = Path(samestep.__file__).parent
@@ -45,14 +44,6 @@ def test_the_controller_imports_no_library_under_test():
         "samestep.worker",
         "samestep.virtual",
     }
-
-
-def test_no_dependency_of_the_controller_leaks_into_a_stack(default_stack):
-    probe = "import samestep.records, importlib.util as u; print([u.find_spec(n) for n in ('uv', 'xdist')])"
-    found = subprocess.check_output(
-        [default_stack.python, "-c", probe], env=stack_environment(default_stack), text=True
-    )
-    assert found.strip() == "[None, None]"
 
 
 def test_the_plugin_loads_without_the_session():

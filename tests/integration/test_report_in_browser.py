@@ -1,12 +1,34 @@
 """The HTML page in Chromium."""
 
 import json
+import os
+import shutil
 
 import pytest
 
 from samestep.report.html import html_page
 
 pytestmark = pytest.mark.long
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from selenium import webdriver
+
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not chromium or not driver:
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    offline = ("disable-quic", "disable-background-networking", "disable-component-update", "disable-sync")
+    for flag in ("headless", "disable-gpu", "no-first-run", "disable-dev-shm-usage", *offline):
+        options.add_argument(f"--{flag}")
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # Chromium does not start as root without it
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
 
 CSS = "css selector"
 #: The least contrast between any visible text and what is behind it, as WCAG defines it.

@@ -1,8 +1,6 @@
 """Reports of made-up results, written by the same code as real ones."""
 
 import json
-import os
-import shutil
 import types
 
 import pytest
@@ -153,22 +151,3 @@ def reports_saying(text):
 def made():
     builders = (case, report, run, mixed_run, large_run, probes, bisect, scan, reports_saying)
     return types.SimpleNamespace(**{builder.__name__: builder for builder in builders})
-
-
-@pytest.fixture(scope="session")
-def browser():
-    from selenium import webdriver
-
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not chromium or not driver:
-        pytest.skip("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    offline = ("disable-quic", "disable-background-networking", "disable-component-update", "disable-sync")
-    for flag in ("headless", "disable-gpu", "no-first-run", "disable-dev-shm-usage", *offline):
-        options.add_argument(f"--{flag}")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")  # Chromium does not start as root without it
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome

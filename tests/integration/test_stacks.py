@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from samestep.errors import CannotRun, UsageError
+from samestep.launch.environment import stack_environment
 from samestep.scenario.requirements import normalize_requirement, overlay, package_name
 from samestep.stacks.build import MANIFEST
 from samestep.stacks.index import pip_sources
@@ -166,3 +167,11 @@ def test_any_kind_of_requirement_replaces_a_pin_of_the_same_package(tmp_path, ty
     requirement = normalize_requirement(typed, tmp_path)
     assert package_name(requirement) == name
     assert overlay([f"{name}==0.1", "other"], [requirement]) == (requirement, "other")
+
+
+def test_no_dependency_of_the_controller_leaks_into_a_stack(default_stack):
+    probe = "import samestep.records, importlib.util as u; print([u.find_spec(n) for n in ('uv', 'xdist')])"
+    found = subprocess.check_output(
+        [default_stack.python, "-c", probe], env=stack_environment(default_stack), text=True
+    )
+    assert found.strip() == "[None, None]"

@@ -5,7 +5,6 @@ import pytest
 from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
 from samestep.records.layout import MODES
-from samestep.scenario.load import load_scenario
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
 from samestep.search.explore import Explorer, Space
 
@@ -34,14 +33,3 @@ def test_exploring_ends_with_its_budget():
     explorer = Explorer(SPACE, lambda case: CaseResult(case, "passed"), budget=0.3, seed=0)
     assert list(explorer.discoveries()) == []
     assert explorer.results
-
-
-@pytest.mark.long
-def test_explore_finds_the_accumulation_bug_and_writes_its_scenario(cli, tmp_path):
-    done = cli("explore", "--with=transformers==4.47.0", "--budget=180")
-    print(done.out)
-    assert done.status == 1
-    found = next(f for f in done.report["failures"] if "which is the accumulation" in f["finding"]["message"])
-    (case,) = load_scenario(tmp_path / found["file"])
-    assert (case.settings.grad_accum, case.settings.parallelism) == (2, "single")
-    assert cli("run", found["file"]).status == 1

@@ -2,52 +2,20 @@
 
 import dataclasses
 import math
-from pathlib import Path
 
 import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.runs import change_step, healthy
 
 from samestep.checks.registry import run_checks
-from samestep.checks.run import Evidence, FinishedRun
-from samestep.engine.jobs import job_for
+from samestep.checks.run import Evidence
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
-from samestep.records.job import RunFolder
 from samestep.records.layout import MODES
-from samestep.records.trace import Engagement, Placement, Step, Trace, tensor_key
-from samestep.scenario.load import make_case
+from samestep.records.trace import Placement
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
-
-
-def healthy(**keys):
-    job = job_for(make_case({"steps": 2, **keys}, Path()), "virtual")
-    mode = job.layout.mode
-    traces, tensors = [], []
-    for rank in range(job.ranks):
-        home = f"cuda:{rank}"
-        placements = [
-            Placement("policy", "parameter", "cpu" if mode.offloads_parameters else home, 2, "a"),
-            Placement("optimizer", "gradient", "cpu" if mode.offloads_optimizer else home, 2, "a"),
-            *([Placement("policy", "parameter", "cuda:1", 1, "b")] if mode.splits_layers else []),
-        ]
-        rows = [str(row) for row in range(rank, 16, job.ranks)]
-        engagement = Engagement(
-            job.ranks,
-            "nccl" if mode.distributed else None,
-            mode.wrapper,
-            *(100, 100 // job.ranks if mode.shards_parameters else 100),
-            *(100, 100 // job.ranks if mode.shards_optimizer else 100),
-            quantized_layers={} if job.quantization == "none" else {job.quantization: 14},
-            adapter_layers=14 * (job.adapter == "lora"),
-            compute_dtypes=["float32"],
-        )
-        steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(2)]
-        homes = ["cuda:0", "cuda:1"] if mode.splits_layers else [home]
-        traces.append(Trace(rank, homes, steps=steps, engagement=engagement))
-        tensors.append({tensor_key("weights", s, name): numpy.full(4, 1.0 + s) for s in range(3) for name in "ab"})
-    return FinishedRun(job, RunFolder(Path()), traces, tensors)
 
 
 def findings_of(run, reference=None, checks=DEFAULT_CHECKS):
@@ -58,11 +26,6 @@ def findings_of(run, reference=None, checks=DEFAULT_CHECKS):
 
 def signatures(run, **keys):
     return [finding.signature for finding in findings_of(run, **keys)]
-
-
-def change_step(run, rank, step, **changes):
-    steps = run.traces[rank].steps
-    steps[step - 1] = dataclasses.replace(steps[step - 1], **changes)
 
 
 @pytest.mark.parametrize("parallelism", MODES)

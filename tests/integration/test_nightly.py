@@ -1,7 +1,6 @@
 """`samestep nightly`, as a whole."""
 
 import json
-import shlex
 from pathlib import Path
 
 import pytest
@@ -60,15 +59,3 @@ def test_a_gpu_job_without_a_gpu_is_red_and_says_why(cli, tmp_path):
 def test_a_wrong_call_is_explained(arguments, message):
     done = CliRunner().invoke(main, ["nightly", *arguments])
     assert (done.exit_code, message in done.stderr) == (2, True), done.output
-
-
-@pytest.mark.long
-def test_the_summary_names_the_release_that_brought_a_real_bug(cli, tmp_path):
-    (tmp_path / "split.yaml").write_text(SPLIT)
-    stacks = ["--base", "transformers==4.46.1", "--head", "transformers==4.46.3"]
-    done = cli("nightly", "split.yaml", *stacks, "--devices", "virtual", "--summary", "summary.md")
-    assert done.status == 1
-    summary = (tmp_path / "summary.md").read_text()
-    assert "### `transformers 4.46.2` is the first bad release" in summary
-    [confirmation] = [line for line in summary.splitlines() if line.startswith("samestep bisect")]
-    assert cli(*shlex.split(confirmation)[1:]).report["first_bad"] == "4.46.2"

@@ -1,0 +1,46 @@
+"""Made-up runs, for testing checks without a stack."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy
+
+from samestep.checks.run import FinishedRun
+from samestep.engine.jobs import job_for
+from samestep.records.job import RunFolder
+from samestep.records.trace import Engagement, Placement, Step, Trace, tensor_key
+from samestep.scenario.load import make_case
+
+
+def healthy(**keys):
+    job = job_for(make_case({"steps": 2, **keys}, Path()), "virtual")
+    mode = job.layout.mode
+    traces, tensors = [], []
+    for rank in range(job.ranks):
+        home = f"cuda:{rank}"
+        placements = [
+            Placement("policy", "parameter", "cpu" if mode.offloads_parameters else home, 2, "a"),
+            Placement("optimizer", "gradient", "cpu" if mode.offloads_optimizer else home, 2, "a"),
+            *([Placement("policy", "parameter", "cuda:1", 1, "b")] if mode.splits_layers else []),
+        ]
+        rows = [str(row) for row in range(rank, 16, job.ranks)]
+        engagement = Engagement(
+            job.ranks,
+            "nccl" if mode.distributed else None,
+            mode.wrapper,
+            *(100, 100 // job.ranks if mode.shards_parameters else 100),
+            *(100, 100 // job.ranks if mode.shards_optimizer else 100),
+            quantized_layers={} if job.quantization == "none" else {job.quantization: 14},
+            adapter_layers=14 * (job.adapter == "lora"),
+            compute_dtypes=["float32"],
+        )
+        steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(2)]
+        homes = ["cuda:0", "cuda:1"] if mode.splits_layers else [home]
+        traces.append(Trace(rank, homes, steps=steps, engagement=engagement))
+        tensors.append({tensor_key("weights", s, name): numpy.full(4, 1.0 + s) for s in range(3) for name in "ab"})
+    return FinishedRun(job, RunFolder(Path()), traces, tensors)
+
+
+def change_step(run, rank, step, **changes):
+    steps = run.traces[rank].steps
+    steps[step - 1] = dataclasses.replace(steps[step - 1], **changes)
