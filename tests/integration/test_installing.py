@@ -10,10 +10,15 @@ import pytest
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
+FROM_PYTHON = """
+import sys, samestep
+result = samestep.run(trainer="sft", parallelism="ddp")
+print(result.status, "parity" in result.checked, "torch" in sys.modules, samestep.__file__.startswith(sys.prefix))
+"""
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_smoke_and_collects_a_scenario(tmp_path, source):
+def test_an_installed_copy_runs_from_python_and_from_the_command_and_under_pytest(tmp_path, source):
     def call(program, *arguments):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         done = subprocess.run([program, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -25,6 +30,7 @@ def test_an_installed_copy_runs_smoke_and_collects_a_scenario(tmp_path, source):
     if source == "wheel":
         call(programs / "pip", "wheel", "--no-deps", ROOT)
     call(programs / "pip", "install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
+    assert call(programs / "python", "-c", FROM_PYTHON).split() == ["passed", "True", "False", "True"]
     assert "11 passed" in call(programs / "samestep", "run", "--html", "report.html")
     (tmp_path / "mine.yaml").write_text("matrix:\n  trainer: [sft, dpo]\n")
     assert "mine.yaml::dpo-single" in call(programs / "pytest", "--collect-only", "-q")

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from support.package_copy import PackageCopy
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -105,3 +107,16 @@ def test_an_fsdp_config_for_another_model_is_a_wrong_call(samestep, tmp_path):
     )
     result = samestep.run(parallelism=str(tmp_path / "f.yaml"))
     assert (result.is_misconfigured, "set `model`" in result.reason) == (True, True)
+
+
+@pytest.mark.long
+def test_the_whole_example_scenario_passes(cli):
+    done = cli("run", EXAMPLES / "my_trainer.yaml")
+    assert (done.status, [case["status"] for case in done.report["cases"]]) == (0, ["passed"] * 6)
+
+
+def test_a_trainer_module_without_its_function_stops_the_import(default_stack, tmp_path):
+    copy = PackageCopy(tmp_path)
+    (copy.path / "worker/trainers/unwritten.py").touch()
+    done = copy.run("import samestep.worker.trainers", default_stack.python)
+    assert "'samestep.worker.trainers.unwritten' has no attribute 'build'" in done.stderr

@@ -7,13 +7,20 @@ import numpy
 
 from samestep.checks.run import FinishedRun
 from samestep.engine.jobs import job_for
+from samestep.engine.session import Session
+from samestep.records.events import Outcome
 from samestep.records.job import RunFolder
 from samestep.records.trace import Engagement, Placement, Step, Trace, tensor_key
 from samestep.scenario.load import make_case
+from samestep.stacks.provider import StackProvider
+from samestep.stacks.stack import LIBRARIES, Stack
 
 
 def healthy(**keys):
-    job = job_for(make_case({"steps": 2, **keys}, Path()), "virtual")
+    return healthy_run_of(job_for(make_case({"steps": 2, **keys}, Path()), "virtual"))
+
+
+def healthy_run_of(job):
     mode = job.layout.mode
     traces, tensors = [], []
     for rank in range(job.ranks):
@@ -34,13 +41,34 @@ def healthy(**keys):
             adapter_layers=14 * (job.adapter == "lora"),
             compute_dtypes=["float32"],
         )
-        steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(2)]
+        steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(job.steps)]
         homes = ["cuda:0", "cuda:1"] if mode.splits_layers else [home]
         traces.append(Trace(rank, homes, steps=steps, engagement=engagement))
-        tensors.append({tensor_key("weights", s, name): numpy.full(4, 1.0 + s) for s in range(3) for name in "ab"})
+        tensors.append(
+            {tensor_key("weights", s, name): numpy.full(4, 1.0 + s) for s in range(job.steps + 1) for name in "ab"}
+        )
     return FinishedRun(job, RunFolder(Path()), traces, tensors)
 
 
 def change_step(run, rank, step, **changes):
     steps = run.traces[rank].steps
     steps[step - 1] = dataclasses.replace(steps[step - 1], **changes)
+
+
+def train_on_paper(monkeypatch, alter=lambda stack, run: None, changed=()):
+    """Sessions get made-up stacks and healthy runs. `alter` may plant a fault in a run."""
+
+    def for_trainer(provider, trainer, choice, needs=(), *, cuda=False):
+        packages = dict.fromkeys((*LIBRARIES, "python"), "1.0") | dict(pin.split("==") for pin in choice.packages)
+        return Stack(python=Path(*choice.packages), description="a made-up stack", packages=packages, folders={}), None
+
+    def execute(session, stack, job, timeout):
+        run = dataclasses.replace(
+            healthy_run_of(job), folder=RunFolder(stack.python), outcome=Outcome(changed=list(changed))
+        )
+        alter(stack, run)
+        return run
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(StackProvider, "for_trainer", for_trainer)
+    monkeypatch.setattr(Session, "execute", execute)

@@ -7,7 +7,6 @@ import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.runs import change_step, healthy
 
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence
@@ -16,6 +15,7 @@ from samestep.records.finding import Finding
 from samestep.records.layout import MODES
 from samestep.records.trace import Placement
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
+from support.runs import change_step, healthy
 
 
 def findings_of(run, reference=None, checks=DEFAULT_CHECKS):
