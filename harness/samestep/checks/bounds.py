@@ -9,19 +9,21 @@ from samestep.records.job import Job
 
 @dataclass(frozen=True)
 class Bounds:
-    #: Relative to the loss, or absolute where the loss is below 1.
+    """The largest gaps between two runs that still count as rounding noise."""
+
+    #: The bound on the loss: relative, or absolute where the loss is below 1.
     loss: float
-    #: Relative.
+    #: The relative bound on the gradient norm.
     gradient_norm: float
-    #: The norm of the difference between two updates of one parameter, relative to the update.
+    #: The bound on the difference between two updates of one parameter, relative to the update's norm.
     update: float
 
 
-#: Sums taken in another order.
+#: In fp32, equal runs differ only by the order of their sums.
 _FP32 = Bounds(loss=1e-5, gradient_norm=1e-5, update=1e-4)
-#: 11 significant bits, and DeepSpeed and FSDP round weights where autocast does not.
+#: fp16 has 11 significant bits, and DeepSpeed and FSDP round weights where autocast does not.
 _FP16 = Bounds(loss=4e-3, gradient_norm=5e-3, update=3e-2)
-#: 8 significant bits.
+#: bf16 has 8 significant bits.
 _BF16 = Bounds(loss=4e-2, gradient_norm=4e-2, update=3e-1)
 #: Activations are rounded to 8 bits in every layer, so a last-digit difference can move one by a whole step.
 _INT8 = Bounds(loss=4e-3, gradient_norm=5e-3, update=1e-1)

@@ -15,7 +15,7 @@ from samestep.records.job import Job
 
 
 def differences(run: FinishedRun, reference: FinishedRun, bounds: Bounds, name: str) -> list[Finding]:
-    """What differs in the first step that differs. Later steps only inherit it."""
+    """Return what differs in the first step that differs. Later steps only inherit that difference."""
     if start := different_start(run, reference, name):
         return [start]
     for step in range(1, run.job.steps + 1):
@@ -27,7 +27,7 @@ def differences(run: FinishedRun, reference: FinishedRun, bounds: Bounds, name: 
 
 
 def not_training(run: FinishedRun) -> Iterator[Finding]:
-    """Faults that need no comparison, and would make any comparison meaningless."""
+    """Yield the faults that show without a reference, and would make any comparison meaningless."""
     for trace in run.traces:
         if len(trace.steps) != run.job.steps:
             message = f"{len(trace.steps)} steps were taken instead of {run.job.steps}"
@@ -74,7 +74,7 @@ def _different_rows(run: FinishedRun, reference: FinishedRun, step: int, name: s
 
 
 def beyond_bounds(gaps: Iterable[Gap], where: str, job: Job) -> list[Finding]:
-    """One finding per quantity, for its first parameter that differs."""
+    """Return one finding for each quantity that is beyond its bound, naming its first such parameter."""
     beyond: dict[str, list[Gap]] = {}
     for gap in gaps:
         if not gap.is_within_bound:

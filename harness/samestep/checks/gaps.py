@@ -13,14 +13,16 @@ from samestep.checks.bounds import Bounds
 from samestep.checks.run import FinishedRun, Tensors
 
 #: A parameter whose true gradient is near zero moves by noise alone. Its bound follows this share of a typical update.
-_QUIET_SHARE = 0.1
+_NOISE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Gap:
+    """The distance between one quantity of a run and that of its reference, with the bound that it is held to."""
+
     quantity: str
     step: int
-    #: For tensors, their norms.
+    #: The run's value and the reference's. For tensors, these are the norms.
     value: float
     expected: float
     gap: float
@@ -70,12 +72,12 @@ def tensor_gaps(
     relative: float,
     floors: Mapping[str, float] | None = None,
 ) -> Iterator[Gap]:
-    """One gap per parameter; one that a side lacks counts as zero. `floors` are added to the bounds."""
+    """Yield one gap per parameter. A tensor that one side lacks counts as zero, and `floors` widen the bounds."""
     elements = sum(tensor.size for tensor in expected.values())
     typical = math.sqrt(sum(norm(tensor) ** 2 for tensor in expected.values()) / max(elements, 1))
     for name in {**expected, **values}:
         value = values[name] if name in values else numpy.zeros_like(expected[name])
         target = expected[name] if name in expected else numpy.zeros_like(value)
-        bound = relative * max(norm(target), _QUIET_SHARE * typical * math.sqrt(target.size))
+        bound = relative * max(norm(target), _NOISE_SHARE * typical * math.sqrt(target.size))
         bound += floors.get(name, 0.0) if floors else 0.0
         yield Gap(quantity, step, norm(value), norm(target), norm(value - target), bound, name)

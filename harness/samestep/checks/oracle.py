@@ -11,13 +11,13 @@ from samestep.checks.run import Evidence, NotApplicable
 from samestep.records.finding import Finding
 
 _TRAINERS = ("causal_lm", "sft", "dpo")
-#: The starts of `trainer_args` that the textbook follows, or that leave the loss and its gradient as they are.
-_UNDERSTOOD = (
+#: Prefixes of the `trainer_args` that the oracle follows, or that leave the loss and its gradient as they are.
+_SUPPORTED_ARGUMENTS = (
     *("learning_rate", "beta", "average_tokens_across_devices", "precompute_ref", "pad_to_multiple_of"),
     *("gradient_checkpointing", "activation_checkpointing", "dataloader_", "ddp_", "logging_", "run_name"),
 )
-#: These change the update alone.
-_OPTIMIZER = ("optim", "adam_", "weight_decay", "lr_scheduler", "warmup_")
+#: Prefixes of the `trainer_args` that change only the update, which is then not compared.
+_OPTIMIZER_ARGUMENTS = ("optim", "adam_", "weight_decay", "lr_scheduler", "warmup_")
 _NAME = "the textbook implementation"
 
 
@@ -27,10 +27,12 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NotApplicable(f"it knows the losses of {', '.join(_TRAINERS)}")
     if job.quantization != "none":
         raise NotApplicable("trainers cast the parts of a quantized model in ways that no textbook defines")
-    if unknown := [name for name in job.trainer_args if not name.startswith(_UNDERSTOOD + _OPTIMIZER)]:
+    if unknown := [
+        name for name in job.trainer_args if not name.startswith(_SUPPORTED_ARGUMENTS + _OPTIMIZER_ARGUMENTS)
+    ]:
         raise NotApplicable(f"it does not follow {unknown[0]} of trainer_args")
     if run.traces[0].reference != "full_batch":
-        run = evidence.run_of(job.in_one_process())  # a mean of means is rightly not the textbook's mean
+        run = evidence.run_of(job.in_one_process())  # a mean of means differs from the full mean
     if fault := run.failure or next(not_training(run), None):
         return [dataclasses.replace(fault, check="oracle")]
     task = dataclasses.replace(
@@ -43,6 +45,6 @@ def check(evidence: Evidence) -> list[Finding]:
         ]
     if start := different_start(run, textbook, _NAME):
         return [dataclasses.replace(start, check="oracle")]
-    has_own_optimizer = any(name.startswith(_OPTIMIZER) for name in job.trainer_args)
+    has_own_optimizer = any(name.startswith(_OPTIMIZER_ARGUMENTS) for name in job.trainer_args)
     gaps = (g for g in step_gaps(run, textbook, 1, bounds_for(job)) if not (has_own_optimizer and g.parameter))
     return [dataclasses.replace(finding, check="oracle") for finding in beyond_bounds(gaps, f"in {_NAME}", job)]

@@ -12,12 +12,12 @@ from samestep.records.finding import Finding
 from samestep.records.layout import Mode
 from samestep.records.trace import Placement
 
-#: Causes before their effects: a misplaced model draws its batch and its loss after it.
+#: The kinds of tensor, with causes before effects: a misplaced model also misplaces its batch and its loss.
 _KINDS = ("parameter", "buffer", "gradient", "state", "batch", "loss")
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    """One finding for each model, at the first rank and step where some of it is misplaced."""
+    """Yield one finding for each model, at the first rank and step where any of its tensors is misplaced."""
     reported = set()
     for trace in evidence.run.traces:
         for number, step in enumerate(trace.steps, start=1):

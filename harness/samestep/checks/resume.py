@@ -9,7 +9,7 @@ from samestep.checks.differences import differences, not_training
 from samestep.checks.run import Evidence
 from samestep.records.finding import Finding
 
-#: With these, the default `resume_at` of 3 is inside the second epoch, and the third begins after it.
+#: With these lengths, the default `resume_at` of 3 is inside the second epoch, and the run goes on into the third.
 STEPS_PER_EPOCH = 2
 STEPS_AFTER = 2
 
@@ -19,15 +19,15 @@ def check(evidence: Evidence) -> list[Finding]:
     job = job.with_settings(steps=step + STEPS_AFTER, steps_per_epoch=job.steps_per_epoch or STEPS_PER_EPOCH)
     whole = evidence.run_of(dataclasses.replace(job, task="checkpoint", task_input={"step": step}))
     if fault := whole.failure or next(not_training(whole), None):
-        return [_as_ours(fault, f"in a run that saves a checkpoint after step {step}", 0)]
+        return [_as_resume_finding(fault, f"in a run that saves a checkpoint after step {step}", 0)]
     source = {"step": step, "folder": str(whole.folder.output)}
     resumed = evidence.run_of(dataclasses.replace(job, task="resume", task_input=source))
     resumed = dataclasses.replace(resumed, job=job.with_settings(steps=STEPS_AFTER))
     findings = [resumed.failure] if resumed.failure else list(not_training(resumed))
     findings = findings or differences(resumed, whole.after(step), bounds_for(job), "the uninterrupted run")
-    return [_as_ours(finding, f"after resuming from step {step}", step) for finding in findings]
+    return [_as_resume_finding(finding, f"after resuming from step {step}", step) for finding in findings]
 
 
-def _as_ours(finding: Finding, when: str, steps_before: int) -> Finding:
+def _as_resume_finding(finding: Finding, when: str, steps_before: int) -> Finding:
     step = None if finding.step is None else finding.step + steps_before
     return dataclasses.replace(finding, check="resume", message=f"{when}: {finding.message}", step=step)

@@ -32,7 +32,7 @@ def cache_folder(name: str) -> Path:
 
 
 def explain(error: OSError) -> str:
-    """With the remedy, where the cache's disk is the likely cause."""
+    """Return the error's text, with a remedy where the cache's disk is the likely cause."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
         return f"{error}. The cache is {cache_root()}; make room there, or set SAMESTEP_CACHE to another folder"
     return str(error)

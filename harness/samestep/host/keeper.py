@@ -21,7 +21,7 @@ _GRACE_SECONDS = 2.0
 
 
 def end_processes(processes: list[psutil.Process]) -> None:
-    """Terminate, then kill."""
+    """Ask the processes to terminate, and kill those that do not."""
     for stop in (psutil.Process.terminate, psutil.Process.kill):
         for process in processes:
             with contextlib.suppress(psutil.Error):

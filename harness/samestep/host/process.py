@@ -22,6 +22,8 @@ _START_KEEPER = (
 
 
 class KeptProcess:
+    """A command under a keeper process, which ends all its descendants on `stop` or when the controller ends."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -49,7 +51,7 @@ class KeptProcess:
             os.close(read_end)
 
     def status(self) -> int | None:
-        """None while it runs. A command that a signal ended has 128 plus the signal's number."""
+        """Return the exit status, or None while the command runs. A signal gives 128 plus its number."""
         return self.popen.poll()
 
     def stop(self) -> None:

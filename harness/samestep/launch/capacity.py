@@ -11,22 +11,22 @@ import psutil
 
 from samestep.launch.gpus import real_gpus
 
-#: A rank that has imported the stack by itself. A forked one takes about half.
+#: The memory of a rank that has imported the stack by itself. A forked rank takes about half.
 _RANK_BYTES = 1 << 30
 #: A usual case has two ranks, and may need a fork server of its own.
 _USUAL_RANKS = 2
 _CASE_BYTES = (_USUAL_RANKS + 1) * _RANK_BYTES
-#: Ranks mostly wait for each other. Beyond this, they would run into their timeouts.
+#: Ranks mostly wait for each other, so they can share a core. With more than this, they would run into timeouts.
 _RANKS_PER_CORE = 4
-#: One fork server starts them all, and cannot feed more.
+#: One fork server starts the ranks of all cases, and cannot keep up with more cases than this.
 _MOST_CASES = 8
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """Those that this process may use, also in a container or a cluster job."""
+    """Return the number of cores that this process may use, heeding the limits of a container or a cluster job."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no limit
+    with contextlib.suppress(OSError, ValueError):  # the container sets no limit
         quota, period = map(int, (_CONTROL_GROUP / "cpu.max").read_text().split())
         count = min(count, math.ceil(quota / period))
     return count
@@ -44,7 +44,7 @@ def ranks_at_once() -> int:
 
 
 def cases_at_once(devices: str) -> int:
-    """A case per core, although it has two ranks: they wait for each other, and references have one."""
+    """Return how many cases fit at once. A case gets one core, since its ranks mostly wait for each other."""
     limits = [_MOST_CASES, cores(), memory_bytes() // _CASE_BYTES]
     if devices != "virtual" and (gpus := len(real_gpus())):
         limits.append(gpus // _USUAL_RANKS)

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from samestep.records.collective import Collective, Member
 from samestep.records.finding import Finding
 
-#: What must be entered in the same order: a group's name and its ranks, or a sender, a receiver and a tag.
+#: A sequence of calls that ranks must enter in one order: those of a group, or of a sender, a receiver and a tag.
 Channel = tuple[str, tuple[int, ...]]
-#: The calls that belong together, by rank.
+#: The calls that make up one collective, by rank.
 Round = dict[int, Collective]
 
 DEPARTURE = "rank left"
@@ -24,10 +24,12 @@ DEPARTURE = "rank left"
 
 @dataclass
 class Journal:
+    """The collectives that one rank has entered, by channel."""
+
     member: Member
     channels: dict[Channel, list[Collective]] = field(default_factory=dict)
     latest: Collective | None = None
-    #: Which message goes to which `recv` is then up to the backend.
+    #: The rank has called `recv` without a source, so the backend decides which message goes to which call.
     receives_from_anyone: bool = False
 
     def add(self, call: Collective) -> None:
@@ -42,9 +44,9 @@ class Journal:
 
 
 def check(journals: Mapping[int, Journal], exited: Mapping[int, str | None]) -> list[Finding]:
-    """The first fault in one world, if any: whatever follows is its echo.
+    """Return the first fault in one world, if there is any. Later faults only follow from it.
 
-    `journals` and `exited` are by rank. `exited` holds how or where each ended, if that is known.
+    `journals` and `exited` are by rank. `exited` says how or where each rank ended, if that is known.
     """
     rounds = [(ranks, entered) for channel in _channels(journals) for ranks, entered in _rounds(journals, channel)]
     waits = [(entered, [rank for rank in ranks if rank not in entered]) for ranks, entered in rounds]
@@ -112,7 +114,10 @@ def _difference(rank: int, call: Collective, other_rank: int, other: Collective)
 
 
 def _same_layout(shape: Sequence[int], other: Sequence[int]) -> bool:
-    """Backends move flat memory, so a flat buffer or an axis of length one is fine. (2, 3) against (3, 2) is not."""
+    """Whether two shapes lay out their elements alike.
+
+    Backends move flat memory, so a flat buffer or an axis of length one is fine. (2, 3) against (3, 2) is not.
+    """
     axes, other_axes = ([length for length in each if length != 1] for each in (shape, other))
     return math.prod(shape) == math.prod(other) and (axes == other_axes or len(axes) < 2 or len(other_axes) < 2)
 
@@ -125,19 +130,19 @@ def _departure(
         if gone:
             rank, call = next(iter(entered.items()))
             message = f"rank {gone[0]} exited while rank {rank} waits for it in {_describe(call)}"
-            rows = [(f"rank {leaver}", _last_words(journals.get(leaver), exited[leaver])) for leaver in gone]
+            rows = [(f"rank {leaver}", _describe_exit(journals.get(leaver), exited[leaver])) for leaver in gone]
             return _finding(DEPARTURE, message, call, [*_rows(entered), *rows])
     return None
 
 
-def _last_words(journal: Journal | None, ending: str | None) -> str:
+def _describe_exit(journal: Journal | None, how: str | None) -> str:
     latest = journal.latest if journal else None
     before = f"after {_describe(latest)} at {_where(latest)}" if latest else "before any collective"
-    return f"{ending or 'exited'}, {before}"
+    return f"{how or 'exited'}, {before}"
 
 
 def _deadlock(journals: Mapping[int, Journal], waits: Sequence[tuple[Round, list[int]]]) -> Finding | None:
-    """Ranks that wait for each other in different groups."""
+    """Find ranks that wait for each other in different groups."""
     stuck = {
         rank: (call, missing)
         for entered, missing in waits

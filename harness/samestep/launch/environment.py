@@ -14,27 +14,29 @@ from samestep.host.cache import cache_folder, cache_root
 from samestep.stacks.stack import Stack
 
 #: Variables that steer a launch. A user's shell or cluster job may hold stray ones.
-_STEERING = re.compile(
+_LAUNCH_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|ROLE_NAME|FORK_LAUNCHED"
     r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM|OMPI|PMI|PMIX|MV2|SLURM)_.*"
     r"|MPI_LOCAL(RANKID|NRANKS)|DS_ACCELERATOR|TORCH_DISTRIBUTED_DEBUG"
 )
 #: Variables that differ from shell to shell and mean nothing to training.
-_INCIDENTAL = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(PYTEST|TERM|SSH|TMUX|VSCODE|XDG_SESSION).*")
+_SHELL_VARIABLES = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(PYTEST|TERM|SSH|TMUX|VSCODE|XDG_SESSION).*")
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def environment_state() -> str:
-    """Changes with any variable that ranks would inherit and could heed."""
+    """Return a digest that changes with any variable that ranks would inherit and could heed."""
     heeded = (
-        item for item in os.environ.items() if not (_INCIDENTAL.fullmatch(item[0]) or _STEERING.fullmatch(item[0]))
+        item
+        for item in os.environ.items()
+        if not (_SHELL_VARIABLES.fullmatch(item[0]) or _LAUNCH_VARIABLES.fullmatch(item[0]))
     )
     return hashlib.sha256(repr(sorted(heeded)).encode()).hexdigest()
 
 
 def stack_environment(stack: Stack) -> dict[str, str]:
-    """The user's environment, with the stack's programs first and samestep importable."""
-    inherited = {name: value for name, value in os.environ.items() if not _STEERING.fullmatch(name)}
+    """Return the user's environment, with the stack's programs first on PATH and samestep importable."""
+    inherited = {name: value for name, value in os.environ.items() if not _LAUNCH_VARIABLES.fullmatch(name)}
     inherited.pop("PYTHONHOME", None)
     if stack.python.is_relative_to(cache_root()):
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start compiles the whole stack again
@@ -51,7 +53,7 @@ def stack_environment(stack: Stack) -> dict[str, str]:
 def worker_environment(stack: Stack, devices: str) -> dict[str, str]:
     environment = stack_environment(stack)
     if devices == "virtual":
-        environment.pop("CUDA_VISIBLE_DEVICES", None)  # it speaks of the machine's real GPUs
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # it names the machine's real GPUs
     return {
         # Importing torch's compiler makes this folder, by default among the temporary files.
         "TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "compiled"),
@@ -71,7 +73,7 @@ def worker_environment(stack: Stack, devices: str) -> dict[str, str]:
 
 
 def _import_folder() -> Path:
-    """A folder with samestep alone in it. Where the package really lies, the controller's dependencies do too."""
+    """Return a folder that holds samestep alone. The package's real parent also holds the controller's dependencies."""
     package = Path(samestep.__file__).resolve().parent
     folder = cache_folder(f"imports/{hashlib.sha256(bytes(package)).hexdigest()[:12]}")
     link = folder / "samestep"

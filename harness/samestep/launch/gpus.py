@@ -11,12 +11,12 @@ _LISTED = re.compile(r"^\s*(GPU|MIG) .*\(UUID: ([^)]+)\)", re.MULTILINE)
 
 
 def real_gpus() -> list[str]:
-    """Their names as CUDA_VISIBLE_DEVICES takes them, less those that it hides."""
+    """Return the names of the visible GPUs, in the form that CUDA_VISIBLE_DEVICES takes."""
     return list(gpu_identities())
 
 
 def gpu_identities() -> dict[str, str]:
-    """For each name, one that is the same in every process, whatever each of them sees."""
+    """Map the name of each visible GPU to an id that is the same in every process, whichever GPUs that one sees."""
     listed = [(kind, uuid.replace("/", "-")) for kind, uuid in _LISTED.findall(_listing(os.environ.get("PATH"))[0])]
     whole = {str(index): uuid for index, uuid in enumerate(uuid for kind, uuid in listed if kind == "GPU")}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -33,7 +33,7 @@ def gpu_identities() -> dict[str, str]:
 
 
 def driver_fault() -> str | None:
-    """What nvidia-smi said, if it is there and failed."""
+    """Return what nvidia-smi said, if it is installed and failed."""
     return _listing(os.environ.get("PATH"))[1]
 
 

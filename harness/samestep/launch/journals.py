@@ -13,7 +13,7 @@ from samestep.records import codec
 from samestep.records.collective import JOURNAL_SUFFIX, Collective, Member
 from samestep.records.finding import Finding
 
-#: Given one world's members, those that count as gone, by rank, each with how it ended if that is known.
+#: A function from one world's members to the ranks that have left, each with how it ended if that is known.
 Departures = Callable[[list[Member]], Mapping[int, str | None]]
 
 
@@ -54,7 +54,7 @@ class JournalWatch:
         self._journals: dict[Path, Journal] = {}
 
     def poll(self, departures: Departures = ended_processes) -> list[Finding]:
-        """What is wrong so far. Poll for the last time before killing ranks, or they count as having left."""
+        """Return the faults so far. Poll for the last time before killing ranks, or they count as having left."""
         self._read()
         exited = {
             name: departures([journal.member for journal in world.values()]) for name, world in self._worlds().items()

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.05
 
 @contextlib.contextmanager
 def lease_for(job: Job, stopping: threading.Event) -> Iterator[list[str]]:
-    """Waits for room for the job's ranks. Gives its GPUs, as `Launcher.start` takes them."""
+    """Wait until there is room for the job's ranks, and yield its GPUs in the form that `Launcher.start` takes."""
     with contextlib.ExitStack() as held:
         if job.devices == "cuda":
             gpus = held.enter_context(lease_gpus(job.gpus_in_all, stopping))
@@ -52,7 +52,7 @@ def _lease(kind: str, identities: Mapping[str, str], count: int, stopping: threa
             raise Interrupted
 
     with contextlib.ExitStack() as held:
-        # One gatherer at a time: two that each hold half would wait for ever, and small jobs would starve a large one.
+        # One job takes locks at a time. Two that each hold half would deadlock, and small jobs would starve large ones.
         with contextlib.ExitStack() as turn:
             while not _try_lock(folder / f"{kind}-queue", turn):
                 pause()

@@ -32,7 +32,7 @@ def _torchrun(job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
 
 
 def _deepspeed(job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
-    # It starts a rank per visible GPU. An empty host file keeps it from the machines of a cluster's default one.
+    # deepspeed starts a rank per visible GPU. An empty host file keeps it away from a cluster's other machines.
     options = [f"--master_addr={_HOST}", f"--master_port={port}", f"--hostfile={os.devnull}"]
     return ["deepspeed.launcher.runner", *options, "--no_local_rank", "--module", _RANK, str(folder.path)]
 
@@ -98,7 +98,7 @@ class RealLauncher:
 
     def _arguments(self, job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
         if job.ranks == 1 and self._name != "accelerate":
-            # These two would make a process group of one. Their users start a single process with Python itself.
+            # torchrun and deepspeed would make a process group of one, so Python itself starts a single process.
             return [_RANK, str(folder.path)]
         return ["samestep.worker.launcher", str(folder.path), *_COMMANDS[self._name](job, folder, port, node)]
 

@@ -1,4 +1,4 @@
-"""Commands as one Slurm job array, through submitit."""
+"""Running commands as one Slurm job array, through submitit."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class FinishedJob:
     #: The position of the job's command among those submitted.
     index: int
     job_id: str
-    #: The command's exit status. None if the job died first.
+    #: The command's exit status, or None if the job died before the command ended.
     status: int | None
     log: Path
 
@@ -44,7 +44,7 @@ def require_slurm() -> None:
 
 
 class JobArray:
-    """Leaving the context cancels the jobs that have not ended."""
+    """One Slurm job array, from its submission to its end. Leaving the context cancels the jobs that still run."""
 
     def __init__(self, folder: Path, minutes: int, sbatch_options: Mapping[str, str | bool]) -> None:
         import submitit
@@ -55,7 +55,7 @@ class JobArray:
             time=minutes,
             ntasks_per_node=1,
             stderr_to_stdout=True,
-            # Since 22.05, srun does not inherit this from sbatch.
+            # Since Slurm 22.05, srun does not inherit this from sbatch.
             srun_args=[f"--{name}={value}" for name, value in sbatch_options.items() if name == "cpus-per-task"],
             additional_parameters=dict(sbatch_options),
         )
@@ -70,7 +70,7 @@ class JobArray:
             subprocess.run(["scancel", self._id], capture_output=True, check=False)
 
     def submit(self, commands: Sequence[Sequence[str]]) -> str:
-        """The commands run in the current folder. Returns Slurm's id of the array."""
+        """Submit one job for each command, to run in the current folder, and return Slurm's id of the array."""
         from submitit.core.utils import FailedJobError, FailedSubmissionError
 
         # Jobs whose ids are not known yet could not be cancelled, so an interruption waits for them.
@@ -90,7 +90,10 @@ class JobArray:
         return self._id
 
     def finished_jobs(self, notify: Callable[[str], None]) -> Iterator[FinishedJob]:
-        """Asks squeue, because submitit's own wait asks sacct, and never ends on a cluster without accounting."""
+        """Yield each job as it ends.
+
+        This asks squeue, because submitit's own wait asks sacct and never ends on a cluster without accounting.
+        """
         started = next_look = time.monotonic()
         gone_since: dict[int, float] = {}
         while self._waiting:
@@ -109,7 +112,7 @@ class JobArray:
                     yield FinishedJob(index, job.job_id, status, job.paths.stdout)
 
     def _queued(self, notify: Callable[[str], None]) -> set[str] | None:
-        """None if Slurm does not answer, which says nothing of the jobs."""
+        """Return the ids of the jobs in the queue, or None if Slurm does not answer."""
         command = ["squeue", "--noheader", "--array", "--format=%i", f"--jobs={self._id}"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode and "Invalid job id" not in done.stderr:  # its word for a job that it has forgotten
@@ -119,7 +122,7 @@ class JobArray:
 
 
 def _run(command: Sequence[str], folder: Path) -> int:
-    """Runs on the node."""
+    """Run a job's command. This function runs on the node."""
     # submitit asks for this signal 90 s before the time limit, to checkpoint. Here it would only end the run early.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     return subprocess.call(command, cwd=folder, stdin=subprocess.DEVNULL)

@@ -19,7 +19,7 @@ from samestep.progress import Notify, Progress
 from samestep.records.job import Job, RunFolder
 from samestep.stacks.stack import Stack
 
-#: Each holds about half a gigabyte.
+#: The number of idle fork servers to keep. Each holds about half a gigabyte.
 _IDLE_SERVERS = 3
 
 
@@ -90,7 +90,7 @@ class WarmLauncher:
 
     def __init__(self, notify: Notify) -> None:
         self._notify = notify
-        #: Least recently used first.
+        #: The fork servers, the least recently used first.
         self._servers: dict[tuple[Path, str, str], _Server] = {}
         self._lock = threading.Lock()
 
@@ -128,7 +128,7 @@ class WarmLauncher:
 
 
 def _rank_variables(rank: int, ranks: int) -> dict[str, str]:
-    """What torchrun would set. The server adds the port."""
+    """Return the variables that torchrun would set for a rank. The fork server adds the port."""
     if ranks == 1:
         return {}
     places = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}

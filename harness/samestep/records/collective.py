@@ -9,7 +9,9 @@ JOURNAL_SUFFIX = ".collectives"
 
 @dataclass(frozen=True)
 class Member:
-    #: The same in every process that joined one `init_process_group`, and in no other.
+    """One process's place in a world, which is the set of ranks that joined one `init_process_group`."""
+
+    #: An id that is the same in every process of this world, and in no other.
     world: str
     rank: int
     pid: int
@@ -17,14 +19,17 @@ class Member:
 
 @dataclass(frozen=True)
 class Collective:
-    """Written before the call is entered, so it survives the hang or abort that a disagreement causes."""
+    """One rank's call of a collective.
 
-    #: As `torch.distributed` spells it.
+    It is written before the call is entered, so it survives the hang or abort that a disagreement causes.
+    """
+
+    #: The name of the collective, as `torch.distributed` spells it.
     kind: str
     group: str
     #: The group's ranks. Every rank in this record is a rank of the world.
     ranks: tuple[int, ...]
-    #: Those shapes that must be the same on every rank.
+    #: The shapes that must be the same on every rank.
     shapes: tuple[tuple[int, ...], ...] = ()
     dtypes: tuple[str, ...] = ()
     root: int | None = None
@@ -35,9 +40,9 @@ class Collective:
     #: For `send` and `recv`. A `recv` from any rank has no peer.
     peer: int | None = None
     tag: int = 0
-    #: The caller is known to wait for it before doing anything else.
+    #: The caller is known to wait for the collective before doing anything else.
     blocking: bool = False
-    #: `file:line`, innermost first, for each library on the way down to it.
+    #: The `file:line` of each library that led to the call, innermost first.
     locations: tuple[str, ...] = ()
-    #: The code at the first of them.
+    #: The code at the first of `locations`.
     source: str | None = None

@@ -10,7 +10,7 @@ _INSTALL_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
 
 
 def location(filename: str, line: int) -> str:
-    """`file:line`. An installed file is named from its package down, which reads the same in every stack."""
+    """Return `file:line`. An installed file is named from its package down, which reads the same in every stack."""
     return f"{_INSTALL_FOLDER.sub('', filename)}:{line}"
 
 
@@ -19,7 +19,7 @@ def source_line(filename: str, line: int) -> str | None:
 
 
 def file_state(path: str) -> str:
-    """Changes when a file is edited, or when another takes its place, as by a renamed folder or a new link."""
+    """Return a text that changes when a file is edited or replaced, as by a renamed folder or a new link."""
     try:
         status = os.stat(path)  # noqa: PTH116 - called for thousands of files
     except (OSError, ValueError):

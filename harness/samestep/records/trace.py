@@ -23,9 +23,9 @@ def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:
 class Placement:
     """The tensors of one kind that one model had on one device."""
 
-    #: policy, reference, reward or value; or optimizer.
+    #: The model (policy, reference, reward or value), or `optimizer`.
     role: str
-    #: parameter, buffer, gradient, state, batch or loss.
+    #: The kind of tensor: parameter, buffer, gradient, state, batch or loss.
     kind: str
     device: str
     count: int
@@ -34,7 +34,9 @@ class Placement:
 
 @dataclass(frozen=True)
 class Step:
-    #: This rank's share: the step's loss is the mean over ranks.
+    """What one rank observed in one optimizer step."""
+
+    #: This rank's loss. The step's loss is the mean over ranks.
     loss: float | None
     #: This rank's share of the squared norm of the gradient that the optimizer was given. Ranks' shares add up.
     gradient_squares: float
@@ -49,18 +51,18 @@ class Step:
 
 @dataclass(frozen=True)
 class Engagement:
-    """How the policy was really run."""
+    """How the policy was really run, which the `engagement` check holds against what was asked for."""
 
     world_size: int
     backend: str | None
-    #: none, ddp, data_parallel, fsdp1, fsdp2, or zero0 to zero3.
+    #: What wrapped the model: none, ddp, data_parallel, fsdp1, fsdp2, or zero0 to zero3.
     wrapper: str
     #: Element counts: the whole model, this rank's part between steps, all that trains, and what this rank steps.
     elements: int
     resident_elements: int
     trainable_elements: int
     stepped_elements: int
-    #: Layers by quantization type.
+    #: The number of layers of each quantization type.
     quantized_layers: dict[str, int]
     adapter_layers: int
     #: Output types of the policy's linear layers during training.
@@ -69,6 +71,8 @@ class Engagement:
 
 @dataclass
 class Trace:
+    """All that one rank recorded, apart from tensors. The rank fills it as it trains, and writes it when it ends."""
+
     rank: int
     #: The devices that this rank is meant to use.
     home_devices: list[str]

@@ -14,7 +14,7 @@ LEFT, RIGHT, TOP, BOTTOM = 56, 288, 10, 108
 
 #: Beyond this many steps, markers would merge into a band.
 _MOST_MARKERS = 24
-#: Relative to the values. A smaller range would blow rounding noise up into what looks like a divergence.
+#: The least range of an axis, relative to its values. A smaller one would draw rounding noise as a divergence.
 _LEAST_RANGE = 1e-3
 #: Larger values are drawn at this height, so that a range never overflows.
 _LARGEST = 1e300
@@ -23,6 +23,8 @@ _QUANTITIES = {"loss": "Loss", "gradient_norm": "Gradient norm"}
 
 @dataclass(frozen=True)
 class Point:
+    """A labelled position in a chart: a marker, or a tick of an axis."""
+
     x: float
     y: float
     label: str
@@ -30,6 +32,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Series:
+    """The line of one run in a chart."""
+
     name: str
     path: str
     markers: list[Point]
@@ -39,6 +43,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
+    """One quantity over the steps, for a run and for the runs that it is compared with."""
+
     title: str
     #: The run is last, so that it is drawn over what it is compared with.
     series: list[Series]
@@ -94,7 +100,7 @@ def _range(values: Sequence[float]) -> tuple[float, float]:
 
 
 def _distinct_labels(levels: Sequence[float]) -> list[str]:
-    """With the fewest digits that place each label within a twentieth of the axis."""
+    """Format the levels with the fewest digits that place each label within a twentieth of the axis."""
     if not levels:
         return []
     size = max(abs(levels[0]), abs(levels[-1]))

@@ -10,12 +10,14 @@ from samestep.engine.results import Status
 from samestep.records.layout import MODES
 from samestep.scenario.case import mode_label, trainer_label
 
-#: Worst first.
+#: Every status, the worst first.
 STATUSES: tuple[Status, ...] = ("failed", "xpassed", "error", "xfailed", "passed", "skipped")
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Cases arranged in a table of trainers by modes."""
+
     trainers: list[str]
     modes: list[str]
     #: By trainer and mode, the indexes of the cases.
@@ -23,7 +25,7 @@ class Grid:
 
 
 def make_grid(cases: Iterable[tuple[str, str]]) -> Grid:
-    """From each case's `trainer` and `parallelism`."""
+    """Arrange cases, each given as its `trainer` and its `parallelism`."""
     cells: dict[tuple[str, str], list[int]] = {}
     for index, (trainer, parallelism) in enumerate(cases):
         cells.setdefault((trainer_label(trainer), mode_label(parallelism)), []).append(index)

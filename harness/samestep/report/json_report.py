@@ -56,7 +56,7 @@ def cases_json(
     shard: tuple[int, int] | None = None,
     selection: str | None = None,
 ) -> str:
-    """`selected` counts the cases that were to run, which is more than `results` after an interruption."""
+    """Return the JSON of `run`. `selected` counts the cases that were to run, also those that an interruption cut."""
     cases = [case_entry(result, rerun(result.case)) for result in results]
     return to_json(shard=shard, selection=selection, selected=len(cases) if selected is None else selected, cases=cases)
 
@@ -66,7 +66,7 @@ def to_json(**keys: Any) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, so null stands for it."""
+    """Replace each number that is not finite with None, because JSON has no NaN."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

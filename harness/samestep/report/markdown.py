@@ -25,7 +25,7 @@ from samestep.report.text import finding_rows, labelled, scope_rows
 
 #: GitHub drops a step's summary beyond 1 MiB, and a step may write more than one page.
 _PAGE_BYTES = 400_000
-#: Failures get one line each beyond this, so that a usual page also fits the 65,536 characters of an issue.
+#: Beyond this size, each failure gets one line, so that a usual page also fits an issue's 65,536 characters.
 _DETAIL_BYTES = 45_000
 _LIST_BYTES = 100_000
 _SPAN_CHARACTERS = 300
@@ -172,7 +172,7 @@ def _lines(lines: Sequence[str]) -> str:
 
 
 def _fitting(texts: Iterable[str], budget: int) -> list[str]:
-    """The first of the texts, as many as fit in `budget` bytes."""
+    """Return as many of the first texts as fit in `budget` bytes."""
     kept = []
     for text in texts:
         budget -= len(text.encode()) + 2

@@ -13,7 +13,7 @@ from samestep.report.stored import BisectReport, ExploreReport, Report, RunRepor
 
 
 def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, Any]:
-    """Cases are carried over as they were written. The result can be merged again, with a shard that came late."""
+    """Join reports of runs, keeping each case as it was written. The result can be merged with a late shard."""
     runs: list[tuple[Path, RunReport]] = []
     for file, report in reports:
         parsed = parse_report(report)
@@ -57,7 +57,10 @@ def _shards(runs: Sequence[tuple[Path, RunReport]]) -> list[Shard]:
 
 
 def _refuse_repeated_cases(runs: Sequence[tuple[Path, RunReport]]) -> None:
-    """The same case with another stack, device or launcher is another result, unless shards were to split them."""
+    """Raise if a case is there twice.
+
+    The same case on another stack, device or launcher is another result, unless the reports are shards of one run.
+    """
     files: dict[Hashable, Path] = {}
     for file, run in runs:
         own: dict[Hashable, Path] = {}
@@ -73,7 +76,7 @@ def _refuse_repeated_cases(runs: Sequence[tuple[Path, RunReport]]) -> None:
 
 
 def report_status(report: Report) -> int:
-    """As the command that made the report ends, with cases that are missing counted as unable to run."""
+    """Return the exit status of the command that made the report. A missing case counts as unable to run."""
     if isinstance(report, BisectReport):
         return 0
     if not isinstance(report, RunReport):

@@ -27,7 +27,7 @@ _MOST_CASES_NAMED = 5
 
 
 def nightly_markdown(failures: Sequence[Failure], base: StackChoice, head: Options, run: dict[str, Any] | None) -> str:
-    """The culprits, and then the page of the `run`. It starts and ends a block, so it can be appended to any text."""
+    """Return the culprits, followed by the page of the `run`. The text can be appended to any Markdown."""
     blocks = [
         f"## samestep nightly: {counted(len(failures), 'distinct failure')}" if failures else "## samestep nightly",
         f"Tested {_describe(head.stack)}" + (f", against {_describe(base)} as the base." if failures else "."),

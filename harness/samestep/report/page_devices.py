@@ -15,21 +15,27 @@ _SHORTEST_RANGE = 4
 
 @dataclass(frozen=True)
 class Module:
+    """A module of a model, as listed under one device."""
+
     name: str
-    #: Parts of it are on other devices too.
+    #: Parts of the module are on other devices too.
     is_split: bool
 
 
 @dataclass(frozen=True)
 class DeviceRow:
+    """Where the modules of one model sat in one rank."""
+
     rank: int
     role: str
-    #: By device.
+    #: The modules on each device.
     modules: dict[str, list[Module]]
 
 
 @dataclass(frozen=True)
 class DeviceMap:
+    """A table with a column for each device, and a row for each rank and model."""
+
     devices: list[str]
     rows: list[DeviceRow]
 
@@ -59,7 +65,7 @@ def _by_device(modules: dict[str, str]) -> dict[str, list[Module]]:
 
 
 def _with_ranges(modules: dict[str, str]) -> list[tuple[str, str]]:
-    """Names and places, with consecutive layers of one place under one name."""
+    """Return each module's name and devices, with consecutive layers on the same devices under one name."""
     groups: list[tuple[list[str], str]] = []
     for name, place in modules.items():
         if groups and groups[-1][1] == place and name == _successor(groups[-1][0][-1]):

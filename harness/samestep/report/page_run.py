@@ -44,7 +44,7 @@ def run_title(report: RunReport) -> str:
 
 
 def shortfalls(report: RunReport) -> list[str]:
-    """Why the cases in the report are not the whole story."""
+    """Return a sentence for each way in which the report is incomplete."""
     sentences = []
     if missing := report.missing_shards:
         named = ", ".join(map(str, missing[:_NAMED_SHARDS])) + ", …" * (len(missing) > _NAMED_SHARDS)
@@ -62,7 +62,7 @@ def device_words(devices: str) -> str:
 
 
 def run_facts(report: RunReport) -> list[str]:
-    """They hold no text of the user's."""
+    """Return short facts about the run for a heading. They hold no text of the user's, so they need no escaping."""
     kinds = Counter(device_words(case.devices) for case in report.cases if case.devices)
     facts = [f"{counted(count, 'case')} on {words}" for words, count in kinds.items()]
     if cached := sum(case.cached for case in report.cases):

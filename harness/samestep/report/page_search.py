@@ -14,7 +14,7 @@ from samestep.report.search import short
 from samestep.report.stored import BisectReport, ProbeReport, ScanReport, StoredProbe
 from samestep.report.text import describe_changes
 
-#: Marks a text of the user's inside a sentence.
+#: A function that marks up a text of the user's inside a sentence.
 Quote = Callable[[str], str]
 
 
@@ -72,14 +72,14 @@ def search_facts(report: ProbeReport) -> list[str]:
 
 
 def suspects(report: BisectReport) -> list[str]:
-    """What may have brought the change, oldest first."""
+    """Return the versions that may have brought the change, oldest first."""
     if report.is_fix:
         return [*reversed(report.unknown_between), report.last_good]
     return [*report.unknown_between, report.first_bad]
 
 
 def evidence(report: ProbeReport) -> list[Evidence]:
-    """A bisect's finding, or the first probe with each distinct one."""
+    """Return a bisect's finding or, for other searches, the first probe with each distinct finding."""
     if isinstance(report, BisectReport):
         bad = next((probe for probe in report.probes if probe.version == report.first_bad), None)
         told = [report.package, *report.blamed]
@@ -99,7 +99,7 @@ def _where(probe: StoredProbe) -> list[tuple[str, str]]:
 
 
 def timeline(report: ProbeReport) -> list[StoredProbe]:
-    """The probes, oldest first, less any whose place the report does not tell."""
+    """Return the probes, oldest first, leaving out those whose order the report does not tell."""
     if not isinstance(report, BisectReport):
         return report.probes
     if report.unit != "commit":
@@ -120,7 +120,7 @@ def _age(release_or_day: str) -> Version | None:
 
 
 def stretches(report: ProbeReport) -> list[list[StoredProbe]]:
-    """Neighbours with the same verdict for the same cause."""
+    """Group neighbouring probes that have the same verdict for the same cause."""
 
     def cause(probe: StoredProbe) -> tuple[str, str | None]:
         return probe.verdict, probe.finding.signature if probe.finding else probe.reason

@@ -24,32 +24,38 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 
 
 def _without_numbers(entry: Any) -> Any:
-    """They may be null, which a `Finding` does not allow, and its message repeats them."""
+    """Drop a finding's numbers. They may be null, which `Finding` does not allow, and its message repeats them."""
     return {key: value for key, value in entry.items() if key != "numbers"} if isinstance(entry, dict) else entry
 
 
 StoredFinding = Annotated[Finding, BeforeValidator(_without_numbers)]
-#: None stands for a number that was not finite.
+#: A curve, in which None stands for a number that was not finite.
 Numbers = list[FiniteFloat | None]
 ShardNumber = Annotated[int, Field(ge=1, le=MAX_SHARDS)]
-#: Its index, from 1, and the number of shards.
+#: A shard's index, counted from 1, and the number of shards.
 Shard = tuple[ShardNumber, ShardNumber]
 #: One rank's device for each module of each role.
 Placement = dict[str, dict[str, str]]
 
 
 class StoredCurves(BaseModel):
+    """The loss and the gradient norm of each step, as a report holds them."""
+
     loss: Numbers = []
     gradient_norm: Numbers = []
 
 
 class StoredComparison(BaseModel):
+    """A case's comparison with its base stack, as a report holds it."""
+
     changed_packages: PackageChanges = {}
     largest_gaps: dict[str, float | None] = {}
     base_curves: StoredCurves | None = None
 
 
 class StoredCase(BaseModel):
+    """The result of one case, as a report holds it."""
+
     id: str
     status: Status
     findings: list[StoredFinding]
@@ -70,7 +76,7 @@ class StoredCase(BaseModel):
     logs: str | None = None
     rerun: str | None = None
     cached: bool = False
-    #: It is an error because of its own settings.
+    #: The case is an error because of its own settings.
     misconfigured: bool = False
     seconds: FiniteFloat = 0.0
 
@@ -80,7 +86,7 @@ class StoredCase(BaseModel):
 
 
 class RunReport(BaseModel):
-    """Of `run` or `compare`, or several of them merged."""
+    """The report of `run` or `compare`, or several of them merged."""
 
     cases: list[StoredCase]
     shard: Shard | None = None
@@ -101,7 +107,7 @@ class RunReport(BaseModel):
 
     @property
     def missing_shards(self) -> list[int]:
-        """A shard's own report misses nothing: only a merge claims to be the whole."""
+        """The indices of the shards that a merge lacks. The report of a single shard lacks none."""
         count = max((count for _, count in self.merged_shards), default=0)
         return sorted(set(range(1, count + 1)) - {index for index, _ in self.merged_shards})
 
@@ -111,16 +117,22 @@ class RunReport(BaseModel):
 
 
 class StoredDiscovery(BaseModel):
+    """A failure that `explore` found, with the scenario file that it wrote."""
+
     file: str
     finding: StoredFinding
     shrunk: bool = True
 
 
 class ExploreReport(RunReport):
+    """The report of `explore`."""
+
     failures: list[StoredDiscovery]
 
 
 class StoredProbe(BaseModel):
+    """The verdict of a search on one candidate, as a report holds it."""
+
     version: str
     verdict: Verdict
     reason: str | None = None
@@ -131,22 +143,28 @@ class StoredProbe(BaseModel):
 
 
 class ProbeReport(BaseModel):
+    """The report of `probe`, and the part that all searches share."""
+
     probes: list[StoredProbe] = Field(min_length=1)
     package: str | None = None
     devices: str | None = None
 
 
 class ScanReport(ProbeReport):
+    """The report of `scan`."""
+
     requirement: str | None
     makes_no_difference: bool = False
 
 
 class BisectReport(ProbeReport):
+    """The report of `bisect`."""
+
     last_good: str
     first_bad: str
     unit: str = "release"
     is_fix: bool = False
-    #: From the good end to the bad one.
+    #: The versions without a verdict, from the good end to the bad one.
     unknown_between: list[str] = []
     blamed: list[str] = []
     changed: PackageChanges = {}
@@ -155,7 +173,7 @@ class BisectReport(ProbeReport):
 
 Report = RunReport | ProbeReport
 
-#: Each kind, by a key that the later ones lack.
+#: Each kind of report, under a key that the later kinds lack.
 _KINDS: dict[str, type[Report]] = {
     "failures": ExploreReport,
     "cases": RunReport,
@@ -166,7 +184,7 @@ _KINDS: dict[str, type[Report]] = {
 
 
 def parse_report(report: Any) -> Report:
-    """Every text in the result is printable."""
+    """Validate a report of any kind. Every text in the result is printable."""
     if not isinstance(report, dict) or "schema" not in report:
         raise UsageError('not a samestep report: it has no "schema" key')
     if report["schema"] != SCHEMA:
@@ -183,7 +201,7 @@ def parse_report(report: Any) -> Report:
 
 
 def read_report(file: Path) -> dict[str, Any]:
-    """The report as it was written, once it is known to be valid."""
+    """Validate a report's file, and return its contents as they were written."""
     try:
         report: dict[str, Any] = json.loads(file.read_bytes())
         parse_report(report)

@@ -31,7 +31,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def make_console(*, stderr: bool = False) -> Console:
-    """Prints text as it is: messages and file names may hold anything."""
+    """Return a console that prints text without markup, since messages and file names may hold anything."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
@@ -106,7 +106,7 @@ class Terminal:
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")
 
     def _grids(self, results: Sequence[CaseResult]) -> Iterator[Table]:
-        """As many tables as it takes to fit the screen."""
+        """Yield the grid of results, cut into as many tables as it takes to fit the screen."""
         grid = make_grid((result.case.settings.trainer, result.case.settings.parallelism) for result in results)
         cells = {key: _counts([results[index] for index in cell]) for key, cell in grid.cells.items()}
         groups: list[list[str]] = []

@@ -57,7 +57,10 @@ def describe_result(result: CaseResult, rerun: str | None) -> str:
 def rerun_command(
     case: Case, siblings: Sequence[Case], options: Options, command: Sequence[str] = ("run",)
 ) -> str | None:
-    """`siblings` include the cases that were not selected. -k takes any part of an id, so it may match several."""
+    """Return the command that runs this case alone.
+
+    `-k` takes any part of an id, so it is used only if it matches none of the `siblings`, selected or not.
+    """
     if case.file is None:
         return None
     is_unique = sum(case.id.lower() in searched_text(other) for other in siblings if other.file == case.file) == 1

@@ -16,7 +16,7 @@ from samestep.errors import UsageError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
-#: Counted with aliases expanded, which is what bounds them.
+#: The most values in a file. They are counted with aliases expanded, which also limits what aliases can cost.
 MAX_VALUES = 100_000
 
 #: The keys and list indices that lead to a value.
@@ -33,6 +33,8 @@ class WrittenFloat(float):
 
 @dataclass
 class Document:
+    """The data of one file, with the line of each value for error messages."""
+
     path: Path
     data: Any = None
     lines: dict[Route, int] = field(default_factory=dict)

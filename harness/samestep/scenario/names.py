@@ -14,7 +14,7 @@ def _bare(name: str) -> str:
 
 
 def known_name(typed: str, names: Collection[str]) -> str | None:
-    """The name meant, whatever the letter case and separators."""
+    """Return the one of `names` that was typed, ignoring letter case and separators."""
     if typed in names:
         return typed
     bare = _bare(typed)

@@ -14,7 +14,7 @@ Rule = tuple[Collection[str], Callable[[Point], bool]]
 
 
 def covering_points(axes: dict[str, list[Any]], rules: Sequence[Rule]) -> list[Point]:
-    """The same points for the same matrix, in the order of the full product."""
+    """Return points that cover every allowed pair. A matrix always gives the same, in the order of its product."""
     # By position, because values such as `stack` cannot be hashed.
     positions = {name: list(range(len(values))) for name, values in axes.items()}
 

@@ -18,7 +18,7 @@ _URL = re.compile(r"\w[\w+]*://\S+")
 
 
 def normalize_requirement(text: str, folder: Path) -> str:
-    """One spelling for each requirement. A path, relative to `folder`, becomes a file URL."""
+    """Return the one spelling of a requirement. A path, relative to `folder`, becomes a file URL."""
     text = text.strip()
     if _NAMED_URL.fullmatch(text) or _URL.fullmatch(text):
         is_bare_repository = text.endswith(".git") and "git+" not in text and _URL.fullmatch(text)
@@ -47,7 +47,10 @@ def local_path(requirement: str) -> Path | None:
 
 
 def package_name(requirement: str) -> str:
-    """For a bare URL or path, the name that its build files declare, or else its last part."""
+    """Return the name of a requirement's package.
+
+    For a bare URL or path, that is the name that its build files declare, or else its last part.
+    """
     if named := _NAMED_URL.fullmatch(requirement):
         return canonicalize_name(named[1])
     if not _URL.fullmatch(requirement):
@@ -68,5 +71,5 @@ def requirement_label(requirement: str) -> str:
 
 
 def overlay(base: Iterable[str], overrides: Iterable[str]) -> tuple[str, ...]:
-    """Both sets of requirements, with `overrides` winning for a package that both name."""
+    """Join two sets of requirements. Where both name a package, `overrides` wins."""
     return tuple({package_name(requirement): requirement for requirement in (*base, *overrides)}.values())

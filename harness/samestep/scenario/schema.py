@@ -28,7 +28,7 @@ else:
 
 
 def written(section: Section) -> dict[str, Any]:
-    """The keys that the file gave, in the order of the schema."""
+    """Return the keys that the file gave, with their values, in the order of the schema."""
     return {name: getattr(section, name) for name in type(section).model_fields if name in section.model_fields_set}
 
 
@@ -40,7 +40,7 @@ def _version_ranges(requirements: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Expectation(Section):
-    """A finding that is known to occur. It is strict: a case that it covers must show it."""
+    """A finding that is known to occur. A case that the expectation covers must show it."""
 
     check: Annotated[str, BeforeValidator(one_of("check", (*vocabulary.CHECKS, "crash", "timeout")))]
     reason: Annotated[Text, Field(min_length=1)]
@@ -50,6 +50,8 @@ class Expectation(Section):
 
 
 class ScenarioFile(Settings):
+    """A whole scenario file: its fixed settings, its matrix and its expectations."""
+
     name: Text = ""
     description: Text = ""
     coverage: Annotated[str, BeforeValidator(one_of("coverage", vocabulary.COVERAGES))] = "full"

@@ -27,12 +27,12 @@ def select(cases: Sequence[Case], expression: str | None = None, ids: Sequence[s
 
 
 def shard_of(cases: Sequence[Case], index: int, count: int) -> list[Case]:
-    """Dealt out in turn, so that slow modes and trainers are spread evenly. `index` starts at 1."""
+    """Return shard `index`, counted from 1. Cases are dealt out in turn, which spreads slow ones evenly."""
     return list(cases[index - 1 :: count])
 
 
 def selection_digest(cases: Sequence[Case]) -> str:
-    """The same in the shards of one run, wherever each has its checkout."""
+    """Return a digest of the selected cases, which all shards of one run share wherever their checkouts lie."""
     return hashlib.sha256(repr([(case.scenario, case.id) for case in cases]).encode()).hexdigest()[:16]
 
 

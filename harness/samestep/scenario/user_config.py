@@ -16,7 +16,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 _TYPES = ("NO", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
-#: A slip in one of these would silently test something else.
+#: The keys that samestep reads. A misspelling of one would silently test something else.
 _READ_KEYS = (
     *("distributed_type", "mixed_precision", "fsdp_config", "deepspeed_config", "parallelism_config"),
     *("zero_optimization", "gradient_accumulation_steps", "gradient_clipping"),
@@ -28,6 +28,8 @@ _INLINE_ZERO = {"offload_optimizer_device": "offload_optimizer", "offload_param_
 
 @dataclass(frozen=True)
 class UserConfig:
+    """What a user's config file asks for: a mode, the section that is passed on, and settings that follow from it."""
+
     mode: Mode
     #: The FSDP section of an accelerate config, or a whole DeepSpeed config.
     section: dict[str, Any]
@@ -55,7 +57,7 @@ def _read(path: Path, *_version: int) -> UserConfig:
 
 
 def _open(path: Path) -> _File:
-    """Both libraries write their keys in lower case."""
+    """Read a config file. accelerate and DeepSpeed both write their keys in lower case."""
     document = read_document(path)
 
     def lowered(value: Any, route: Route) -> Any:
@@ -81,7 +83,7 @@ class _File:
         self.document = document
 
     def get(self, *route: str) -> Any:
-        """None for what is missing or left to `auto`."""
+        """Return the value under these keys, or None if it is missing or left to `auto`."""
         value = self.document.data
         for key in route:
             value = value.get(key) if isinstance(value, dict) else None

@@ -15,6 +15,8 @@ from samestep.stacks.stack import LIBRARIES, PackageChanges, package_changes
 
 @dataclass(frozen=True)
 class Boundary:
+    """The closest good and bad probes that a search reached."""
+
     good: Probe
     bad: Probe
     #: The candidates between the two, none of which gave a verdict.
@@ -27,22 +29,22 @@ class Bisection:
 
     line: Line
     boundary: Boundary
-    #: In the order in which they were made.
+    #: Every probe, in the order in which they were made.
     probes: list[Probe]
-    #: From the older side of the boundary to the newer.
+    #: The packages that differ, from the older side of the boundary to the newer.
     changes: PackageChanges
     #: After a search over days, the changed packages to blame: one, unless they could not be installed apart.
     blamed: list[str] = field(default_factory=list)
 
 
 class Bisector:
-    """Halves a line, which runs from the good end to the bad one, while it follows one finding."""
+    """Bisects a line of candidates, from its good end to its bad one, following one finding."""
 
     def __init__(self, prober: Prober, listener: Listener, *, signature: str | None, numbers: bool) -> None:
         self._prober = prober
         self._listener = listener
         self._signature = signature
-        #: The user gave no start of a signature, so one is taken whole from the bad end.
+        #: Without a prefix from the user, the whole signature of a finding at the bad end is followed.
         self._is_whole = signature is None
         self._line = prober.line
         #: With `numbers`, every probe is compared with the good end.
@@ -63,7 +65,7 @@ class Bisector:
         return result
 
     def _verify_ends(self) -> tuple[Probe, Probe]:
-        """Chooses what to follow: a finding of the bad end, in a case that is clean at the good end."""
+        """Probe both ends, and choose a finding of the bad end to follow, in a case that is clean at the good end."""
         first, last = self._line.candidates[0], self._line.candidates[-1]
         at_good, at_bad = self._prober.observe(first), self._prober.observe(last, base=self._base)
         clean = [case for case, findings in at_good.findings.items() if not findings]
@@ -95,20 +97,22 @@ class Bisector:
         return ends
 
     def _why_no_search(self, good: Probe, bad: Probe) -> Exception:
-        def story(probe: Probe) -> str:
+        def describe(probe: Probe) -> str:
             return probe.finding.headline if probe.finding else probe.reason or ""
 
         for option, probe in (("--good", good), ("--bad", bad)):
             if probe.verdict == "unknown":
-                return CannotRun(f"{option} {probe.version} gives no verdict, so choose another end: {story(probe)}")
+                return CannotRun(f"{option} {probe.version} gives no verdict, so choose another end: {describe(probe)}")
         if bad.verdict == "good" and good.verdict == "good":
             hint = "" if self._base else "; to find where the numbers moved, add --numbers"
             return UsageError(f"both ends are good: {good.version} and {bad.version} agree{hint}")
         if bad.verdict == "good":
-            return UsageError(f"--good {good.version} is bad and --bad {bad.version} is good; swap them: {story(good)}")
+            return UsageError(
+                f"--good {good.version} is bad and --bad {bad.version} is good; swap them: {describe(good)}"
+            )
         if good.verdict == "good":
-            return UsageError(f"--bad {bad.version} cannot be compared with the good end: {story(bad)}")
-        return UsageError(f"both ends are bad.\n  {good.version}: {story(good)}\n  {bad.version}: {story(bad)}")
+            return UsageError(f"--bad {bad.version} cannot be compared with the good end: {describe(bad)}")
+        return UsageError(f"both ends are bad.\n  {good.version}: {describe(good)}\n  {bad.version}: {describe(bad)}")
 
     def _search(self, candidates: list[Candidate], good: Probe, bad: Probe, log: list[Probe]) -> Boundary:
         probes = {0: good, len(candidates) - 1: bad}
@@ -127,7 +131,7 @@ class Bisector:
         return judge(candidate.name, seen, self._signature, whole=self._is_whole)
 
     def _blame(self, older: Probe, newer: Probe, changes: PackageChanges) -> list[str]:
-        """Upgrades the older day's stack one package at a time, the libraries after what they depend on."""
+        """Find the packages to blame by upgrading the older day's stack one at a time, with the libraries last."""
         names = sorted((name for name, (_, new) in changes.items() if new), key=lambda name: name in LIBRARIES)
         pins = [f"{name}=={changes[name][1]}" for name in names]
         day = next(candidate.day for candidate in self._line.candidates if candidate.name == older.version)

@@ -17,8 +17,10 @@ from samestep.stacks.releases import list_releases, newest_match
 
 @dataclass(frozen=True)
 class Candidate:
+    """A release, day or commit that a search may probe."""
+
     name: str
-    #: Gives what to install. For a commit, that takes a checkout, so it is asked only of those that are probed.
+    #: Returns what to install. A commit needs a checkout for that, so only probed candidates are asked.
     requirements: Callable[[], Sequence[str]]
     #: The day that packages without a pin follow.
     day: datetime.date | None
@@ -28,14 +30,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Line:
-    """Candidates from one named end to the other."""
+    """The candidates of a search, in order from one end to the other."""
 
-    #: release, day or commit.
+    #: What a candidate is: `release`, `day` or `commit`.
     unit: str
     candidates: list[Candidate]
-    #: It runs from newer to older.
+    #: The line runs from newer to older.
     is_backwards: bool
-    #: The package that moves. None where the whole stack does.
+    #: The package whose version varies, or None where the whole stack does.
     package: str | None = None
 
 

@@ -28,14 +28,17 @@ _EXAMPLES_PER_SEARCH = 50
 
 @dataclass(frozen=True)
 class Space:
-    """Earlier values count as simpler."""
+    """The values that configurations are drawn from. Earlier values count as simpler."""
 
     trainers: Sequence[str]
     modes: Sequence[str]
     checks: Sequence[str]
 
     def draw(self, pick: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
-        """The settings that differ from the defaults. Asking the same questions every time helps shrinking."""
+        """Draw a configuration, and return the settings that differ from the defaults.
+
+        Every draw makes the same choices in the same order, which helps Hypothesis to shrink.
+        """
         settings = {
             "trainer": pick(self.trainers),
             "parallelism": pick(self.modes),
@@ -67,6 +70,8 @@ _ALWAYS_WRITTEN = ("trainer", "parallelism")
 
 @dataclass(frozen=True)
 class Discovery:
+    """One distinct failure, with the simplest case that was found to show it."""
+
     #: The simplest settings that were found to give the finding.
     settings: dict[str, Any]
     result: CaseResult
@@ -76,10 +81,12 @@ class Discovery:
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, which Hypothesis would take for a failing example."""
+    """The time budget is spent. This is no `Exception`, which Hypothesis would take for a failing example."""
 
 
 class Explorer:
+    """Runs drawn configurations until its budget is spent, and shrinks each one that fails in a new way."""
+
     def __init__(self, space: Space, run: Callable[[Case], CaseResult], budget: float, seed: int) -> None:
         self._space = space
         self._run = run
@@ -87,11 +94,11 @@ class Explorer:
         self._deadline = time.monotonic() + budget
         self._shrinking_deadline = self._deadline + SHRINKING_ALLOWANCE * budget
         self._reported: set[tuple[str, str | None]] = set()
-        #: By the text of their settings.
+        #: The result of each case so far, by the text of its settings.
         self.results: dict[str, CaseResult] = {}
 
     def discoveries(self) -> Iterator[Discovery]:
-        """One for each distinct finding, until the time is up or nothing new is drawn."""
+        """Yield a discovery for each distinct finding, until the time is up or nothing new is drawn."""
         while time.monotonic() < self._deadline:
             tried = len(self.results)
             if discovery := self._search():
@@ -143,5 +150,5 @@ class Explorer:
 
 
 def _identity(finding: Finding) -> tuple[str, str | None]:
-    """Within one stack, lines tell apart two faults of one kind."""
+    """Return what tells findings apart. The stack is fixed here, so the source line can be part of it."""
     return finding.signature, finding.location

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from samestep.search.probe import Verdict
 
-#: Given a candidate's index, and how many are still in question.
+#: A function that gives the verdict on a candidate, from its index and the number still in question.
 Test = Callable[[int, int], Verdict]
 
 
 def find_boundary(count: int, test: Test) -> tuple[int, int]:
-    """A good index and a bad one with only unknown ones between them. Index 0 is good, and `count - 1` is bad."""
+    """Return a good and a bad index with only unknown ones between. Index 0 must be good, and the last bad."""
     good, bad = 0, count - 1
     unknown: set[int] = set()
     while open_ones := [index for index in range(good + 1, bad) if index not in unknown]:

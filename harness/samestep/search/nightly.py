@@ -16,7 +16,7 @@ from samestep.search.bisect import Bisection, Bisector
 from samestep.search.candidates import Line, commit_line, release_line
 from samestep.search.halving import find_boundary
 from samestep.search.nightly_git import fork_point, git_source
-from samestep.search.nightly_stacks import Ladder, Side, dependency_ladder, library_ladder
+from samestep.search.nightly_stacks import Side, Upgrade, dependency_upgrade, library_upgrade
 from samestep.search.probe import Observation, Probe, Verdict, judge
 from samestep.search.prober import Prober
 from samestep.search.repository import Repository
@@ -31,7 +31,7 @@ class Search:
 
     line: Line
     repository: str | None
-    #: What the other packages are held at.
+    #: The stack that holds the other packages still.
     stack: StackChoice
     probes: list[Probe] = field(default_factory=list)
     result: Bisection | None = None
@@ -46,11 +46,14 @@ class Search:
 
 @dataclass
 class Failure:
-    """One distinct finding, and what is known of its cause. That grows in place, so an unfinished search keeps it."""
+    """One distinct finding, and what is known of its cause.
+
+    A search fills it in, so an unfinished one leaves a part.
+    """
 
     finding: Finding
     results: list[CaseResult]
-    #: None until the base has given a verdict.
+    #: Whether the base is free of the finding. None until the base has given a verdict.
     is_new: bool | None = None
     #: The case that the search follows.
     case: Case | None = None
@@ -61,7 +64,7 @@ class Failure:
 
 
 def distinct_failures(results: Sequence[CaseResult]) -> list[Failure]:
-    """Those that fail the most cases come first, to be searched while there is time."""
+    """Group results by finding. Failures of the most cases come first, to be searched while there is time."""
     failures: dict[object, Failure] = {}
     for result in results:
         if result.status == "failed":
@@ -81,7 +84,7 @@ def _check_time(deadline: float) -> None:
 
 
 @dataclass(frozen=True)
-class _Timed:
+class _SubjectWithDeadline:
     """A subject that starts no probe after a deadline."""
 
     subject: Subject
@@ -101,15 +104,17 @@ class _Timed:
 
 @dataclass(frozen=True)
 class Investigator:
+    """Traces each failure of the head stack to a package, and then to a release or commit of that package."""
+
     subject_for: Callable[[Case], Subject]
     base: StackChoice
     head: StackChoice
-    #: On the monotonic clock.
+    #: The time, on the monotonic clock, after which no probe starts.
     deadline: float
     listener: Callable[[Probe], None]
 
     def investigate(self, failure: Failure) -> None:
-        """A search that goes wrong leaves its reason in the failure, and the other failures their turn."""
+        """Search for a failure's cause. If the search goes wrong, its reason is noted in the failure, not raised."""
         try:
             self._investigate(failure)
         except _OutOfTime:
@@ -122,26 +127,26 @@ class Investigator:
     def _investigate(self, failure: Failure) -> None:
         if self.base == self.head:
             raise CannotRun("the stack under test is the base, so no package can be to blame")
-        ladder = library_ladder(*self._sides(failure))
-        low, high, seen = self._climb(failure, ladder, first=-1)
+        upgrade = library_upgrade(*self._sides(failure))
+        low, high, seen = self._bisect_upgrade(failure, upgrade, first=-1)
         if high == 0:
-            ladder = dependency_ladder(ladder.good, Side(ladder.rung(0), seen), ladder.held)
-            if not ladder.moving:
+            upgrade = dependency_upgrade(upgrade.good, Side(upgrade.stage(0), seen), upgrade.held)
+            if not upgrade.moving:
                 raise CannotRun("the base has the same packages and passes, so the failure may not be repeatable")
-            low, high, _ = self._climb(failure, ladder, first=0)
-        suspects = ladder.moving[max(low, 0) : high]
-        failure.suspects = {name: (ladder.good.version(name), ladder.bad.version(name)) for name in suspects}
+            low, high, _ = self._bisect_upgrade(failure, upgrade, first=0)
+        suspects = upgrade.moving[max(low, 0) : high]
+        failure.suspects = {name: (upgrade.good.version(name), upgrade.bad.version(name)) for name in suspects}
         problems = []
-        for name in suspects:  # several, if the rungs between them gave no verdict
+        for name in suspects:  # several, if the stages between them gave no verdict
             try:
-                return self._bisect(failure, name, ladder, ladder.rung(high))
+                return self._bisect(failure, name, upgrade, upgrade.stage(high))
             except SamestepError as error:
                 failure.search = None
                 problems.append(f"{name} could not be bisected: {error}")
         raise CannotRun("\n".join(problems))
 
     def _sides(self, failure: Failure) -> tuple[Side, Side]:
-        """The base and the head, in a case that fails on the head alone."""
+        """Find a case that fails on the head alone, and return the base and the head as that case installs them."""
         probes = []
         for result in failure.results:
             failure.case, own = result.case, result.case.settings.stack
@@ -155,24 +160,27 @@ class Investigator:
         failure.is_new = False
         raise CannotRun("the base fails in the same way")
 
-    def _climb(self, failure: Failure, ladder: Ladder, first: int) -> tuple[int, int, dict[str, str]]:
-        """The last good rung, the first bad one and its packages. `first` stands for the good side, which has run."""
-        top = len(ladder.moving)
-        packages = {top: ladder.bad.packages}
+    def _bisect_upgrade(self, failure: Failure, upgrade: Upgrade, first: int) -> tuple[int, int, dict[str, str]]:
+        """Return the last good stage of an upgrade, the first bad one, and the bad one's packages.
+
+        Stage `first` stands for the good side, which has run already.
+        """
+        top = len(upgrade.moving)
+        packages = {top: upgrade.bad.packages}
 
         def test(index: int, _: int) -> Verdict:
             moved = first + index
-            label = ", ".join(ladder.moving[:moved]) or "dependencies"
-            probe = self._probe(failure, f"the base with the head's {label}", ladder.rung(moved))
+            label = ", ".join(upgrade.moving[:moved]) or "dependencies"
+            probe = self._probe(failure, f"the base with the head's {label}", upgrade.stage(moved))
             packages[moved] = probe.packages
             return probe.verdict
 
         low, high = (first + index for index in find_boundary(top - first + 1, test))
         return low, high, packages[high]
 
-    def _bisect(self, failure: Failure, name: str, ladder: Ladder, stack: StackChoice) -> None:
+    def _bisect(self, failure: Failure, name: str, upgrade: Upgrade, stack: StackChoice) -> None:
         _check_time(self.deadline)  # before a clone
-        line, repository = _line(name, ladder.good, ladder.bad)
+        line, repository = _line(name, upgrade.good, upgrade.bad)
         search = failure.search = Search(line, repository, stack)
 
         def record(probe: Probe, _: int) -> None:
@@ -189,7 +197,7 @@ class Investigator:
 
     def _subject(self, failure: Failure) -> Subject:
         assert failure.case
-        return _Timed(self.subject_for(failure.case), self.deadline)
+        return _SubjectWithDeadline(self.subject_for(failure.case), self.deadline)
 
 
 def _line(name: str, good: Side, bad: Side) -> tuple[Line, str | None]:

@@ -12,6 +12,8 @@ from samestep.search.repository import Repository
 
 @dataclass(frozen=True)
 class GitSource:
+    """The repository and the revision that a git requirement names."""
+
     address: str
     revision: str
 
@@ -24,7 +26,7 @@ def git_source(requirement: str) -> GitSource | None:
 
 
 def at_current_commit(requirement: str) -> str:
-    """A branch moves while a search runs, and every probe must mean the commit that failed."""
+    """Pin a git requirement to its present commit. A branch can move while a search runs."""
     parts = GIT_URL.fullmatch(requirement_url(requirement) or "")
     if not parts or COMMIT_SHA.fullmatch(parts["revision"] or ""):
         return requirement

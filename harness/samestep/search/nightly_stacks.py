@@ -22,18 +22,18 @@ HEADS = ("pinned", "newest", "main")
 UPSTREAM = tuple(
     f"{name} @ git+https://github.com/huggingface/{name}" for name in ("accelerate", "transformers", "peft", "trl")
 )
-#: Each after what it depends on, so that a stack with only the first few upgraded can be installed.
+#: Each library comes after those that it depends on, so that a partly upgraded stack can be installed.
 _UPGRADE_ORDER = ("torch", "datasets", "bitsandbytes", "deepspeed", "accelerate", "transformers", "peft", "trl")
 
 
 def base_stack(shared: StackChoice, own: StackChoice) -> StackChoice:
-    """`shared` holds for both sides."""
+    """Return the stack that is known to be good. `shared` holds the choices that apply to the head too."""
     changes = own.over(shared.packages, None)
     return _at_current_commits(_pinned(changes) if own == StackChoice() else changes)
 
 
 def head_stack(name: str | None, shared: StackChoice, own: StackChoice, today: datetime.date) -> StackChoice:
-    """One of `HEADS` with the user's changes. With no name, the head's own pins date it, as they do for `run`."""
+    """Return one of `HEADS` with the user's changes. With no name, the head's own pins date it, as for `run`."""
     changes = own.over(shared.packages, None)
     if name == "pinned":
         return _at_current_commits(_pinned(changes))
@@ -45,7 +45,7 @@ def head_stack(name: str | None, shared: StackChoice, own: StackChoice, today: d
 
 def _pinned(changes: StackChoice) -> StackChoice:
     if changes == StackChoice() and not importlib.util.find_spec("trl"):
-        return changes  # named by nothing, it leaves a scenario's own pins in force
+        return changes  # without a name, the head leaves a scenario's own pins in force
     return changes.over(DEFAULT.packages, DEFAULT.as_of)
 
 
@@ -62,7 +62,7 @@ def _release_day(pin: Requirement) -> datetime.date | None:
 
 @dataclass(frozen=True)
 class Side:
-    """A stack as it was asked for, and what that installed."""
+    """The base or the head: the stack that was asked for, and the packages that it installed."""
 
     choice: StackChoice
     packages: dict[str, str]
@@ -79,7 +79,7 @@ class Side:
         return self.choice.as_of or max(filter(None, days), default=None)
 
     def version(self, name: str) -> str | None:
-        """Less a build's label, such as +cpu, which no release has."""
+        """Return a package's version without a build's label, such as +cpu, which no release has."""
         return self.packages[name].partition("+")[0] if name in self.packages else None
 
     def pin(self, name: str) -> str | None:
@@ -93,31 +93,34 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """From a good stack to a bad one, a package at a time."""
+class Upgrade:
+    """An upgrade from a good stack to a bad one, in stages of one package each."""
 
     good: Side
     bad: Side
-    #: Pinned on every rung. All else follows `day`.
+    #: The packages that are pinned at every stage. All others follow `day`.
     held: list[str]
-    #: The packages that move, in order.
+    #: The packages that are upgraded, in order.
     moving: list[str]
     day: datetime.date | None
 
-    def rung(self, moved: int) -> StackChoice:
+    def stage(self, moved: int) -> StackChoice:
         return StackChoice(overlay(self.good.pins(self.held), self.bad.pins(self.moving[:moved])), self.day)
 
 
-def library_ladder(base: Side, head: Side) -> Ladder:
-    """Moves the libraries and the packages that the user named. Even its first rung has the newer dependencies."""
+def library_upgrade(base: Side, head: Side) -> Upgrade:
+    """Return the upgrade of the libraries and of the packages that the user named.
+
+    Even its first stage has the newer dependencies.
+    """
     named = {*base.named, *head.named}
-    libraries = [name for name in _UPGRADE_ORDER if name != "torch" or name in named]  # unnamed, torch is always one
+    libraries = [name for name in _UPGRADE_ORDER if name != "torch" or name in named]  # or else torch is pinned
     held = [name for name in (*sorted(named - {*_UPGRADE_ORDER}), *libraries) if name in head.packages]
     day = max(filter(None, (base.day, head.day)), default=None)
-    return Ladder(base, head, held, [name for name in held if base.pin(name) != head.pin(name)], day)
+    return Upgrade(base, head, held, [name for name in held if base.pin(name) != head.pin(name)], day)
 
 
-def dependency_ladder(base: Side, later: Side, held: list[str]) -> Ladder:
-    """`later` has the base's libraries, and newer dependencies."""
+def dependency_upgrade(base: Side, later: Side, held: list[str]) -> Upgrade:
+    """Return the upgrade of the dependencies. `later` has the base's libraries, and newer dependencies."""
     others = sorted({*later.packages} - {*held, "python"})
-    return Ladder(base, later, held, [name for name in others if base.pin(name) != later.pin(name)], base.day)
+    return Upgrade(base, later, held, [name for name in others if base.pin(name) != later.pin(name)], base.day)

@@ -15,9 +15,9 @@ Verdict = Literal["good", "bad", "unknown"]
 class Observation:
     """What the subject of a search did on one stack."""
 
-    #: By case id. A command has one entry.
+    #: The findings by case id. A command has one entry.
     findings: dict[str, list[Finding]] = field(default_factory=dict)
-    #: Why some or all of it did not run.
+    #: Why some or all of the subject did not run.
     obstacle: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
     devices: str | None = None
@@ -30,7 +30,7 @@ class Probe:
     #: A release, a day or a commit.
     version: str
     verdict: Verdict
-    #: The finding that makes it bad, or what makes it unknown.
+    #: The finding that makes the probe bad or unknown.
     finding: Finding | None = None
     case: str | None = None
     reason: str | None = None
@@ -49,9 +49,10 @@ class Probe:
 
 
 def judge(version: str, seen: Observation, signature: str | None, *, whole: bool = False) -> Probe:
-    """Bad if a finding's signature starts with `signature`, or is the `whole` of it.
+    """Give the verdict on an observation.
 
-    With none to follow, any finding of code that loads is.
+    It is bad if a finding's signature starts with `signature` or, with `whole`, equals it. Without a signature, any
+    finding but an import error makes it bad.
     """
     probe = functools.partial(Probe, version, packages=seen.packages, devices=seen.devices)
     found = [(case, finding) for case, findings in seen.findings.items() for finding in findings]

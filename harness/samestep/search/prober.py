@@ -18,12 +18,12 @@ from samestep.search.probe import Observation, Probe
 from samestep.search.subjects import Subject
 from samestep.stacks.provider import StackChoice
 
-#: Told of each probe, and of how many candidates were in question before it.
+#: A function that is told of each probe, and of how many candidates were in question before it.
 Listener = Callable[[Probe, int], None]
 
 
 @dataclass
-class _Saved:
+class _SavedSearch:
     observations: dict[str, Observation] = field(default_factory=dict)
 
 
@@ -41,9 +41,11 @@ class Prober:
         self.line = line
         identity = (subject.identity(), choice, line.package, [candidate.name for candidate in line.candidates])
         self._file = cache_folder("searches") / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
-        self._saved = _Saved()
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):  # none, or damaged
-            self._saved = codec.read(_Saved, self._file) if resume else self._saved
+        self._saved = _SavedSearch()
+        with contextlib.suppress(
+            OSError, ValueError, TypeError, KeyError, AttributeError
+        ):  # the file is missing or damaged
+            self._saved = codec.read(_SavedSearch, self._file) if resume else self._saved
         if self._saved.observations:
             notify(
                 Progress(

@@ -17,12 +17,16 @@ from samestep.host.git import git
 
 @dataclass(frozen=True)
 class Commit:
+    """One commit that a search may probe."""
+
     sha: str
     day: datetime.date
     subject: str
 
 
 class Repository:
+    """A copy of a git repository in the cache, from which commits are listed and checked out."""
+
     def __init__(self, address: str) -> None:
         local = Path(address).expanduser()
         if not local.exists() and ":" not in address:

@@ -11,13 +11,15 @@ from samestep.search.prober import Listener, Prober
 
 @dataclass(frozen=True)
 class Scan:
+    """The verdicts on every release of a package in a range."""
+
     package: str
-    #: Oldest first.
+    #: One probe for each release, oldest first.
     probes: list[Probe]
 
     @property
     def stretches(self) -> list[list[Probe]]:
-        """Neighbours with the same verdict."""
+        """The probes, grouped into neighbours with the same verdict."""
         return [list(stretch) for _, stretch in itertools.groupby(self.probes, lambda probe: probe.verdict)]
 
     @property
@@ -27,7 +29,7 @@ class Scan:
 
     @property
     def requirement(self) -> str | None:
-        """Excludes the bad releases. None unless there are both good and bad ones."""
+        """A requirement that excludes the bad releases, or None unless there are both good and bad ones."""
         if not {"good", "bad"} <= {probe.verdict for probe in self.probes}:
             return None
         return self.package + ",".join(f"!={probe.version}" for probe in self.probes if probe.verdict == "bad")

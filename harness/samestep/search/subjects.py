@@ -29,10 +29,10 @@ class Subject(Protocol):
         """A date that the subject itself asks for."""
 
     def identity(self) -> str:
-        """Changes whenever an earlier observation may no longer hold."""
+        """Return a digest that changes whenever an earlier observation may no longer hold."""
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:
-        """`only` names one case. With `base`, numbers that differ from that stack's count as findings."""
+        """Run on `stack`, all cases or `only` one. With a `base`, differences from its numbers are findings."""
 
 
 class Cases:

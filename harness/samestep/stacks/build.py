@@ -27,7 +27,7 @@ from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
 from samestep.stacks.releases import list_releases, newest_match
 from samestep.stacks.stack import LIBRARIES, Stack, survey
 
-#: Written last. A folder without it is what an interrupted build left, and is built again.
+#: The file that a build writes last. A folder without it was left by an interrupted build, and is built again.
 MANIFEST = "samestep-stack.json"
 
 #: A torch that is newer than the stack's date needs newer releases of these.
@@ -93,7 +93,7 @@ def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> No
 
 
 def _date(recipe: Recipe, sources: Sources) -> datetime.date | None:
-    """None where nothing dates the recipe, or the index keeps no dates to resolve by."""
+    """Return the day to resolve as of, or None if nothing dates the recipe or the index keeps no dates."""
     if sources.no_index:
         return None
     days = [_day_of(pin, sources) for pin in recipe.pins]
@@ -133,18 +133,21 @@ def _install(
     if day:
         arguments.append(f"--exclude-newer={day}T23:59:59Z")
         arguments += [f"--exclude-newer-package={name}=false" for name in sorted(undated)]
-    floors = _floors(recipe, day, sources)
+    bounds = _lower_bounds(recipe, day, sources)
     try:
-        _install_with_best_torch([*arguments, *floors], recipe, sources, description, notify)
+        _install_with_best_torch([*arguments, *bounds], recipe, sources, description, notify)
     except BuildFailed:
-        if not floors:
+        if not bounds:
             raise
         _install_with_best_torch(arguments, recipe, sources, description, notify)  # a pin may need older ones
 
 
-def _floors(recipe: Recipe, day: datetime.date | None, sources: Sources) -> list[str]:
-    """To keep some other package at its newest, the resolver would go back to a library from before it had bounds."""
-    floors = []
+def _lower_bounds(recipe: Recipe, day: datetime.date | None, sources: Sources) -> list[str]:
+    """Return lower bounds that keep unpinned libraries at most a year old.
+
+    To keep some other package at its newest, the resolver would otherwise take an ancient release that has no bounds.
+    """
+    bounds = []
     for name in (name for name in recipe.packages if name in LIBRARIES and name != "torch" and not sources.no_index):
         with contextlib.suppress(UsageError):  # it may come from a folder
             limit = (day or datetime.date.today()) - _OLDEST_UNPINNED
@@ -153,8 +156,8 @@ def _floors(recipe: Recipe, day: datetime.date | None, sources: Sources) -> list
                 for r in list_releases(name, sources)
                 if r.day and r.day <= limit and not r.version.is_prerelease
             ]
-            floors += [f"{name}>={max(old)}"] if old else []
-    return floors
+            bounds += [f"{name}>={max(old)}"] if old else []
+    return bounds
 
 
 def _install_with_best_torch(

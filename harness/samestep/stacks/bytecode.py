@@ -25,7 +25,10 @@ def share_bytecode(stack: Path) -> None:
 
 
 def _link_compiled(source: Path, target: Path) -> None:
-    """Python compiles a package before anything within it, so the walk ends where nothing was imported."""
+    """Link the compiled files of one tree into another.
+
+    Python compiles a package before anything within it, so the walk ends where nothing was imported.
+    """
     compiled = source / "__pycache__"
     if not compiled.is_dir() or not target.is_dir():
         return

@@ -17,6 +17,8 @@ from samestep.errors import CannotRun
 
 @dataclass(frozen=True)
 class Sources:
+    """The indexes, folders of wheels and certificates that packages are fetched with."""
+
     index: str | None = None
     extra_indexes: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
@@ -34,7 +36,7 @@ class Sources:
         return arguments + (["--no-index"] if self.no_index else [])
 
     def may_hold_undated(self, requirement: Requirement) -> bool:
-        """Whether a `find-links` place could meet it. A remote one is left for uv to ask."""
+        """Whether a `find-links` place could meet the requirement. A remote place is left for uv to ask."""
         if any("://" in place and not place.startswith("file:") for place in self.find_links):
             return True
         for file in (file for place in self.find_links for file in Path(place.removeprefix("file://")).glob("*.whl")):
@@ -75,7 +77,7 @@ def _pip_settings() -> dict[str, str]:
 
 
 def _config_files() -> list[Path]:
-    """In pip's order: later files win."""
+    """Return pip's config files in pip's order, in which later files win."""
     chosen = os.environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
         return []

@@ -20,22 +20,22 @@ from samestep.stacks.stack import Stack, survey
 
 @dataclass(frozen=True)
 class StackChoice:
-    """What the user asked for. Empty: the current environment if it has TRL, or else the pinned default."""
+    """The stack that the user asked for. An empty choice is this environment if it has TRL, or else the default."""
 
     packages: tuple[str, ...] = ()
     as_of: datetime.date | None = None
-    #: An environment to take as it is. It overrides the rest.
+    #: The Python of an environment to take as it is. It overrides the other fields.
     python: Path | None = None
-    #: Whether a trainer that the stack lacks runs on another.
+    #: Whether a trainer that this stack lacks may run on a pinned stack that has it.
     may_fall_back: bool = True
 
     def over(self, packages: Sequence[str], as_of: datetime.date | None) -> StackChoice:
-        """This choice laid over a scenario's own."""
+        """Return this choice laid over a scenario's own packages and date."""
         return replace(self, packages=overlay(packages, self.packages), as_of=self.as_of or as_of)
 
 
 class NotBuilt(Exception):
-    """Names a stack that a provider would have had to build."""
+    """A provider that may not build was asked for a stack that is missing. The text names the stack."""
 
 
 class StackProvider:
@@ -48,7 +48,7 @@ class StackProvider:
         self._lock = threading.Lock()
 
     def get(self, choice: StackChoice, needs: Sequence[str] = (), *, cuda: bool = False) -> Stack:
-        """`needs` are optional libraries. A built stack gets them; an existing one may lack them."""
+        """Return the chosen stack. `needs` are optional libraries, which a user's own environment may lack."""
         if choice.python:
             return self._existing(choice.python, f"the environment of {choice.python}")
         if not choice.packages and not choice.as_of and importlib.util.find_spec("trl"):

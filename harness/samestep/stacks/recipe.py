@@ -23,12 +23,14 @@ from samestep.scenario.requirements import (
 )
 
 DEFAULT_TORCH = "2.13.0"
-#: In every stack. DeepSpeed and bitsandbytes come on demand: old releases of both break imports merely by being there.
+#: The libraries of every stack. DeepSpeed and bitsandbytes come on demand: old ones break imports by being there.
 CORE = ("transformers", "trl", "accelerate", "peft", "datasets")
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The requirements and the date that a stack is built from."""
+
     #: A bare name takes the newest release of the stack's date, and that holds for `torch` too.
     packages: tuple[str, ...] = ()
     #: The last day whose releases count. None: the day of the newest release that `packages` pins.
@@ -47,7 +49,7 @@ class Recipe:
         return [requirement for requirement in from_index if requirement.specifier]
 
     def adding(self, *packages: str) -> Recipe:
-        """With further packages, unless it names them already."""
+        """Return this recipe with further packages, except those that it names already."""
         return replace(self, packages=overlay(packages, self.packages))
 
     def describe(self) -> str:
@@ -55,7 +57,7 @@ class Recipe:
         return " ".join([*chosen, *([f"as of {self.as_of}"] if self.as_of else [])]) or "the newest releases"
 
     def key(self) -> str:
-        """Equal for recipes that give the same environment."""
+        """Return the name of the stack's folder, which is equal for recipes that give the same environment."""
         packages = sorted((requirement, _revision(requirement)) for requirement in self.packages)
         parts = [packages, str(self.as_of), self.cuda, DEFAULT_TORCH, sys.version, sys.base_prefix]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
@@ -70,7 +72,7 @@ DEFAULT = _pinned(
     "trl==1.20.0 transformers==5.27.1 accelerate==1.16.0 peft==0.22.0 "
     "datasets==5.2.0 deepspeed==0.20.3 bitsandbytes==0.50.2",
 )
-#: For trainers that later releases of TRL dropped.
+#: The stack for each trainer that later releases of TRL dropped.
 FALLBACKS = {
     "ppo": _pinned(
         "2026-08-27",
@@ -81,7 +83,10 @@ FALLBACKS = {
 
 
 def _revision(requirement: str) -> str:
-    """What tells the states of a moving source apart. A checkout is installed editable, so only its metadata counts."""
+    """Return the present state of a source that can change, such as a branch.
+
+    A checkout is installed editable, so only its metadata counts.
+    """
     if path := local_path(requirement):
         files = [path] if path.is_file() else [path / name for name in BUILD_FILES]
         return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()

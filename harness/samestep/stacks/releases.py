@@ -18,15 +18,17 @@ from samestep.stacks.index import Sources
 
 @dataclass(frozen=True)
 class Release:
+    """One version of a package on the index."""
+
     version: Version
-    #: None where the index records no upload times.
+    #: The day of the upload, or None where the index records no upload times.
     day: datetime.date | None
     yanked: bool
 
 
 @functools.cache
 def list_releases(package: str, sources: Sources) -> tuple[Release, ...]:
-    """Oldest version first."""
+    """Return the releases of a package, oldest version first."""
     files: dict[Version, list[pypi_simple.DistributionPackage]] = {}
     for file in _files(package, sources):
         try:

@@ -13,7 +13,7 @@ from samestep.errors import CannotRun
 
 LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "datasets", "deepspeed", "bitsandbytes")
 
-#: The old and the new version of each package. None: not installed.
+#: The old and the new version of each package, with None for one that is not installed.
 PackageChanges = dict[str, tuple[str | None, str | None]]
 
 # Imports none of the libraries, which would take seconds.
@@ -32,8 +32,10 @@ print(json.dumps({
 
 @dataclass(frozen=True)
 class Stack:
+    """A Python environment under test, and what is installed in it."""
+
     python: Path
-    #: Where it came from, in words.
+    #: Where the stack came from, in words.
     description: str
     #: Every installed package by canonical name, and `python`.
     packages: dict[str, str]
@@ -58,7 +60,7 @@ class Stack:
 
 
 def package_changes(old: dict[str, str], new: dict[str, str]) -> PackageChanges:
-    """The libraries come first."""
+    """Return the packages whose versions differ, the main libraries first."""
     names = dict.fromkeys([*LIBRARIES, *sorted({*old, *new})])
     return {name: (old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name)}
 

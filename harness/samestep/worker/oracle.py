@@ -14,7 +14,7 @@ DEFAULT_BETA = 0.1
 
 
 def take_step(run: Run) -> None:
-    """On the token rows that the run under test trained on."""
+    """Take one step on the token rows that the run under test trained on."""
     rows = [data.row_tokens(row) for row in run.job.task_input["rows"]]
     model = run.with_adapter(run.load_model())
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -28,7 +28,7 @@ def take_step(run: Run) -> None:
 
 
 def _log_likelihood(model: Any, tokens: list[int], start: int) -> Any:
-    """Of the tokens from `start` on, each given those before it."""
+    """Return the log-likelihood of the tokens from `start` on, each given those before it."""
     logits = model(input_ids=torch.tensor([tokens])).logits[0]
     return logits.log_softmax(-1)[range(start - 1, len(tokens) - 1), tokens[start:]].sum()
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from samestep.records.job import BuiltInTrainer, Job
 
-#: None of these touches a GPU as it loads. A process that has done so cannot fork CUDA users.
+#: The modules that touch no GPU as they load. A process that has touched one cannot fork ranks that use CUDA.
 _SAFE_ON_REAL_GPUS = (
     "torch",
     "numpy",
@@ -68,7 +68,7 @@ def _load(names: Iterable[str]) -> None:
     _tried.update(new)
     gc.disable()  # importing makes no garbage, but sets off many collections
     for name in new:
-        # Only a head start: a rank that needs a module which fails here meets the error itself, and reports it.
+        # Errors are ignored: a rank that needs a module which fails here meets the error itself, and reports it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     gc.freeze()  # or each rank's first collection would copy every page

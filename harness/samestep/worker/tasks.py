@@ -38,6 +38,8 @@ def _resumable_trainer(run: Run) -> Any:
 
 def _checkpoint(run: Run) -> None:
     class SaveOnce(transformers.TrainerCallback):  # type: ignore[misc]
+        """Makes the Trainer save a checkpoint after one chosen step."""
+
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             control.should_save = state.global_step == run.job.task_input["step"]
 
@@ -75,7 +77,7 @@ def _reload(run: Run) -> None:
 
 def _logits(model: Any, device: Any) -> Any:
     tokens = torch.arange(data.UNKNOWN + 1, len(data.VOCABULARY), device=device).view(4, -1)
-    model.eval()  # DeepSpeed's returns nothing
+    model.eval()  # DeepSpeed's `eval` returns nothing, so the call cannot be chained
     with torch.no_grad():
         output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), output_hidden_states=True)
     return (output[0] if isinstance(output, tuple) else output).logits  # PPO's wrapper adds the values

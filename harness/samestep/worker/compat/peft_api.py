@@ -12,7 +12,7 @@ def is_linear(layer: Any) -> bool:
 
 
 def lora_config(model: Any, task_type: str) -> Any:
-    """For every linear layer but the head. Early releases have no `all-linear`."""
+    """Return a LoRA config for every linear layer but the head. Early releases have no `all-linear`."""
     import peft  # optional in a user's own environment
 
     head = model.get_output_embeddings()

@@ -17,7 +17,7 @@ TRAINER_RENAMES = {"processing_class": "tokenizer"}
 
 
 def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any]) -> Any:
-    """`pinned` fields are left out where this release lacks them. Those that the user has `chosen` must exist."""
+    """Build a config. `pinned` fields are left out where this release lacks them, but `chosen` ones must exist."""
     fields = [field.name for field in dataclasses.fields(config_class) if field.init]
     for name in chosen:
         if name not in fields:
@@ -39,7 +39,10 @@ def dtype_argument(dtype: Any) -> dict[str, Any]:
 
 
 def token_loss_reference(trainer: Any, job: Job) -> Reference:
-    """A mean over tokens equals the full batch's only if the Trainer counts them over micro-batches and ranks."""
+    """Return the reference of a loss that is a mean over tokens.
+
+    That mean equals the full batch's only if the Trainer counts the tokens over all micro-batches and ranks.
+    """
     counts_tokens = accepts(transformers.Trainer.training_step, "num_items_in_batch")
     if not counts_tokens or not getattr(trainer, "model_accepts_loss_kwargs", True):
         return "micro_batches"

@@ -40,7 +40,7 @@ def trainer_classes(prefix: str) -> tuple[Any, Any]:
 
 
 def constructor_arguments(trainer_class: Any, config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """Those of `values` that a trainer from before its config class takes in its constructor."""
+    """Return those of `values` that belong in the constructor of a trainer that has no config class yet."""
     fields = config_class.__dataclass_fields__
     return {
         name: value for name, value in values.items() if name not in fields and accepts(trainer_class.__init__, name)
@@ -48,7 +48,10 @@ def constructor_arguments(trainer_class: Any, config_class: Any, values: dict[st
 
 
 def may_count_tokens(config_class: Any) -> bool:
-    """Of TRL's trainers, only SFT's batches have labels. Some Trainers crash if told to count those of the others."""
+    """Whether a trainer's batches have labels to count.
+
+    Of TRL's trainers, only SFT's do. Some Trainers crash if told to count the tokens of the others.
+    """
     bases = [base.__name__ for base in config_class.__mro__ if base.__module__.startswith("trl.")]
     return not bases or "SFTConfig" in bases
 
@@ -61,7 +64,7 @@ def models_by_role(trainer: Any) -> dict[str, Any]:
 
 
 def leaves_loop_to_user(trainer_class: Any) -> bool:
-    """True for PPO up to 0.11, whose user calls `generate` and `step`."""
+    """Whether the user has to call `generate` and `step`, as for PPO up to TRL 0.11."""
     return hasattr(trainer_class, "step")
 
 
@@ -70,15 +73,15 @@ def takes_value_model(trainer_class: Any) -> bool:
 
 
 def takes_reward_functions(trainer_class: Any) -> bool:
-    """False for early RLOO, which began as a variant of PPO's loop."""
+    """Whether a trainer scores with functions. Early RLOO, a variant of PPO's loop, does not."""
     return accepts(trainer_class.__init__, "reward_funcs")
 
 
 def samples_per_step(arguments: Any) -> bool:
-    """False for early releases of the online trainers, which sample for each micro-batch."""
+    """Whether an online trainer samples once for each step. Early releases sample for each micro-batch."""
     return hasattr(arguments, "steps_per_generation")
 
 
 def tokenizes_pairs(trainer_class: Any) -> bool:
-    """False for early releases of the reward trainer, which leave tokenizing to the user."""
+    """Whether the reward trainer tokenizes its data. Early releases leave that to the user."""
     return hasattr(trainer_class, "_prepare_dataset")

@@ -28,7 +28,7 @@ def built_in(name: str) -> Driver:
 
 
 def prepare(run: Run) -> Any:
-    """Whatever the driver returns, hooked up to the recorder if it is a Trainer."""
+    """Call the workload's function and return its result, attached to the recorder if it is a Trainer."""
     workload = run.job.workload
     trainer = (load_function(workload) if isinstance(workload, UserFunction) else built_in(run.job.trainer))(run)
     if hasattr(trainer, "add_callback"):

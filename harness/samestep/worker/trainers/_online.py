@@ -47,5 +47,5 @@ def build(run: Run, name: str) -> Any:
 
 
 def _score(completions: list[str], **_: Any) -> list[float]:
-    """Differs between any two completions, so that every group has an advantage and gives a gradient."""
+    """Give any two completions different scores, so that every group has an advantage and gives a gradient."""
     return [zlib.crc32(completion.encode()) / 2**32 for completion in completions]

@@ -18,6 +18,6 @@ def build(run: Run) -> Any:
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }
-    # Its likelihood term is a mean over each micro-batch's tokens.
+    # ORPO's likelihood term is a mean over each micro-batch's tokens.
     run.equals("micro_batches")
     return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)

@@ -41,7 +41,7 @@ def build_looping(run: Run, name: str, **defaults: Any) -> Any:
     parts = {
         "args": arguments,
         "model": run.with_adapter(run.load_model()),
-        # Without one, PPO switches the adapter off through an attribute that DDP's wrapper does not pass on.
+        # Without a reference model, PPO switches the adapter off through an attribute that DDP's wrapper hides.
         "ref_model": run.reference_model(also_with_adapter=True),
         "reward_model": run.load_model("reward"),
         "train_dataset": prompts,
