@@ -15,7 +15,10 @@ from samestep.stacks.build import MANIFEST
 from samestep.stacks.index import pip_sources
 from samestep.stacks.provider import StackChoice, StackProvider
 
-BUILD = "from samestep.stacks.provider import *; StackProvider(print).get(StackChoice(('trl==0.1',)))"
+BUILD = """
+from samestep.stacks.provider import StackChoice, StackProvider
+StackProvider(lambda progress: print(progress.activity)).get(StackChoice(("trl==0.1",)))
+"""
 
 
 def build(*packages, as_of=None, needs=()):
@@ -118,10 +121,10 @@ def test_two_processes_that_ask_for_one_stack_build_it_once(index):
     first = subprocess.Popen([sys.executable, "-u", "-c", BUILD], stdout=subprocess.PIPE, text=True)
     assert index.asked_for_wheel.wait(60)
     second = subprocess.Popen([sys.executable, "-u", "-c", BUILD], stdout=subprocess.PIPE, text=True)
-    assert second.stdout.readline().startswith("waiting for another process")
+    assert second.stdout.readline() == "waiting\n"
     index.serving.set()
     assert "building" in first.communicate()[0]
-    assert second.communicate()[0].startswith("using the stack of trl==0.1")
+    assert second.communicate()[0] == "detail\n"
     assert (first.returncode, second.returncode) == (0, 0)
 
 
