@@ -11,12 +11,14 @@ from samestep.engine.results import Status
 from samestep.records.layout import MODES
 from samestep.scenario.case import command_label, mode_label, trainer_label
 
-#: Worst first.
+#: Every status, the worst first.
 STATUSES: tuple[Status, ...] = ("failed", "xpassed", "error", "xfailed", "passed", "skipped")
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Cases arranged in a table of trainers by modes."""
+
     trainers: list[str]
     modes: list[str]
     #: By trainer and mode, the indexes of the cases.

@@ -74,7 +74,10 @@ def command_arguments(case: Case) -> list[str]:
 def rerun_command(
     case: Case, siblings: Sequence[Case], options: Options, command: Sequence[str] = ("run",)
 ) -> str | None:
-    """`siblings` include the cases that were not selected. -k takes any part of an id, so it may match several."""
+    """Return the command that runs this case alone.
+
+    `-k` takes any part of an id, so it is used only if it matches none of the `siblings`, selected or not.
+    """
     if case.file is None:
         if not case.settings.command:
             return None

@@ -9,12 +9,16 @@ import sys
 import pytest
 
 from samestep.errors import CannotRun, UsageError
+from samestep.launch.environment import stack_environment
 from samestep.scenario.requirements import normalize_requirement, overlay, package_name
 from samestep.stacks.build import MANIFEST
 from samestep.stacks.index import pip_sources
 from samestep.stacks.provider import StackChoice, StackProvider
 
-BUILD = "from samestep.stacks.provider import *; StackProvider(print).get(StackChoice(('trl==0.1',)))"
+BUILD = """
+from samestep.stacks.provider import StackChoice, StackProvider
+StackProvider(lambda progress: print(progress.activity)).get(StackChoice(("trl==0.1",)))
+"""
 
 
 def build(*packages, as_of=None, needs=()):
@@ -117,10 +121,10 @@ def test_two_processes_that_ask_for_one_stack_build_it_once(index):
     first = subprocess.Popen([sys.executable, "-u", "-c", BUILD], stdout=subprocess.PIPE, text=True)
     assert index.asked_for_wheel.wait(60)
     second = subprocess.Popen([sys.executable, "-u", "-c", BUILD], stdout=subprocess.PIPE, text=True)
-    assert second.stdout.readline().startswith("waiting for another process")
+    assert second.stdout.readline() == "waiting\n"
     index.serving.set()
     assert "building" in first.communicate()[0]
-    assert second.communicate()[0].startswith("using the stack of trl==0.1")
+    assert second.communicate()[0] == "detail\n"
     assert (first.returncode, second.returncode) == (0, 0)
 
 
@@ -166,3 +170,11 @@ def test_any_kind_of_requirement_replaces_a_pin_of_the_same_package(tmp_path, ty
     requirement = normalize_requirement(typed, tmp_path)
     assert package_name(requirement) == name
     assert overlay([f"{name}==0.1", "other"], [requirement]) == (requirement, "other")
+
+
+def test_no_dependency_of_the_controller_leaks_into_a_stack(default_stack):
+    probe = "import samestep.records, importlib.util as u; print([u.find_spec(n) for n in ('uv', 'xdist')])"
+    found = subprocess.check_output(
+        [default_stack.python, "-c", probe], env=stack_environment(default_stack), text=True
+    )
+    assert found.strip() == "[None, None]"
