@@ -76,8 +76,8 @@ def test_ranks_share_checkpoints_and_shard_them_as_they_would_the_real_one(tmp_p
 
 @pytest.mark.long
 def test_nine_in_ten_causal_architectures_shrink_and_train(tmp_path):
-    printed = run(tmp_path, "python", SUPPORT / "survey.py", tmp_path, "AutoModelForCausalLM")
-    found = json.loads(printed.splitlines()[-1])
+    run(tmp_path, "python", SUPPORT / "survey.py", tmp_path, "AutoModelForCausalLM")
+    found = json.loads((tmp_path / "outcomes.json").read_text())
     failed = {name: outcome for name, outcome in found.items() if isinstance(outcome, str)}
     assert len(found) > 100
     assert len(failed) <= len(found) / 10, failed

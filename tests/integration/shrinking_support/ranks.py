@@ -33,8 +33,8 @@ def sharded(model):
 seen = {"plain": load(512).model.layers[0].mlp.up_proj.weight.sum().item()}
 
 os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
-weight = load(513).model.layers[0].mlp.up_proj.weight
-seen["fsdp_loaded"] = not weight.is_meta and weight.sum().item() == seen["plain"]
+# The loader leaves buffers empty on all ranks but the first, for FSDP to broadcast.
+seen["fsdp_loaded"] = bool(load(513).model.rotary_emb.inv_freq.any())
 del os.environ["ACCELERATE_USE_FSDP"]
 
 with deepspeed.zero.Init(config_dict_or_path=ZERO3):

@@ -1,4 +1,4 @@
-"""Loads every architecture of an Auto class from a folder without weights, and prints what became of each as JSON.
+"""Loads every architecture of an Auto class from a folder without weights, and writes what became of each to outcomes.json.
 
 survey.py FOLDER AUTO_CLASS [MODEL_TYPE...]
 """
@@ -54,4 +54,4 @@ for model_type in sys.argv[3:] or auto_class._model_mapping._model_mapping:
     except Exception as error:
         outcomes[model_type] = f"{type(error).__name__}: {error}"
     shutil.rmtree(folder / "tiny", ignore_errors=True)
-print(json.dumps(outcomes))
+(folder / "outcomes.json").write_text(json.dumps(outcomes))
