@@ -213,6 +213,13 @@ def check_vmap_and_func():
     with getattr(torch._dynamo._trace_wrapped_higher_order_op, "TransformGetItemToIndex", contextlib.nullcontext)():
         mask = torch.vmap(torch.vmap(allowed, (None, 0)), (0, None))(positions, positions)
     assert torch.equal(mask, torch.ones_like(mask).tril()) and mask.device == positions.device
+
+    def one_hot(position):
+        row = position.new_zeros(3)
+        row[position[None]] = 1
+        return row
+
+    assert torch.equal(torch.vmap(one_hot)(positions), torch.eye(3, device="cuda:1"))
     slopes = torch.vmap(torch.func.grad(lambda x: x.cuda(1).sin()))(torch.zeros(3).cuda())
     assert torch.equal(slopes, torch.ones(3).cuda())
     with raises(RuntimeError, "same device"):

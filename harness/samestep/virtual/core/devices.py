@@ -12,14 +12,12 @@ import torch
 
 from samestep.records.program import MAX_GPUS
 from samestep.virtual.core import patching, violations
-from samestep.virtual.core.known_devices import CPU, CUDA, META, Device
+from samestep.virtual.core.known_devices import CARRIED, CPU, CUDA, META, Device
 
 _device = torch.device
+_MODES = torch._C.DispatchKey.Python
 
-# C++ must never see a CUDA device, but it hands the index of a CPU device through to the dispatch mode untouched.
-# So cpu:0 carries "the CPU, on purpose" and cpu:N+1 carries cuda:N. A bare `cpu` is C++ copying an input's device.
-_CARRIED: list[Device] = [CPU, *CUDA]
-_CARRIERS: dict[Device, Device] = {device: _device("cpu", index) for index, device in enumerate(_CARRIED)}
+_CARRIERS: dict[Device, Device] = {device: _device("cpu", index) for index, device in enumerate(CARRIED)}
 
 
 class _Thread(threading.local):
@@ -159,11 +157,17 @@ def carrier(device: Device) -> Device:
     return _CARRIERS.get(device, device)
 
 
+def for_dispatch(device: Device) -> Device:
+    """Return the spelling of `device` for an operator. Other modes see the call first, and must see a GPU as such."""
+    watched = torch._C._len_torch_dispatch_stack() > 1 and not torch._C._dispatch_tls_is_dispatch_key_excluded(_MODES)
+    return device if watched and device is not CPU else carrier(device)
+
+
 def carried(device: Device) -> Device | None:
     """The device that an operation's `device` argument asks for, or None if it only echoes an input's."""
     if device.type != "cpu":
         return resolve(device)
-    return None if device.index is None else _CARRIED[device.index]
+    return None if device.index is None else CARRIED[device.index]
 
 
 def install() -> None:

@@ -14,3 +14,7 @@ Device = Any
 CPU: Device = torch.device("cpu")
 META: Device = torch.device("meta")
 CUDA: list[Device] = [torch.device("cuda", index) for index in range(MAX_GPUS)]
+
+# C++ must never see a CUDA device, but it hands the index of a CPU device through to the dispatch mode untouched.
+# So cpu:0 carries "the CPU, on purpose" and cpu:N+1 carries cuda:N. A bare `cpu` is C++ copying an input's device.
+CARRIED: list[Device] = [CPU, *CUDA]

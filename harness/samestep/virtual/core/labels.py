@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from samestep.virtual.core.known_devices import CPU, META, Device
+from samestep.virtual.core.known_devices import CARRIED, CPU, META, Device
 from samestep.virtual.core.sites import Site, caller, site_location
 
 Tensor = Any
@@ -103,7 +103,10 @@ def label_of(tensor: Tensor) -> Label:
     if label is not None:
         return label
     with torch._C.DisableTorchFunction():
-        return _ON_META if _real_device(tensor).type == "meta" else _UNSEEN
+        seen = _real_device(tensor)
+    if seen.type == "cpu" and seen.index:
+        return Label(CARRIED[seen.index], None)  # a fake tensor, which tells C++ its device by a carrier
+    return _ON_META if seen.type == "meta" else _UNSEEN
 
 
 def device_of(tensor: Tensor) -> Device:

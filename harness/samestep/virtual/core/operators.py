@@ -70,6 +70,7 @@ class Operator:
             argument.name == "device" and "Device" in str(argument.type) for argument in schema.arguments
         )
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags or "generator" in self.positions
+        self.is_random &= "philox_seed" not in self.positions  # backward only repeats the draws of its forward
         #: The dispatch key of the operator's composite kernel, which only calls other operators, if it has one.
         self.composite_key = next((key for key in _COMPOSITE_KEYS if self.has_kernel(key)), None)
         # `reshape` and `to` are declared as views but may copy. They get this far only in inference mode.

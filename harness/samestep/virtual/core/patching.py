@@ -14,9 +14,9 @@ from typing import Any
 Surround = Callable[[ModuleType], contextlib.AbstractContextManager[Any]]
 
 
-def replace(package: ModuleType, replacements: dict[str, Any]) -> None:
-    """Replace each name that this release has, also in the submodules that define or import it."""
-    prefix = package.__name__ + "."
+def replace(package: ModuleType, replacements: dict[str, Any], within: ModuleType | None = None) -> None:
+    """Replace each name that this release has, also in the submodules (or those of `within`) that import it."""
+    prefix = (within or package).__name__ + "."
     modules = [package, *(module for name, module in list(sys.modules.items()) if name.startswith(prefix) and module)]
     for name, replacement in replacements.items():
         original = vars(package).get(name)

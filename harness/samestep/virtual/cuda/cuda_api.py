@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -112,10 +111,6 @@ def _install_cuda() -> None:
 
 def _install_kernel_choices() -> None:
     torch.backends.cudnn.is_acceptable = lambda tensor: False
-    # A program that allows only CUDA's attention kernels would leave the CPU with none.
-    allowed = [torch._C._get_math_sdp_enabled()]
-    torch._C._set_sdp_use_math = functools.partial(allowed.__setitem__, 0)
-    torch._C._get_math_sdp_enabled = lambda: allowed[0]
 
 
 def _install_accelerator() -> None:

@@ -22,8 +22,9 @@ Policy = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _HEADER = Path(torch.__file__).parent / "include/ATen/autocast_mode.h"
 _Key = torch._C.DispatchKey
-_KEY = _Key.AutocastPrivateUse1
-_OURS = torch._C.DispatchKeySet(_KEY)
+#: The dispatch key of the casts.
+KEY = _Key.AutocastPrivateUse1
+_OURS = torch._C.DispatchKeySet(KEY)
 _CPU = torch._C.DispatchKeySet(_Key.AutocastCPU)
 _Without = torch._C._ExcludeDispatchKeyGuard
 
@@ -125,14 +126,14 @@ def _kernel(operator: Any, policy: Policy | None, keys: Any, *args: Any, **kwarg
 def _register() -> None:
     fallback, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([fallback, kernels])
-    fallback.fallback(torch.library.fallthrough_kernel, _KEY.name)
+    fallback.fallback(torch.library.fallthrough_kernel, KEY.name)
     policies = _policies()
     # The CPU's list is covered too, since its autocast must leave tensors on a GPU alone.
     cast_on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU")
     for name in {*policies, *(name[6:] for name in cast_on_cpu if name.startswith("aten::"))}:
         packet, _, variant = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), variant or "default")
-        kernels.impl(name, functools.partial(_kernel, operator, policies.get(name)), _KEY.name, with_keyset=True)
+        kernels.impl(name, functools.partial(_kernel, operator, policies.get(name)), KEY.name, with_keyset=True)
 
 
 def install() -> None:
@@ -143,7 +144,7 @@ def install() -> None:
     def set_autocast_enabled(*args: Any, **kwargs: Any) -> None:
         set_enabled(*args, **kwargs)
         active = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-        torch._C._dispatch_tls_set_dispatch_key_included(_KEY, active)
-        torch._C._dispatch_tls_set_dispatch_key_excluded(_KEY, not active)
+        torch._C._dispatch_tls_set_dispatch_key_included(KEY, active)
+        torch._C._dispatch_tls_set_dispatch_key_excluded(KEY, not active)
 
     torch.set_autocast_enabled = set_autocast_enabled

@@ -18,14 +18,14 @@ from samestep.virtual.core.sites import called_by_autograd, caller
 from samestep.virtual.cuda import generators
 from samestep.virtual.ops import kernels, rules
 from samestep.virtual.ops.rules import Broken
-from samestep.virtual.tensor import gradients
+from samestep.virtual.tensor import fakes, gradients
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _Tensor = torch.Tensor
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_TRACER = torch._C._TorchDispatchModeKey.PROXY
 _NO_KWARGS: Kwargs = {}
 # These operators are declared as views, but the label on a sparse tensor's values does not cover their results.
 _SPARSE_PARTS = ("indices", "crow_indices", "col_indices", "ccol_indices", "row_indices")
@@ -48,8 +48,6 @@ def _describe(overload: Any) -> Operator:
 class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
     """The dispatch mode behind the virtual devices. Each thread has its own, at the bottom of its stack."""
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self._latest = Label(CPU, None)
@@ -64,13 +62,11 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         try:
             operator = _operators[id(func)]
         except KeyError:
-            if not hasattr(func, "_schema"):
-                return func(*args, **kwargs)
             operator = _describe(func)
         for kind in types:
             if kind.__torch_dispatch__ is not _NO_DISPATCH:
                 # A subclass such as DTensor unwraps itself and comes back. Fake tensors have nothing inside.
-                return _run_fake(operator, args, kwargs) if torch._C._get_dispatch_mode(_FAKE_MODE) else NotImplemented
+                return func._op(*args, **kwargs) if fakes.in_use() else NotImplemented
         if operator.is_inert:
             return operator.call(*args, **kwargs)
         device = _shared_device(operator, args, kwargs) if operator.is_plain else None
@@ -83,8 +79,10 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _run_with_care(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if torch._C._get_dispatch_mode(_FAKE_MODE):
-            return _run_fake(operator, args, kwargs)
+        if fakes.in_use():
+            return operator.overload._op(*args, **kwargs)
+        if operator.takes_device and torch._C._get_dispatch_mode(_TRACER) is not None:
+            return self._run_beneath_tracer(operator, args, kwargs)
         operands, unplaced = _operands(operator, args, kwargs)
         if operator.namespace == "c10d":
             return operator.call(*args, **kwargs)  # `nccl` has its own rules
@@ -107,6 +105,8 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             if target is not None or device is META:
                 label.device = target or CPU
                 label.verb = "moved" if operator.family in ("to_copy", "to") else "made"
+            if asked.type == "cuda" and operator.family == "to_copy":
+                gradients.route_back(operands, target)  # a traced graph calls the operator, and not `Tensor.to`
             args, kwargs = with_argument(operator, args, kwargs, "device", META if target is META else CPU)
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
@@ -130,6 +130,16 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             if operand.parameter.written and operand.tensor.layout is not torch.strided:
                 _label_new(operand.tensor, label)  # a sparse tensor changes in place by taking new storages
         return result
+
+    def _run_beneath_tracer(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Let `make_fx` record the device that was asked for. Its mode comes last, when that has become the CPU."""
+        tracer = torch._C._unset_dispatch_mode(_TRACER)
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return tracer.__torch_dispatch__(operator.overload, (), args, kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+            torch._C._set_dispatch_mode(tracer)
 
     def _apply(self, rule: rules.Rule, operator: Operator, operands: Sequence[Operand]) -> Device:
         try:
@@ -176,13 +186,6 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             return labels.label_of(unplaced[0][1]).presumed
         same_call = self._latest.site == label.site
         return self._latest.device if same_call or torch._C._current_graph_task_id() != -1 else CPU
-
-
-def _run_fake(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """DTensor works out shapes with fake tensors, which have no values to place."""
-    if operator.takes_device and (asked := argument(operator, args, kwargs, "device")) is not None:
-        args, kwargs = with_argument(operator, args, kwargs, "device", META if asked.type == "meta" else CPU)
-    return operator.call(*args, **kwargs)
 
 
 def _run_with_meta(operator: Operator, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> Any:
@@ -241,7 +244,9 @@ def _operands(operator: Operator, args: Args, kwargs: Kwargs) -> tuple[list[Oper
 def _label_new(result: Any, label: Label) -> None:
     if isinstance(result, _Tensor):
         try:
-            storage = storage_of(result) if type(result) is _Tensor else labels.holder(result)
+            storage = (
+                storage_of(result) if type(result) is _Tensor else None if fakes.in_use() else labels.holder(result)
+            )
         except RuntimeError:
             storage = labels.holder(result)
         if storage is not None and not hasattr(storage, "virtual_label"):

@@ -11,7 +11,7 @@ from samestep.virtual.core import labels
 from samestep.virtual.core.labels import Tensor, TensorBase
 from samestep.virtual.core.operators import Operator, tensors_in
 from samestep.virtual.core.refusals import refuse
-from samestep.virtual.ops import sync_batch_norm
+from samestep.virtual.ops import attention_kernels, sync_batch_norm
 from samestep.virtual.ops.declarations import declaration
 
 Kernel = Callable[..., Any]
@@ -78,6 +78,9 @@ def fill_gap(operator: Operator) -> None:
             return gap(operator, cpu_kernel, *args, **kwargs) if on_gpu else cpu_kernel(*args, **kwargs)
 
         operator.call = call
+    elif operator.name in attention_kernels.KERNELS and not operator.variant:
+        fused = attention_kernels.KERNELS[operator.name]
+        operator.call = lambda *args, **kwargs: (cpu_kernel if args[0].is_meta else fused)(*args, **kwargs)
     elif _is_for_cuda_only(operator):
         refused = refuse(f"The operator {operator.name}, which has only a CUDA kernel,", "Choose another.")
         stand_in = refused if operator.variant else sync_batch_norm.KERNELS.get(operator.name, refused)

@@ -12,7 +12,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from samestep.virtual.core import devices, labels, violations
 from samestep.virtual.core.known_devices import CPU, META, Device
 from samestep.virtual.core.labels import Tensor, TensorBase, device_of
-from samestep.virtual.tensor import tensors
+from samestep.virtual.tensor import fakes, tensors
 
 Factory = Callable[..., Tensor]
 
@@ -57,7 +57,7 @@ def _wants_pinning(kwargs: dict[str, Any], device: Device) -> bool:
 
 def _make(factory: Factory, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     pinned = _wants_pinning(kwargs, device)
-    kwargs["device"] = devices.carrier(device)
+    kwargs["device"] = devices.for_dispatch(device)
     made = factory(*args, **kwargs)
     return labels.pin(made) if pinned else made
 
@@ -97,11 +97,21 @@ def _source(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else kwargs.get("data", kwargs.get("obj"))
 
 
+def _moved(made: Tensor, device: Device, *, is_leaf: bool) -> Tensor:
+    moved = torch.Tensor.to(made.detach() if is_leaf else made, device)
+    return moved.requires_grad_() if is_leaf else moved
+
+
+def _placed(made: Tensor, device: Device) -> Tensor:
+    """Put a tensor that C++ has just made on `device`. A fake tensor has no label to change, so it is moved."""
+    return _moved(made, device, is_leaf=made.requires_grad) if fakes.in_use() else labels.place(made, device)
+
+
 def _copy_data(factory: Factory, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Run a factory that copies data, and label the result, since the dispatch mode does not see the copy."""
     pinned = _wants_pinning(kwargs, device)
     kwargs["device"] = CPU if device.type == "cuda" else device
-    made = labels.place(factory(*args, **kwargs), device)
+    made = _placed(factory(*args, **kwargs), device)
     return labels.pin(made) if pinned else made
 
 
@@ -133,9 +143,7 @@ def _sharing_data(factory: Factory) -> Factory:
         made = factory(*args[:1], **kwargs)
         if device_of(made) is device:
             return made
-        leaf = made.requires_grad and not (torch.is_tensor(data) and data.requires_grad)
-        moved = torch.Tensor.to(made.detach() if leaf else made, device)
-        return moved.requires_grad_() if leaf else moved
+        return _moved(made, device, is_leaf=made.requires_grad and not (torch.is_tensor(data) and data.requires_grad))
 
     return make
 
@@ -161,7 +169,7 @@ def _new(like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     made = TensorBase.new(like, *args, **kwargs)
     if args and (torch.is_tensor(args[0]) or torch.is_storage(args[0])):
         return made
-    return labels.place(made, device_of(like) if asked is None else devices.resolve(asked))
+    return _placed(made, device_of(like) if asked is None else devices.resolve(asked))
 
 
 def _after_legacy_constructor(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -181,7 +189,7 @@ class _LegacyType(type):
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         if args and (torch.is_tensor(args[0]) or torch.is_storage(args[0])):
             return cls.on_cpu(*args)
-        return labels.place(cls.on_cpu(*args), devices.resolve("cuda" if device is None else device))
+        return _placed(cls.on_cpu(*args), devices.resolve("cuda" if device is None else device))
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, cls.on_cpu) and bool(value.is_cuda)

@@ -22,7 +22,7 @@ def move(tensor: Tensor, device: Device, dtype: Any = None, **options: Any) -> T
     """A copy of `tensor` on `device`, whose gradient returns to where `tensor` is."""
     source = labels.device_of(tensor)
     with torch._C.DisableTorchFunction():  # it would hand the carrier back to the patched method
-        moved = TensorBase.to(tensor, devices.carrier(device), dtype, copy=True, **options)
+        moved = TensorBase.to(tensor, devices.for_dispatch(device), dtype, copy=True, **options)
     if moved.requires_grad and moved.grad_fn is not None and device is not META:
         moved.grad_fn.register_hook(lambda gradients, _: (_deliver(gradients[0], source), *gradients[1:]))
     return moved

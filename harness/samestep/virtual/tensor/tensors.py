@@ -16,10 +16,11 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from samestep.virtual.core import devices, labels, violations
 from samestep.virtual.core.known_devices import CPU, META, Device
 from samestep.virtual.core.labels import ORDINARY, Tensor, TensorBase, device_of, storage_of
-from samestep.virtual.tensor import gradients
+from samestep.virtual.tensor import fakes, gradients
 
 _parse_to = torch._C._nn._parse_to
 _import_dlpack = torch.from_dlpack
+_DEVICE_POSITION = 7  # among the arguments of `_make_wrapper_subclass`
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
@@ -158,6 +159,9 @@ def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
         device = _device(tensor)
         parts = tuple(part.to(device) if isinstance(part, torch.Tensor) else part for part in parts)
         index = parts if type(index) is tuple else parts[0]
+    if torch._C._are_functorch_transforms_active() and getattr(value, "ndim", 0) == 0 and _is_cuda(tensor):
+        # vmap's rule does the same for a scalar, before it gives that a batch dimension.
+        value = torch.as_tensor(value, dtype=tensor.dtype, device=_device(tensor))
     TensorBase.__setitem__(tensor, index, value)
 
 
@@ -178,11 +182,17 @@ def _wrapper_subclass(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @functools.wraps(make)
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
-        device = None if kwargs.get("device") is None else devices.resolve(kwargs["device"])
+        by_position = len(args) > _DEVICE_POSITION
+        asked = args[_DEVICE_POSITION] if by_position else kwargs.get("device")
+        device = None if asked is None else devices.resolve(asked)
         if device is None or device.type != "cuda":
             return make(*args, **kwargs)
-        made = make(*args, **{**kwargs, "device": CPU})
-        if not hasattr(type(made), "__tensor_flatten__"):
+        shown = devices.carrier(device) if fakes.in_use() else CPU  # as C++ sees the tensors inside
+        if by_position:
+            made = make(*args[:_DEVICE_POSITION], shown, *args[_DEVICE_POSITION + 1 :], **kwargs)
+        else:
+            made = make(*args, **{**kwargs, "device": shown})
+        if shown is CPU and not hasattr(type(made), "__tensor_flatten__"):
             labels.place(made, device)
         return made
 
