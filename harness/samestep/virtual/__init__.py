@@ -19,11 +19,12 @@ import importlib
 
 from samestep.virtual.core.violations import finding_for, recorded_findings
 
-__all__ = ["finding_for", "install", "is_installed", "recorded_findings", "set_device_count"]
+__all__ = ["finding_for", "install", "is_installed", "peak_bytes", "recorded_findings", "set_device_count"]
 
 _PARTS = (
     "core.devices",
     "cuda.cuda_api",
+    "cuda.runtime",
     "cuda.streams",
     "cuda.memory",
     "cuda.generators",
@@ -31,7 +32,7 @@ _PARTS = (
     "tensor.storages",
     "tensor.tensors",
     "tensor.factories",
-    "tensor.host_only",
+    "tensor.hidden_checks",
     "tensor.gradients",
     "ops.autocast",
     "ops.attention",
@@ -45,17 +46,21 @@ _PARTS = (
 _installed = False
 
 
-def install(count: int, *, keep_going: bool = False) -> None:
+def install(count: int, *, keep_going: bool = False, gpu_memory: int | None = None) -> None:
     """Give this process `count` virtual GPUs. Call it before importing any library that asks for CUDA.
 
     With `keep_going`, a broken rule is recorded (see `recorded_findings`) instead of raised.
-    A second call only changes the two settings. The process can be forked afterwards.
+    `gpu_memory` is the capacity of each GPU in bytes, and 80 GiB by default.
+    A second call only changes the settings. The process can be forked afterwards.
     """
     global _installed
     from samestep.virtual.core import violations
     from samestep.virtual.stand_ins import libraries
 
     libraries.prepare()
+    from samestep.virtual.core import ledger  # it imports torch, which must come after the preparations
+
+    ledger.reset(ledger.DEFAULT_CAPACITY if gpu_memory is None else gpu_memory)
     set_device_count(count)
     violations.keep_going = keep_going
     if not _installed:
@@ -72,6 +77,14 @@ def is_installed() -> bool:
 
 def set_device_count(count: int) -> None:
     """Start afresh with `count` devices, as a process that has not used CUDA yet."""
-    from samestep.virtual.core import devices
+    from samestep.virtual.core import devices, ledger
 
     devices.reset(count)
+    ledger.reset()
+
+
+def peak_bytes() -> list[int]:
+    """Return the most bytes that this process has held on each visible GPU, whatever peaks the program has reset."""
+    from samestep.virtual.core import devices, ledger
+
+    return [account.highest_peak for account in ledger.accounts.values()][: devices.count()]

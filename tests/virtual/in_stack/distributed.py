@@ -116,9 +116,25 @@ def check_ddp_with_an_unused_layer(rank):
 
 
 def check_ddp_with_a_model_on_two_gpus(rank):
-    model = small_model().cuda()
+    for settings in ({}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True}, {"static_graph": True}):
+        model = small_model().cuda()
+        model[2].cuda(rank + 2).register_forward_pre_hook(lambda layer, inputs: inputs[0].cuda(rank + 2))
+        assert_trains_like_one_process(DistributedDataParallel(model, **settings), rank)
+        assert [weight.grad.device.index for weight in model.parameters()] == [rank, rank, rank + 2, rank + 2]
+
+
+def check_ddp_gives_a_hook_one_bucket_for_each_gpu(rank):
+    model, seen = small_model().cuda(), []
     model[2].cuda(rank + 2).register_forward_pre_hook(lambda layer, inputs: inputs[0].cuda(rank + 2))
-    assert_trains_like_one_process(DistributedDataParallel(model), rank)
+
+    def hook(state, bucket):
+        seen.append(bucket.buffer().device.index)
+        return bf16_compress_hook(None, bucket)
+
+    wrapped = DistributedDataParallel(model)
+    wrapped.register_comm_hook(None, hook)
+    losses(wrapped, slice(None))
+    assert seen == [rank + 2, rank] * 3
 
 
 def check_ddp_with_synchronised_batch_norm(rank):

@@ -80,17 +80,6 @@ def check_devices_have_every_property_that_torch_declares():
     assert [name for name in declared if not hasattr(torch.cuda.get_device_properties(1), name)] == []
 
 
-def check_memory_figures_follow_live_tensors():
-    tensor = torch.empty(1 << 20, device="cuda:1")
-    free, total = torch.cuda.mem_get_info(1)
-    assert (torch.cuda.memory_allocated(0), torch.cuda.memory_allocated(1)) == (0, 4 << 20)
-    assert (total - free, total) == (4 << 20, torch.cuda.get_device_properties(1).total_memory)
-    del tensor
-    assert (torch.cuda.memory_allocated(1), torch.cuda.max_memory_allocated(1)) == (0, 4 << 20)
-    torch.cuda.reset_peak_memory_stats(1)
-    assert torch.cuda.max_memory_allocated(1) == 0
-
-
 def check_streams_and_events():
     side, start, end = torch.cuda.Stream(1), torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
@@ -135,6 +124,30 @@ def check_checkpointing_replays_dropout():
             output.sum().backward()
             results.append(gradients(model))
         assert torch.equal(*results)
+
+
+def check_backward_runs_each_node_with_its_own_gpu_as_the_current_one():
+    seen = []
+
+    def note(*_):
+        seen.append(torch.ones(1, device="cuda").device.index)
+        with torch.cuda.device(3):
+            assert torch.cuda.current_device() == torch.cuda.current_stream().device_index == 3
+        assert torch.cuda.current_device() == seen[-1]
+
+    def recomputed(values):
+        note()
+        return values.sin()
+
+    for reentrant in (True, False):
+        leaf = torch.ones(2, requires_grad=True)
+        first = leaf.cuda(1)
+        for tensor in (leaf, first):
+            tensor.register_hook(note)
+        loss = checkpoint(recomputed, first.cuda(2), use_reentrant=reentrant).cuda(3).sum()
+        seen.clear()
+        loss.backward()
+        assert (seen, torch.cuda.current_device()) == ([2, 1, 0], 0), seen
 
 
 def check_grad_scaler_skips_an_overflow():

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from samestep.records.program import MAX_GPUS
-from samestep.virtual.core import patching, violations
+from samestep.virtual.core import labels, patching, sites, violations
 from samestep.virtual.core.known_devices import CARRIED, CPU, CUDA, META, Device
+from samestep.virtual.core.operators import tensors_in
 
 _device = torch.device
 _MODES = torch._C.DispatchKey.Python
@@ -107,7 +108,7 @@ def cuda(index: int | None = None) -> Device:
     if _process.fixed_count is None or _process.bad_fork:
         initialize()
     if index is None:
-        return CUDA[thread.index]
+        return CUDA[current()]
     if not 0 <= index < count():
         error = getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
         violations.report(error, "device ordinal", f"cuda:{index} was asked for, but the device count is {count()}")
@@ -138,16 +139,35 @@ def index_of(spelling: Any = None) -> int:
         if device.type != "cuda":
             raise ValueError(f"Expected a cuda device, but got: {device}")
         index = device.index
-    return thread.index if index is None else int(index)
+    return current() if index is None else int(index)
+
+
+def current() -> int:
+    """Return the index of the current GPU. On CUDA, backward runs each node in a thread that belongs to its GPU."""
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return thread.index
+    key = ("virtual_device", torch._C._current_graph_task_id())
+    if key not in node.metadata:
+        # A hook or a custom backward is handed the node's gradients, and a checkpoint's recomputation its inputs.
+        first = next(tensors_in(sites.arguments_from_autograd()), None)
+        index = None if first is None else labels.device_of(first).index
+        node.metadata[key] = thread.index if index is None else index
+    return int(node.metadata[key])
 
 
 def select(index: int) -> None:
-    if index >= 0:
-        thread.index = cuda(index).index
+    if index < 0:
+        return
+    index, node = cuda(index).index, torch._C._current_autograd_node()
+    if node is None:
+        thread.index = index
+    else:
+        node.metadata["virtual_device", torch._C._current_graph_task_id()] = index
 
 
 def exchange(index: int) -> int:
-    before = thread.index
+    before = current()
     select(index)
     return before if index >= 0 else -1
 

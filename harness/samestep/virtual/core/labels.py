@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
 
+from samestep.virtual.core import ledger
 from samestep.virtual.core.known_devices import CARRIED, CPU, META, Device
 from samestep.virtual.core.sites import Site, caller, site_location
 
@@ -58,13 +58,27 @@ class TensorProperty(property):
 _UNSEEN = Label(CPU, None)
 _ON_META = Label(META, None)
 
-#: Every labelled storage, by address. A dead one's entry goes when its address is reused, which is soon.
-live: dict[int, weakref.ref[Storage]] = {}
-
 
 def mark(storage: Storage, label: Label) -> None:
+    """Label a storage, and move its memory to the account of that label's device."""
+    storage.virtual_memory = None
+    account = ledger.accounts.get(label.device or label.presumed)
+    if account is not None:
+        storage.virtual_memory = account.allocate(storage.nbytes())
     storage.virtual_label = label
-    live[id(storage)] = weakref.ref(storage)
+
+
+def rebook(storage: Storage, size: int) -> None:
+    """Book the new size of a storage. As on CUDA, the new block is taken before the old one is released."""
+    label = storage_label(storage)
+    account = ledger.accounts.get(label.device or label.presumed)
+    # The storage of a wrapper subclass has a label but no memory.
+    if (
+        account is not None
+        and hasattr(storage, "virtual_memory")
+        and not ledger.is_size_of(storage.virtual_memory, size)
+    ):
+        storage.virtual_memory = account.allocate(size)
 
 
 def holder(tensor: Tensor) -> Storage | None:
@@ -126,8 +140,14 @@ def place(tensor: Tensor, device: Device, verb: str = "made") -> Tensor:
     return tensor
 
 
+#: The host memory that `cudaHostRegister` has pinned, by its first address.
+pinned_ranges: dict[int, range] = {}
+
+
 def is_pinned(storage: Storage | None) -> bool:
-    return getattr(storage, "virtual_pinned", False)
+    if getattr(storage, "virtual_pinned", False):
+        return True
+    return storage is not None and any(storage.data_ptr() in pinned for pinned in list(pinned_ranges.values()))
 
 
 def pin(tensor: Tensor) -> Tensor:

@@ -76,12 +76,16 @@ class Operator:
         # `reshape` and `to` are declared as views but may copy. They get this far only in inference mode.
         aliases = all(result.alias_info for result in schema.returns) and self.composite_key != _IMPLICIT
         self.allocates = not aliases and any("Tensor" in str(result.type) for result in schema.returns)
+        #: Whether it may grow the storage of a tensor that it writes to, as every `out=` variant may.
+        self.resizes = self.family in ("resize", "resize_as") or any(
+            tensor.written and tensor.keyword_only for tensor in self.tensors
+        )
         #: Views and in-place operators on one tensor can neither break a rule nor make a storage.
-        self.is_inert = not (self.allocates or self.is_random or self.takes_device) and (
+        self.is_inert = not (self.allocates or self.resizes or self.is_random or self.takes_device) and (
             len(self.tensors) == 1 and "List" not in str(schema.arguments[self.tensors[0].position].type)
         )
         #: Whether a call whose tensors share one device needs nothing but its results labelled.
-        self.is_plain = self.namespace == "aten" and not (self.is_random or self.takes_device)
+        self.is_plain = self.namespace == "aten" and not (self.resizes or self.is_random or self.takes_device)
 
     def has_kernel(self, key: Any) -> bool:
         name = self.overload.name()

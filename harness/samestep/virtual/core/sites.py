@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import sysconfig
 import threading
@@ -80,6 +81,17 @@ def called_by_autograd() -> bool:
     while frame is not None and frame.f_code.co_filename.startswith(_VIRTUAL):
         frame = frame.f_back
     return frame is not None and "run_backward" in frame.f_code.co_names
+
+
+def arguments_from_autograd() -> list[object]:
+    """Return the arguments of the function that the autograd engine has called, and then those of its callees."""
+    arguments: list[object] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and "run_backward" not in frame.f_code.co_names:
+        names, starred, _, values = inspect.getargvalues(frame)
+        arguments[:0] = [values.get(name) for name in (*names, starred or "")]
+        frame = frame.f_back
+    return arguments
 
 
 def _line(site: Site) -> int:

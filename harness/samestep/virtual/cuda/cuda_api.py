@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from samestep.virtual.core import devices, patching
-from samestep.virtual.core.refusals import refuse
-from samestep.virtual.cuda.memory import CAPACITY
+from samestep.virtual.core import devices, ledger, patching
+from samestep.virtual.core.known_devices import CUDA
 
 _CUDA_VERSION = "12.8"
-_NCCL_VERSION = (2, 27, 5)
 
 
 @dataclass(frozen=True)
@@ -21,10 +19,10 @@ class DeviceProperties:
     """The properties of a virtual GPU. They copy the A100, the oldest GPU on which libraries use bf16."""
 
     uuid: uuid.UUID
+    total_memory: int
     name: str = "Virtual GPU"
     major: int = 8
     minor: int = 0
-    total_memory: int = CAPACITY
     multi_processor_count: int = 108
     max_threads_per_multi_processor: int = 2048
     regs_per_multiprocessor: int = 65536
@@ -50,7 +48,7 @@ def _properties(device: Any = None) -> DeviceProperties:
     index = devices.index_of(device)
     if not 0 <= index < devices.count():
         raise AssertionError("Invalid device id")
-    return DeviceProperties(uuid.UUID(int=index + 1), pci_bus_id=index)
+    return DeviceProperties(uuid.UUID(int=index + 1), ledger.accounts[CUDA[index]].capacity, pci_bus_id=index)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -77,7 +75,7 @@ def _install_cuda() -> None:
         "_lazy_init": _nothing,  # C++ calls this one whenever it parses a CUDA device, before the mode can step in
         "is_initialized": devices.is_initialized,
         "_is_in_bad_fork": devices.is_in_bad_fork,
-        "current_device": lambda: devices.thread.index,
+        "current_device": devices.current,
         "set_device": lambda device: devices.select(devices.index_of(device)),
         "_exchange_device": devices.exchange,
         "_maybe_exchange_device": devices.exchange,
@@ -92,16 +90,9 @@ def _install_cuda() -> None:
         **dict.fromkeys(
             ["utilization", "memory_usage", "temperature", "power_draw", "clock_rate"], lambda device=None: 0
         ),
-        "cudart": refuse("The CUDA runtime API", "Leave out the code that calls torch.cuda.cudart()."),
-        **dict.fromkeys(
-            ["make_graphed_callables", "graph_pool_handle"], refuse("CUDA graphs", "Turn graph capture off.")
-        ),
     }
     patching.replace(torch.cuda, functions)
     torch.cuda.__class__ = _Cuda
-    torch.cuda.CUDAGraph.__new__ = refuse("CUDA graphs", "Turn graph capture off.")
-    torch.cuda.nccl.version = lambda: _NCCL_VERSION
-    torch.cuda.nccl.is_available = lambda tensors: False  # single-process NCCL; torch then adds up copies itself
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(torch.cuda.nvtx, name, _nothing)
     torch.cuda.profiler.start = torch.cuda.profiler.stop = _nothing
@@ -109,16 +100,12 @@ def _install_cuda() -> None:
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
 
 
-def _install_kernel_choices() -> None:
-    torch.backends.cudnn.is_acceptable = lambda tensor: False
-
-
 def _install_accelerator() -> None:
     torch._C._get_accelerator = _accelerator
     bindings = {
         "getAccelerator": lambda: devices.parse("cuda"),
         "deviceCount": devices.count,
-        "getDeviceIndex": lambda: devices.thread.index,
+        "getDeviceIndex": devices.current,
         "setDeviceIndex": devices.select,
         "exchangeDevice": devices.exchange,
         "maybeExchangeDevice": devices.exchange,
@@ -131,5 +118,4 @@ def _install_accelerator() -> None:
 
 def install() -> None:
     _install_cuda()
-    _install_kernel_choices()
     _install_accelerator()

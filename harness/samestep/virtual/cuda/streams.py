@@ -118,7 +118,7 @@ def _current_stream(device: Any = None) -> Stream:
 
 def _set_stream(stream: Stream | None) -> None:
     if stream is not None:
-        devices.thread.index = stream.device_index  # as on CUDA, choosing a stream also chooses its device
+        devices.select(stream.device_index)  # as on CUDA, choosing a stream also chooses its device
         _thread.streams[stream.device_index] = stream
 
 

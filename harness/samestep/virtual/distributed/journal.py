@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 import uuid
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ class _Journal:
     folder: Path | None = None
     file: int | None = None
     worlds_joined = 0
+    names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 _journal = _Journal()
@@ -96,6 +98,22 @@ def _counts(value: Any, splits: list[int] | None, size: int) -> tuple[int, ...]:
     return tuple(rows * row for rows in splits) if splits else (value.numel() // size,) * size
 
 
+def _ignores_tags(group: Any, tensors: list[Any]) -> bool:
+    """NCCL matches messages by their order alone."""
+    return "cuda:nccl" in c10d._world.pg_backend_config.get(group, "") and any(tensor.is_cuda for tensor in tensors)
+
+
+def _shared_name(group: Any) -> str:
+    """Return a name on which the members agree. A hashed name can depend on the other groups that a rank is in."""
+    if group.group_name.isdecimal():
+        return str(group.group_name)
+    if group not in _journal.names:
+        members = c10d._world.pg_group_ranks
+        alike = [other for other, ranks in members.items() if ranks == members[group]]
+        _journal.names[group] = f"{alike.index(group)} of its ranks"
+    return _journal.names[group]
+
+
 def _write(call: CollectiveCall) -> None:
     ranks = tuple(c10d._world.pg_group_ranks.get(call.group, ()))
     if _journal.file is None or not ranks:
@@ -108,7 +126,7 @@ def _write(call: CollectiveCall) -> None:
     _append(
         Collective(
             kind=call.public_name,
-            group=call.group.group_name,
+            group=_shared_name(call.group),
             ranks=ranks,
             shapes=() if uneven else tuple(tuple(tensor.shape) for tensor in common),
             dtypes=tuple(dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in common)),
@@ -117,7 +135,7 @@ def _write(call: CollectiveCall) -> None:
             sends=_counts(second, arguments.get("input_split_sizes"), len(ranks)) if uneven else (),
             receives=_counts(first, arguments.get("output_split_sizes"), len(ranks)) if uneven else (),
             peer=None if peer is None else ranks[peer % len(ranks)],
-            tag=arguments.get("tag", 0),
+            tag=0 if _ignores_tags(call.group, common) else arguments.get("tag", 0),
             blocking=arguments.get("async_op") is False,
             **_whereabouts(),
         )

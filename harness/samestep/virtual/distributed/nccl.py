@@ -1,25 +1,18 @@
-"""The NCCL stand-in: a gloo group that calls itself `nccl`, accepts what NCCL accepts and refuses what it refuses."""
+"""The NCCL stand-in, which accepts the calls that NCCL accepts and refuses those that it refuses."""
 
 from __future__ import annotations
 
-import datetime
-import functools
-import inspect
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
-from samestep.virtual.core import devices, labels, violations
+from samestep.virtual.core import labels, violations
 from samestep.virtual.core.known_devices import CPU, Device
 from samestep.virtual.core.labels import Tensor
 from samestep.virtual.core.operators import tensors_in
-from samestep.virtual.distributed import interception, transport
+from samestep.virtual.distributed import groups, interception, messages, transport, works
 from samestep.virtual.distributed.interception import CollectiveCall
-
-#: For each group by name, the backend that the program asked for on each type of device.
-_backends: dict[str, dict[str, str]] = {}
 
 # The arguments whose strides NCCL checks. It stages lists through a flat buffer, and takes the rest on trust.
 _CONTIGUOUS = {
@@ -32,33 +25,12 @@ _CONTIGUOUS = {
     "alltoall_base": ("output", "input"),
     "alltoall": ("output_tensors", "input_tensors"),
 }
-
-
-def _create_on_gloo(create: Any) -> Any:
-    signature = inspect.signature(create)
-
-    @functools.wraps(create)
-    def create_group(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs).arguments
-        asked = arguments["backend"]
-        config = c10d.BackendConfig(c10d.Backend(asked))
-        served = {kind: str(name) for kind, name in config.get_device_backend_map().items()}
-        if "nccl" not in served.values():
-            _backends.pop(arguments["group_name"], None)  # names are reused once a group is destroyed
-            return create(*args, **kwargs)
-        if not devices.count():
-            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
-        if arguments.get("device_id") is not None:
-            devices.resolve(arguments["device_id"])
-        dropped = {name: None for name in ("backend_options", "pg_options", "device_id") if name in arguments}
-        group, store = create(**(dict(arguments) | dropped | {"backend": c10d.Backend("gloo")}))
-        if isinstance(group, dist.ProcessGroup):
-            _backends[group.group_name] = served
-            c10d._world.pg_map[group] = (asked, store)
-            c10d._world.pg_backend_config[group] = str(config)
-        return group, store
-
-    return create_group
+# The calls that gloo has and NCCL lacks, each with NCCL's name for it and the summary of the finding.
+_UNSUPPORTED = {
+    "recv_any_source": ("recvAnysource", "recv over NCCL needs a source"),
+    "allgather_coalesced": ("allgather_coalesced", "NCCL has no all_gather_coalesced"),
+}
+_MISSING_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16", torch.uint32: "UInt32", torch.uint64: "UInt64"}
 
 
 def _placed(call: CollectiveCall) -> list[tuple[Tensor, Device, bool]]:
@@ -75,7 +47,7 @@ def _placed(call: CollectiveCall) -> list[tuple[Tensor, Device, bool]]:
 
 
 def _goes_to_nccl(call: CollectiveCall) -> bool:
-    served = _backends.get(call.group.group_name)
+    served = groups.backends.get(call.group.group_name)
     if served is None or call.name == "monitored_barrier":
         return False
     return "cpu" not in served or any(device is not CPU for _, device, _ in _placed(call))
@@ -85,6 +57,7 @@ def _guard(call: CollectiveCall) -> None:
     if _goes_to_nccl(call):
         _check_devices(call)
         _check_layout(call)
+        _check_support(call)
 
 
 def _run(call: CollectiveCall) -> Any:
@@ -114,58 +87,29 @@ def _check_layout(call: CollectiveCall) -> None:
             elif key in _CONTIGUOUS.get(call.name, ()) and not transport.is_contiguous(tensor):
                 error = ValueError("Tensors must be contiguous")
                 violations.report(error, name, f"{name} over NCCL got a tensor that is not contiguous", [tensor])
+            elif call.name in ("send", "recv") and not messages.in_memory_order(tensor).is_contiguous():
+                error = ValueError("Tensors for P2P must be non-overlapping and dense")
+                violations.report(error, name, f"{name} over NCCL got a tensor with gaps or overlaps", [tensor])
 
 
-def _describe_groups_as_asked() -> None:
-    group_class = dist.ProcessGroup
-    device_types, name = group_class._device_types, group_class.name
-
-    def served(group: Any) -> dict[str, str] | None:
-        return _backends.get(c10d._world.pg_names.get(group, ""))
-
-    def _device_types(group: Any) -> Any:
-        kinds = served(group)
-        return device_types.__get__(group) if kinds is None else [devices.parse(kind) for kind in kinds]
-
-    group_class._device_types = property(_device_types)
-    group_class.name = lambda group: name(group) if served(group) is None else "nccl"
-    group_class._get_backend_name = group_class.name
-
-
-def _coalesce_as_nccl() -> None:
-    """gloo cannot batch calls. They run one by one, and the batch waits for those that may still be in flight."""
-    group_class = dist.ProcessGroup
-    start, end = group_class._start_coalescing, group_class._end_coalescing
-
-    def is_stand_in(group: Any, device: Any) -> bool:
-        return group.group_name in _backends and device.type == "cuda"
-
-    group_class._start_coalescing = lambda group, device: (
-        transport.start_batch() if is_stand_in(group, device) else start(group, device)
-    )
-    group_class._end_coalescing = lambda group, device: (
-        transport.end_batch() if is_stand_in(group, device) else end(group, device)
-    )
-
-
-class _Options:
-    """`ProcessGroupNCCL.Options`, for builds without NCCL. The stand-in has no use for what is set here."""
-
-    def __init__(self, is_high_priority_stream: bool = False) -> None:
-        self.is_high_priority_stream = is_high_priority_stream
-        self.config = type("NCCLConfig", (), {})()
+def _check_support(call: CollectiveCall) -> None:
+    name = call.public_name
+    if call.name in _UNSUPPORTED:
+        method, summary = _UNSUPPORTED[call.name]
+        violations.report(NotImplementedError(f"ProcessGroupNCCL does not support {method}"), name, summary)
+    for tensor in tensors_in(list(call.arguments.values())):
+        if tensor.dtype in _MISSING_DTYPES:
+            error = TypeError(
+                f"Input tensor data type is not supported for NCCL process group: {_MISSING_DTYPES[tensor.dtype]}"
+            )
+            violations.report(error, name, f"{name} over NCCL got a tensor of {tensor.dtype}", [tensor])
 
 
 def install() -> None:
     if not dist.is_available():
         return
-    c10d._new_process_group_helper = _create_on_gloo(c10d._new_process_group_helper)
-    dist.is_nccl_available = c10d.is_nccl_available = lambda: True
-    if not hasattr(dist, "ProcessGroupNCCL"):
-        dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {"Options": _Options})
-        c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
-    _describe_groups_as_asked()
-    _coalesce_as_nccl()
+    groups.install()
+    works.install()
     transport.install()
     interception.guards.append(_guard)
     interception.backend = _run

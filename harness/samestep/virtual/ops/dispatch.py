@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.virtual.core import devices, labels, violations
+from samestep.virtual.core import devices, labels, ledger, violations
 from samestep.virtual.core.known_devices import CPU, META, Device
 from samestep.virtual.core.labels import ORDINARY, Label, Tensor, storage_of
 from samestep.virtual.core.operators import Operand, Operator, argument, tensors_in, with_argument
@@ -108,6 +109,8 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             if asked.type == "cuda" and operator.family == "to_copy":
                 gradients.route_back(operands, target)  # a traced graph calls the operator, and not `Tensor.to`
             args, kwargs = with_argument(operator, args, kwargs, "device", META if target is META else CPU)
+        if operator.takes_device and label.device in ledger.accounts:
+            ledger.accounts[label.device].require(_bytes_asked_for(operator, args, kwargs))
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         if label.device is None:
@@ -129,6 +132,10 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         for operand in operands:
             if operand.parameter.written and operand.tensor.layout is not torch.strided:
                 _label_new(operand.tensor, label)  # a sparse tensor changes in place by taking new storages
+            elif operand.parameter.written and operator.resizes:
+                storage = labels.holder(operand.tensor)
+                if storage is not None:
+                    labels.rebook(storage, storage.nbytes())
         return result
 
     def _run_beneath_tracer(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -186,6 +193,17 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             return labels.label_of(unplaced[0][1]).presumed
         same_call = self._latest.site == label.site
         return self._latest.device if same_call or torch._C._current_graph_task_id() != -1 else CPU
+
+
+def _bytes_asked_for(operator: Operator, args: Args, kwargs: Kwargs) -> int:
+    """Return the least that a factory will take. One that does not fit must fail before it fills the host's memory."""
+    size = argument(operator, args, kwargs, "size")
+    if size is None or "stride" in operator.positions or kwargs.get("layout") not in (None, torch.strided):
+        return 0
+    dtype = kwargs.get("dtype") or getattr(args[0], "dtype", None) or torch.get_default_dtype()
+    return math.prod(size) * (
+        1 if "fill_value" in operator.positions and not kwargs.get("dtype") else int(dtype.itemsize)
+    )
 
 
 def _run_with_meta(operator: Operator, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> Any:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import torch
+
 from samestep.virtual.core.known_devices import CPU, Device
 from samestep.virtual.core.operators import Operand, Operator
 from samestep.virtual.ops.declarations import declaration
@@ -133,7 +135,32 @@ def _index(operator: Operator, operands: Sequence[Operand]) -> Device:
 def _index_put(operator: Operator, operands: Sequence[Operand]) -> Device:
     """Indices are moved to the target from anywhere, and so is a 0-dim value."""
     fixed = [item for item in _without(operands, "indices") if item.name != "values" or item.tensor.dim() > 0]
+    indices, values = _named(operands, "indices"), _named(fixed, "values")
+    # One mask on the target's device, with one value from the CPU, becomes `masked_fill_`.
+    if len(indices) == len(values) == 1 and values[0].device is CPU and values[0].tensor.numel() == 1:
+        mask = indices[0]
+        if mask.tensor.dtype in (torch.bool, torch.uint8) and mask.device is fixed[0].device:
+            return mask.device
     return _one_device(operator, fixed) if fixed else leading_device(operands)
+
+
+def _searchsorted(operator: Operator, operands: Sequence[Operand]) -> Device:
+    device = _wrapper_check(operator, operands)
+    for sorter in _named(operands, "sorter"):
+        if sorter.device is not operands[0].device:
+            message = (
+                "torch.searchsorted(): sorter and boundary tensors should have same device type, but got sorter tensor "
+                f"device type {sorter.device} and input value tensor device type {operands[0].device}"
+            )
+            raise Broken(message, operands[0], sorter)
+    return device
+
+
+def _block_diag(operator: Operator, operands: Sequence[Operand]) -> Device:
+    first = operands[0]
+    other = next(operand for operand in operands if operand.device is not first.device)
+    found = f"Input {first.item} is on device {first.device} and input {other.item} is on device {other.device}"
+    raise Broken(f"torch.block_diag: input tensors must all be on the same device. {found}", first, other)
 
 
 def _ignoring(*names: str) -> Rule:
@@ -167,9 +194,16 @@ def _foreach(operator: Operator, operands: Sequence[Operand]) -> Device:
         if operand.item is not None:
             rows.setdefault(operand.item, []).append(operand)
     row_rule = _OWN_RULES.get(operator.family.removeprefix("foreach_"), _elementwise)
+    # Unlike those of `mul` and `div`, the fused kernel of `add` has no path for a scalar on the CPU.
+    listed = [row[0] for row in rows.values()]
+    takes_no_cpu_scalar = operator.family == "foreach_add" and all(
+        item.device is listed[0].device and item.tensor.dtype is scalar.tensor.dtype and item.tensor.is_contiguous()
+        for item in listed
+        for scalar in shared
+    )
     for row in rows.values():
         for scalar in shared:
-            if scalar.device is not CPU and scalar.device is not row[0].device:
+            if scalar.device is not row[0].device and (scalar.device is not CPU or takes_no_cpu_scalar):
                 message = f"scalar tensor expected to be on {row[0].device} but is on {scalar.device}"
                 raise Broken(message, row[0], scalar)
         row_rule(operator, row)
@@ -191,6 +225,8 @@ _RULE_FAMILIES: dict[Rule, str] = {
     _scalar_only_as("weight"): "lerp",
     _addcmul: "addcmul",
     _masked_fill: "masked_fill",
+    _searchsorted: "searchsorted",
+    _block_diag: "block_diag",
     _index: "index unsafe_index",
     _index_put: "index_put index_put_impl unsafe_index_put",
     _ignoring("value"): "index_fill",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,7 +60,41 @@ def _broadcast_by_device(broadcast: Any) -> Any:
     return broadcast_coalesced
 
 
+def _buckets_by_device(assign: Any) -> Any:
+    def assign_buckets(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        groups = _positions_by_device(tensors).values()
+        if len(groups) < 2 or len(args) > 2 or kwargs:  # DDP passes the limits, and which gradients are sparse
+            return assign(tensors, *args, **kwargs)
+        limits, sparse, buckets = args[0], args[1] if len(args) > 1 else [], []
+        for positions in groups:
+            chosen = [tensors[position] for position in positions]
+            members, sizes = assign(chosen, limits, [sparse[position] for position in positions] if sparse else [])
+            buckets += [
+                ([positions[index] for index in bucket], size) for bucket, size in zip(members, sizes, strict=True)
+            ]
+        buckets.sort()
+        return [members for members, _ in buckets], [size for _, size in buckets]
+
+    return assign_buckets
+
+
+def _keep_buckets_of_split_models() -> None:
+    """After the first step, DDP's reducer sorts its buckets again in C++, which would mix the devices once more."""
+    create, rebuild = dist.Reducer.__init__, dist.Reducer._rebuild_buckets
+    split: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def create_reducer(reducer: Any, parameters: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
+        create(reducer, parameters, *args, **kwargs)
+        if len(_positions_by_device(parameters)) > 1:
+            split.add(reducer)
+
+    dist.Reducer.__init__ = create_reducer
+    dist.Reducer._rebuild_buckets = lambda reducer: reducer not in split and rebuild(reducer)
+
+
 def install() -> None:
     torch._C._group_tensors_by_device_and_dtype = _group_by_device_and_dtype
     if dist.is_available():
         dist._broadcast_coalesced = _broadcast_by_device(dist._broadcast_coalesced)
+        dist._compute_bucket_assignment_by_size = _buckets_by_device(dist._compute_bucket_assignment_by_size)
+        _keep_buckets_of_split_models()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -154,12 +155,21 @@ def _sparse(factory: Factory) -> Factory:
         device = _target(kwargs, device_of(parts[-1]) if parts else CPU)
         if device is META:
             return factory(*args, **{**kwargs, "device": META})
+        # Without a device to go to, each tensor stays where it is. Lists of indices follow the values.
+        if kwargs.get("device") is None and _default_device() is None:
+            found = dict.fromkeys(labels.label_of(part).device or device for part in parts)
+            if len(found) > 1:
+                message = f"Expected all tensors to be on the same device, but found {' and '.join(map(str, found))}"
+                violations.report(RuntimeError(message), factory.__name__, tensors=parts)
 
         def moved(value: Any) -> Any:
             return torch.Tensor.to(value, device) if torch.is_tensor(value) else value
 
         keywords = {name: moved(value) for name, value in kwargs.items()}
-        return _copy_data(factory, device, tuple(map(moved, args)), keywords)
+        args = tuple(map(moved, args))
+        # The mode would take the tensors that C++ makes from lists for tensors on the CPU.
+        with contextlib.nullcontext() if fakes.in_use() else torch._C._DisableTorchDispatch():
+            return _copy_data(factory, device, args, keywords)
 
     return make
 

@@ -29,6 +29,12 @@ def _device(storage: Storage) -> Device:
     return label.device or label.presumed
 
 
+def _resize(storage: Storage, size: int, *args: Any, **kwargs: Any) -> Storage:
+    """FSDP frees and restores parameters this way."""
+    labels.rebook(storage, size if storage.resizable() and size >= 0 else storage.nbytes())
+    return _StorageBase.resize_(storage, size, *args, **kwargs)
+
+
 def _share_tensor(tensor: Tensor) -> Any:
     """CUDA shares device memory between processes by handle. Here it is shared memory, and the label goes along."""
     device, storage = labels.device_of(tensor), labels.holder(tensor)
@@ -47,6 +53,7 @@ def _receive_tensor(pickled: bytes, index: int) -> Tensor:
 
 def install() -> None:
     torch.UntypedStorage.__new__ = staticmethod(_new)
+    torch.UntypedStorage.resize_ = _resize
     torch.UntypedStorage.device = property(_device)
     torch.UntypedStorage.is_pinned = lambda storage, device="cuda": labels.is_pinned(storage)
     ForkingPickler.register(torch.Tensor, _share_tensor)

@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from samestep.virtual.core import devices, labels, violations
 from samestep.virtual.core.known_devices import CPU, META, Device
 from samestep.virtual.core.labels import ORDINARY, Tensor, TensorBase, device_of, storage_of
+from samestep.virtual.core.sites import caller
 from samestep.virtual.tensor import fakes, gradients
 
 _parse_to = torch._C._nn._parse_to
@@ -193,7 +194,7 @@ def _wrapper_subclass(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         else:
             made = make(*args, **{**kwargs, "device": shown})
         if shown is CPU and not hasattr(type(made), "__tensor_flatten__"):
-            labels.place(made, device)
+            storage_of(made).virtual_label = labels.Label(device, caller())  # the memory is that of its contents
         return made
 
     return wrapper

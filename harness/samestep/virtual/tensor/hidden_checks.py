@@ -1,11 +1,12 @@
-"""Arguments and results that live on the CPU even when the rest of a call is on a GPU.
+"""Device checks that C++ makes before the dispatch mode sees an operator, and results that it keeps on the CPU.
 
-C++ checks or makes them out of the dispatch mode's sight, so their entry points are wrapped.
+These happen out of the mode's sight, so the entry points of such functions are wrapped.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from samestep.virtual.core import labels, violations
 from samestep.virtual.core.known_devices import CPU
 from samestep.virtual.core.labels import Tensor
+from samestep.virtual.core.operators import tensors_in
 
 Function = Callable[..., Any]
 
@@ -28,6 +30,19 @@ def _requiring_cpu(function: Function, position: int, keyword: str, kind: type[E
         if device is not None and device.type == "cuda":
             summary = f"{name} needs {keyword} on cpu, and got {device}"
             violations.report(kind(message.format(device=device)), name, summary, [value])
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _requiring_one_device(function: Function, message: str) -> Function:
+    name = function.__name__
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        tensors = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if labels.label_of(tensor).device]
+        if len({labels.device_of(tensor) for tensor in tensors}) > 1:
+            violations.report(RuntimeError(message), name, tensors=tensors)
         return function(*args, **kwargs)
 
     return checked
@@ -55,3 +70,14 @@ def install() -> None:
     for name in ("apply_", "map_", "map2_"):
         message = f"{name} is only implemented on CPU tensors"
         setattr(torch.Tensor, name, _requiring_cpu(getattr(torch.Tensor, name), 0, "self", TypeError, message))
+
+    for name in ("meshgrid", "cartesian_prod"):
+        message = "meshgrid expects all tensors to have the same device"
+        setattr(torch._VF, name, _requiring_one_device(getattr(torch._VF, name), message))
+    for owner, name in itertools.product((torch, torch.Tensor), ("quantile", "nanquantile")):
+        message = "quantile() q tensor must be on the same device as the input tensor"
+        setattr(owner, name, _requiring_one_device(getattr(owner, name), message))
+
+    message = "Expected scalars to be on CPU, got {device} instead."
+    for name in ("_foreach_addcmul", "_foreach_addcmul_", "_foreach_addcdiv", "_foreach_addcdiv_"):
+        setattr(torch, name, _requiring_cpu(getattr(torch, name), 3, "scalars", RuntimeError, message))
