@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from samestep.checks.run import Evidence
 from samestep.records.finding import Finding
+from samestep.records.layout import Mode
 from samestep.records.trace import Placement
-from samestep.scenario.vocabulary import Mode
 
 #: Causes before their effects: a misplaced model draws its batch and its loss after it.
 _KINDS = ("parameter", "buffer", "gradient", "state", "batch", "loss")
@@ -23,7 +23,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         for number, step in enumerate(trace.steps, start=1):
             misplaced: dict[str, list[Placement]] = {}
             for found in sorted(step.placements, key=lambda found: _KINDS.index(found.kind)):
-                if found.device not in trace.home_devices and not _is_intended(found, evidence.mode):
+                if found.device not in trace.home_devices and not _is_intended(found, evidence.run.job.layout.mode):
                     misplaced.setdefault(found.role, []).append(found)
             for role, (first, *others) in misplaced.items():
                 if role not in reported:
@@ -37,6 +37,23 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                         step=number,
                         details=tuple(("also", _describe(other)) for other in others),
                     )
+
+
+def check_command(evidence: Evidence) -> list[Finding]:
+    """A command chooses its own devices, so the only rule is that no two ranks choose the same."""
+    users: dict[str, list[int]] = {}
+    for trace in evidence.run.traces:
+        for gpu in trace.recording.gpus if trace.recording else ():
+            users.setdefault(gpu, []).append(trace.rank)
+    if not users:
+        evidence.notes.append("the command kept its parameters on the CPU")
+    findings = [finding for finding in evidence.run.outcome.findings if finding.check == "placement"]
+    for gpu, ranks in [item for item in users.items() if len(item[1]) > 1][:1]:
+        message = (
+            f"ranks {' and '.join(map(str, ranks))} all keep parameters on GPU {gpu}; each rank should use its own"
+        )
+        findings.append(Finding("placement", message, kind="shared GPU", rank=ranks[1]))
+    return findings
 
 
 def _describe(found: Placement) -> str:

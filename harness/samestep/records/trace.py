@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from samestep.records.finding import Finding
+from samestep.records.recording import Recording, StepFacts
 
 #: The run that a trainer's result is mathematically equal to:
 #: one process that takes each step's rows at once; one process that accumulates the same micro-batches;
@@ -14,7 +14,8 @@ Reference = Literal["full_batch", "micro_batches", "same_ranks"]
 
 #: `weights` are whole trainable parameters after a step (step 0: before training). A run that is its own reference adds
 #: `local_gradient`, from this rank's losses alone, and `applied_gradient`, which its optimizer was given.
-TensorKind = Literal["weights", "local_gradient", "applied_gradient", "logits"]
+#: A command has sketches of this rank's parts of the weights, and of the gradient before and after clipping.
+TensorKind = Literal["weights", "local_gradient", "applied_gradient", "unclipped_gradient", "logits"]
 
 
 def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:
@@ -47,6 +48,8 @@ class Step:
     frozen: dict[str, int] = field(default_factory=dict)
     #: Where the gradient is clipped, the whole norm that the library measured before it did so.
     unclipped_norm: float | None = None
+    #: Only a command's steps have these.
+    facts: StepFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -69,21 +72,6 @@ class Engagement:
     compute_dtypes: list[str]
 
 
-@dataclass(frozen=True)
-class Failure:
-    finding: Finding
-    #: Seconds since the epoch. The earliest failure is the cause; later ones are mostly its echo.
-    time: float
-    #: The rank only noticed that a peer was gone.
-    lost_peer: bool = False
-    #: The rank exited as if all were well.
-    left_quietly: bool = False
-
-    @property
-    def is_secondary(self) -> bool:
-        return self.lost_peer or self.left_quietly
-
-
 @dataclass
 class Trace:
     rank: int
@@ -98,11 +86,8 @@ class Trace:
     engagement: Engagement | None = None
     #: By role, the device of each part of the model: after the first step, or when the rank failed before it.
     modules: dict[str, dict[str, str]] = field(default_factory=dict)
-    failure: Failure | None = None
-    #: Why this stack has no way to run the job, or why the job's own settings are wrong.
-    unsupported: str | None = None
-    misconfigured: str | None = None
     #: Files from outside the stack that the run looked for, each with its `source.file_state`.
     sources: dict[str, str] = field(default_factory=dict)
     started: bool = False
-    finished: bool = False
+    #: Only a command's ranks have one.
+    recording: Recording | None = None

@@ -10,11 +10,11 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from samestep.engine.results import Status
+from samestep.records.layout import MODES
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
 from samestep.report.stored import RunReport, StoredCase
-from samestep.report.text import describe_changes
+from samestep.report.text import describe_changes, scope_rows
 from samestep.scenario.settings import Settings
-from samestep.scenario.vocabulary import MODES
 
 _DEFAULTS = Settings().model_dump(mode="json")
 _NAMED_SHARDS = 20
@@ -22,8 +22,7 @@ _DEVICE_WORDS = {"virtual": "virtual GPUs", "cuda": "real GPUs"}
 
 
 def case_grid(cases: Sequence[StoredCase]) -> Grid:
-    settings = (case.settings for case in cases)
-    return make_grid((str(own.get("trainer", "?")), str(own.get("parallelism", "?"))) for own in settings)
+    return make_grid(case.settings for case in cases)
 
 
 def worst_first(cases: Iterable[StoredCase]) -> list[StoredCase]:
@@ -85,6 +84,7 @@ def stacks_used(cases: Iterable[StoredCase]) -> list[tuple[str, int]]:
 def case_rows(case: StoredCase) -> list[tuple[str, str]]:
     """The labelled lines under a case's findings."""
     rows = [("reason", case.reason), *(("note", note) for note in case.notes)]
+    rows += [row for row in scope_rows(case.checked, case.not_checked, case.changed) if row not in rows]
     if case.comparison:
         gaps = case.comparison.largest_gaps.items()
         rows += [
@@ -99,9 +99,10 @@ def case_rows(case: StoredCase) -> list[tuple[str, str]]:
 
 def scenario_text(case: StoredCase) -> str:
     """A scenario of this case alone, with the settings that differ from the defaults."""
-    defaults = dict(_DEFAULTS, trainer=None, parallelism=None)
+    is_command = bool(case.settings.get("command"))
+    defaults = dict(_DEFAULTS, gpus=None) if is_command else dict(_DEFAULTS, trainer=None, parallelism=None)
     parallelism = case.settings.get("parallelism")
-    if parallelism == "single":
+    if parallelism == "single" and not is_command:
         defaults["gpus"] = 1
     chosen: dict[str, Any] = {name: value for name, value in case.settings.items() if value != defaults.get(name)}
     if isinstance(parallelism, str) and parallelism not in MODES:

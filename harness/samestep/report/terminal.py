@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samestep.engine.results import CaseResult, Status
+from samestep.progress import Progress
 from samestep.report.grid import make_grid, tally
 from samestep.report.text import describe_changes, describe_gaps, describe_result
 from samestep.scenario.case import Case
@@ -39,6 +40,8 @@ def printable(text: str) -> str:
 
 
 class Terminal:
+    """Shows the cases of one command as they start and finish, and sums them up. Any thread may call it."""
+
     def __init__(self, total: int) -> None:
         self._console = make_console()
         self._total = total
@@ -55,7 +58,10 @@ class Terminal:
     def __exit__(self, *exception: object) -> None:
         self._spinner.stop()
 
-    def notify(self, message: str) -> None:
+    def notify(self, progress: Progress) -> None:
+        self.remark(progress.text)
+
+    def remark(self, message: str) -> None:
         self._console.print(printable(message), style="dim")
 
     def case_started(self, case: Case) -> None:
@@ -84,24 +90,27 @@ class Terminal:
 
     def summary(self, results: Sequence[CaseResult], rerun: Callable[[Case], str | None]) -> None:
         for result in results:
-            if not result.as_expected:
-                text = Text("\n" + printable(describe_result(result, rerun(result.case))))
+            if not result.as_expected or (result.case.settings.command and len(results) == 1):
+                text = Text(
+                    "\n" + printable(describe_result(result, None if result.as_expected else rerun(result.case)))
+                )
                 text.stylize(_STYLES[result.status], 0, len(result.status) + 1)
                 self._console.print(text)
-        for table in self._grids(results):
-            self._console.print(table, soft_wrap=False)
-        for note in dict.fromkeys(note for result in results for note in result.notes):
-            self.notify(note)
+        if len(results) > 1 or not results[0].case.settings.command:
+            for table in self._grids(results):
+                self._console.print(table, soft_wrap=False)
+            for note in dict.fromkeys(note for result in results for note in result.notes):
+                self.remark(note)
         for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
             if changes:
-                self.notify(f"from base to head: {changes}")
+                self.remark(f"from base to head: {changes}")
         devices = " and ".join(sorted({result.devices for result in results if result.devices}))
         where = f" on {devices} devices" if devices else ""
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")
 
     def _grids(self, results: Sequence[CaseResult]) -> Iterator[Table]:
         """As many tables as it takes to fit the screen."""
-        grid = make_grid((result.case.settings.trainer, result.case.settings.parallelism) for result in results)
+        grid = make_grid(vars(result.case.settings) for result in results)
         cells = {key: _counts([results[index] for index in cell]) for key, cell in grid.cells.items()}
         groups: list[list[str]] = []
         room = 0

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from samestep.records.program import MAX_GPUS
+from samestep.records.layout import MAX_GPUS
 from samestep.virtual.core import labels, patching, sites, violations
 from samestep.virtual.core.known_devices import CARRIED, CPU, CUDA, META, Device
 from samestep.virtual.core.operators import tensors_in

@@ -35,10 +35,10 @@ class _Journal:
     folder: Path | None = None
     file: int | None = None
     worlds_joined = 0
-    names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 _journal = _Journal()
+_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def start(folder: Path) -> None:
@@ -107,11 +107,11 @@ def _shared_name(group: Any) -> str:
     """Return a name on which the members agree. A hashed name can depend on the other groups that a rank is in."""
     if group.group_name.isdecimal():
         return str(group.group_name)
-    if group not in _journal.names:
+    if group not in _names:
         members = c10d._world.pg_group_ranks
         alike = [other for other, ranks in members.items() if ranks == members[group]]
-        _journal.names[group] = f"{alike.index(group)} of its ranks"
-    return _journal.names[group]
+        _names[group] = f"{alike.index(group)} of its ranks"
+    return _names[group]
 
 
 def _write(call: CollectiveCall) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +13,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep.records import codec
-from samestep.records.job import Job, RunFolder
+from samestep.records.job import UNREACHED_NORM, RunFolder
+from samestep.records.recording import StepFacts
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
-from samestep.worker.models import data
 from samestep.worker.recorder.audit import Audit, module_devices
-from samestep.worker.recorder.engagement import EngagementProbe
+from samestep.worker.recorder.engagement import EngagementWatch
 from samestep.worker.recorder.wrappers import find_wrapper, local_part, plain_name
 from samestep.worker.refusals import Misconfigured
 
@@ -33,15 +34,26 @@ class _StepSoFar:
     optimizers: dict[int, Any] = field(default_factory=dict)
 
 
-class Probe:
-    def __init__(self, job: Job, folder: RunFolder, trace: Trace, models: dict[str, Any]) -> None:
-        self._job = job
+class Recorder:
+    """Watches one rank from `begin` to `finish`, whatever trains on it, and writes its trace after each step.
+
+    Users' functions know it as `run.probe`. `name_rows` turns a row of tokens into the names of the rows in it.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        trace: Trace,
+        models: dict[str, Any],
+        name_rows: Callable[[list[int]], list[str]] | None = None,
+    ) -> None:
+        self._name_rows = name_rows
         self._folder = folder
         self._trace = trace
         self._models = models
         self._tensors: dict[str, Any] = {}
         self._now = _StepSoFar()
-        #: Those that a resumed run skips.
+        #: The number of steps that a resumed run skips.
         self.steps_before = 0
 
     @property
@@ -62,7 +74,7 @@ class Probe:
         self._models.update((role, module) for role, module in roles.items() if isinstance(module, torch.nn.Module))
         self._models.setdefault("policy", model)
         self._wrapper = find_wrapper(model)
-        self._engagement = EngagementProbe(self._wrapper, self._models["policy"])
+        self._engagement = EngagementWatch(self._wrapper, self._models["policy"])
         self._trainable = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         for role, module in self._models.items():
             embeddings = next((layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding)), None)
@@ -71,7 +83,7 @@ class Probe:
         register_optimizer_step_pre_hook(self._note_gradients)
         self._trace.started = True
         weights = self._wrapper.trainable_weights()
-        self._keep("weights", 0, weights)
+        self.keep("weights", 0, weights)
         for weight in weights.values():
             self._trace.weight_rounding = max(self._trace.weight_rounding, torch.finfo(weight.dtype).eps / 2)
 
@@ -109,8 +121,9 @@ class Probe:
         """Call on every rank after each optimizer step."""
         if not self.started:
             raise Misconfigured("run.probe.end_step was called before run.probe.begin")
-        if self._job.trainer_args.get("max_grad_norm") and hasattr(type(self._wrapper.model), "get_global_grad_norm"):
-            self.add_unclipped_norm(self._wrapper.model.get_global_grad_norm())  # DeepSpeed clips by itself
+        engine = self._wrapper.model
+        if hasattr(type(engine), "get_global_grad_norm") and 0 < engine.gradient_clipping() < UNREACHED_NORM:
+            self.add_unclipped_norm(engine.get_global_grad_norm())  # DeepSpeed clips by itself
         now, self._now = self._now, _StepSoFar()
         for role, module in self._models.items():
             now.audit.note_model(role, module)
@@ -118,7 +131,7 @@ class Probe:
         for optimizer in now.optimizers.values():
             now.audit.note_state(optimizer)
         weights = self._wrapper.trainable_weights()
-        self._keep("weights", self._recorded_step, weights)
+        self.keep("weights", self._recorded_step, weights)
         if self._trace.engagement is None:
             trainable = sum(weight.numel() for weight in weights.values())
             self._trace.engagement = self._engagement.result(trainable, sum(now.stepped.values()))
@@ -128,10 +141,21 @@ class Probe:
         self._trace.steps.append(
             Step(loss, now.gradient_squares, now.rows, now.audit.placements(), frozen, now.unclipped_norm)
         )
+        self.write_trace()
+
+    def add_step(self, facts: StepFacts) -> None:
+        """End a step whose weights and gradients the caller has kept, as for a command, whose models have no roles."""
+        now, self._now = self._now, _StepSoFar()
+        self._trace.steps.append(Step(sum(now.losses) if now.losses else None, 0.0, [], [], facts=facts))
+
+    def discard_step(self) -> None:
+        self._now = _StepSoFar()
+
+    def write_trace(self) -> None:
         codec.write(self._folder.trace(self._trace.rank), self._trace)
 
     def add_logits(self, logits: Any) -> None:
-        self._keep("logits", 0, {"": logits.detach().cpu().contiguous()})
+        self.keep("logits", 0, {"": logits.detach().cpu().contiguous()})
 
     def finish(self) -> None:
         safetensors.torch.save_file(self._tensors, self._folder.tensors(self._trace.rank))
@@ -154,9 +178,9 @@ class Probe:
         tokens = inputs[0]
         self._now.audit.note(role, "batch", "input_ids", tokens)
         # Seen at the embeddings and without padding, rows look the same under every collator and release.
-        if role == "policy" and torch.is_grad_enabled():
+        if self._name_rows and role == "policy" and torch.is_grad_enabled():
             for packed in tokens.reshape(-1, tokens.shape[-1]).tolist():
-                self._now.rows += data.row_texts(packed)
+                self._now.rows += self._name_rows(packed)
 
     def _note_gradients(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         now = self._now
@@ -173,9 +197,10 @@ class Probe:
             now.stepped[id(parameter)] = gradient.numel()
             now.gradient_squares += float(gradient.square().sum()) / self._wrapper.copies(parameter)
             if self._is_own_reference():
-                self._keep("applied_gradient", self._recorded_step, {name: gradient.contiguous()})
+                self.keep("applied_gradient", self._recorded_step, {name: gradient.contiguous()})
 
-    def _keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
+    def keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
+        """Store tensors beside the trace."""
         self._tensors.update((tensor_key(kind, step, name), tensor.float()) for name, tensor in tensors.items())
 
 

@@ -1,0 +1,69 @@
+"""How transformers, PEFT and DeepSpeed load and build models, across their releases."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+#: The arguments of `from_pretrained` that say where a model's files are.
+HUB_ARGUMENTS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"),
+    "use_auth_token",
+)
+#: The arguments that the loader reads itself, although a config has fields of the same names.
+LOADER_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
+#: The arguments that choose among a model's weight files.
+FILE_ARGUMENTS = ("subfolder", "revision", "variant", "use_safetensors", "from_tf", "from_flax", "_commit_hash")
+
+
+def weight_files(variant: str | None) -> list[str]:
+    """Return the names of the files of which a model with weights has at least one."""
+    middle = f".{variant}" if variant else ""
+    return [
+        name
+        for stem, kind in (("model", "safetensors"), ("pytorch_model", "bin"))
+        for name in (f"{stem}{middle}.{kind}", f"{stem}.{kind}.index{middle}.json")
+    ]
+
+
+def prefers_own_model_to_adapter_base() -> bool:
+    """Say whether a folder with both a model and an adapter loads that model, and not the adapter's base."""
+    return hasattr(importlib.import_module("transformers.integrations.peft"), "maybe_load_adapters")
+
+
+def plain_register_parameter(register: Any) -> Any:
+    """Return torch's own `register_parameter`, which `init_empty_weights` wraps while it is active."""
+    while wrapped := inspect.getclosurevars(register).nonlocals.get("old_register_parameter"):
+        register = wrapped
+    return register
+
+
+def in_checkpoint_format(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Name and split tensors as published checkpoints do. From version 5 on, the loader converts them."""
+    try:
+        conversion = importlib.import_module("transformers.core_model_loading")
+    except ModuleNotFoundError:
+        return tensors
+    return dict(conversion.revert_weight_conversion(model, tensors))
+
+
+@contextlib.contextmanager
+def without_zero3() -> Iterator[None]:
+    """Keep ZeRO-3 from sharding new models, whether transformers or the script itself has turned it on."""
+    integration: Any = importlib.import_module("transformers.integrations.deepspeed")
+    partitioning = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    context = getattr(partitioning, "top_level_context", None)
+    patched = context is not None and getattr(context, "patched", True)
+    config, integration._hf_deepspeed_config_weak_ref = integration._hf_deepspeed_config_weak_ref, None
+    if context is not None and patched:
+        context.unpatch_init_and_builtins()
+    try:
+        yield
+    finally:
+        integration._hf_deepspeed_config_weak_ref = config
+        if context is not None and patched:
+            context.patch_init_and_builtins()
