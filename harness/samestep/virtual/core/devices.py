@@ -11,15 +11,14 @@ from typing import Any
 import torch
 
 from samestep.records.layout import MAX_GPUS
-from samestep.virtual.core import patching, violations
-from samestep.virtual.core.known_devices import CPU, CUDA, META, Device
+from samestep.virtual.core import labels, patching, sites, violations
+from samestep.virtual.core.known_devices import CARRIED, CPU, CUDA, META, Device
+from samestep.virtual.core.operators import tensors_in
 
 _device = torch.device
+_MODES = torch._C.DispatchKey.Python
 
-# C++ must never see a CUDA device, but it hands the index of a CPU device through to the dispatch mode untouched.
-# So cpu:0 carries "the CPU, on purpose" and cpu:N+1 carries cuda:N. A bare `cpu` is C++ copying an input's device.
-_CARRIED: list[Device] = [CPU, *CUDA]
-_CARRIERS: dict[Device, Device] = {device: _device("cpu", index) for index, device in enumerate(_CARRIED)}
+_CARRIERS: dict[Device, Device] = {device: _device("cpu", index) for index, device in enumerate(CARRIED)}
 
 
 class _Thread(threading.local):
@@ -109,7 +108,7 @@ def cuda(index: int | None = None) -> Device:
     if _process.fixed_count is None or _process.bad_fork:
         initialize()
     if index is None:
-        return CUDA[thread.index]
+        return CUDA[current()]
     if not 0 <= index < count():
         error = getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
         violations.report(error, "device ordinal", f"cuda:{index} was asked for, but the device count is {count()}")
@@ -140,16 +139,35 @@ def index_of(spelling: Any = None) -> int:
         if device.type != "cuda":
             raise ValueError(f"Expected a cuda device, but got: {device}")
         index = device.index
-    return thread.index if index is None else int(index)
+    return current() if index is None else int(index)
+
+
+def current() -> int:
+    """Return the index of the current GPU. On CUDA, backward runs each node in a thread that belongs to its GPU."""
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return thread.index
+    key = ("virtual_device", torch._C._current_graph_task_id())
+    if key not in node.metadata:
+        # A hook or a custom backward is handed the node's gradients, and a checkpoint's recomputation its inputs.
+        first = next(tensors_in(sites.arguments_from_autograd()), None)
+        index = None if first is None else labels.device_of(first).index
+        node.metadata[key] = thread.index if index is None else index
+    return int(node.metadata[key])
 
 
 def select(index: int) -> None:
-    if index >= 0:
-        thread.index = cuda(index).index
+    if index < 0:
+        return
+    index, node = cuda(index).index, torch._C._current_autograd_node()
+    if node is None:
+        thread.index = index
+    else:
+        node.metadata["virtual_device", torch._C._current_graph_task_id()] = index
 
 
 def exchange(index: int) -> int:
-    before = thread.index
+    before = current()
     select(index)
     return before if index >= 0 else -1
 
@@ -159,11 +177,17 @@ def carrier(device: Device) -> Device:
     return _CARRIERS.get(device, device)
 
 
+def for_dispatch(device: Device) -> Device:
+    """Return the spelling of `device` for an operator. Other modes see the call first, and must see a GPU as such."""
+    watched = torch._C._len_torch_dispatch_stack() > 1 and not torch._C._dispatch_tls_is_dispatch_key_excluded(_MODES)
+    return device if watched and device is not CPU else carrier(device)
+
+
 def carried(device: Device) -> Device | None:
     """The device that an operation's `device` argument asks for, or None if it only echoes an input's."""
     if device.type != "cpu":
         return resolve(device)
-    return None if device.index is None else _CARRIED[device.index]
+    return None if device.index is None else CARRIED[device.index]
 
 
 def install() -> None:

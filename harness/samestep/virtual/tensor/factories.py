@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from samestep.virtual.core import devices, labels, violations
 from samestep.virtual.core.known_devices import CPU, META, Device
 from samestep.virtual.core.labels import Tensor, TensorBase, device_of
-from samestep.virtual.tensor import tensors
+from samestep.virtual.tensor import fakes, tensors
 
 Factory = Callable[..., Tensor]
 
@@ -57,7 +58,7 @@ def _wants_pinning(kwargs: dict[str, Any], device: Device) -> bool:
 
 def _make(factory: Factory, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     pinned = _wants_pinning(kwargs, device)
-    kwargs["device"] = devices.carrier(device)
+    kwargs["device"] = devices.for_dispatch(device)
     made = factory(*args, **kwargs)
     return labels.pin(made) if pinned else made
 
@@ -97,11 +98,21 @@ def _source(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else kwargs.get("data", kwargs.get("obj"))
 
 
+def _moved(made: Tensor, device: Device, *, is_leaf: bool) -> Tensor:
+    moved = torch.Tensor.to(made.detach() if is_leaf else made, device)
+    return moved.requires_grad_() if is_leaf else moved
+
+
+def _placed(made: Tensor, device: Device) -> Tensor:
+    """Put a tensor that C++ has just made on `device`. A fake tensor has no label to change, so it is moved."""
+    return _moved(made, device, is_leaf=made.requires_grad) if fakes.in_use() else labels.place(made, device)
+
+
 def _copy_data(factory: Factory, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Run a factory that copies data, and label the result, since the dispatch mode does not see the copy."""
     pinned = _wants_pinning(kwargs, device)
     kwargs["device"] = CPU if device.type == "cuda" else device
-    made = labels.place(factory(*args, **kwargs), device)
+    made = _placed(factory(*args, **kwargs), device)
     return labels.pin(made) if pinned else made
 
 
@@ -133,9 +144,7 @@ def _sharing_data(factory: Factory) -> Factory:
         made = factory(*args[:1], **kwargs)
         if device_of(made) is device:
             return made
-        leaf = made.requires_grad and not (torch.is_tensor(data) and data.requires_grad)
-        moved = torch.Tensor.to(made.detach() if leaf else made, device)
-        return moved.requires_grad_() if leaf else moved
+        return _moved(made, device, is_leaf=made.requires_grad and not (torch.is_tensor(data) and data.requires_grad))
 
     return make
 
@@ -146,12 +155,21 @@ def _sparse(factory: Factory) -> Factory:
         device = _target(kwargs, device_of(parts[-1]) if parts else CPU)
         if device is META:
             return factory(*args, **{**kwargs, "device": META})
+        # Without a device to go to, each tensor stays where it is. Lists of indices follow the values.
+        if kwargs.get("device") is None and _default_device() is None:
+            found = dict.fromkeys(labels.label_of(part).device or device for part in parts)
+            if len(found) > 1:
+                message = f"Expected all tensors to be on the same device, but found {' and '.join(map(str, found))}"
+                violations.report(RuntimeError(message), factory.__name__, tensors=parts)
 
         def moved(value: Any) -> Any:
             return torch.Tensor.to(value, device) if torch.is_tensor(value) else value
 
         keywords = {name: moved(value) for name, value in kwargs.items()}
-        return _copy_data(factory, device, tuple(map(moved, args)), keywords)
+        args = tuple(map(moved, args))
+        # The mode would take the tensors that C++ makes from lists for tensors on the CPU.
+        with contextlib.nullcontext() if fakes.in_use() else torch._C._DisableTorchDispatch():
+            return _copy_data(factory, device, args, keywords)
 
     return make
 
@@ -161,7 +179,7 @@ def _new(like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     made = TensorBase.new(like, *args, **kwargs)
     if args and (torch.is_tensor(args[0]) or torch.is_storage(args[0])):
         return made
-    return labels.place(made, device_of(like) if asked is None else devices.resolve(asked))
+    return _placed(made, device_of(like) if asked is None else devices.resolve(asked))
 
 
 def _after_legacy_constructor(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -181,7 +199,7 @@ class _LegacyType(type):
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         if args and (torch.is_tensor(args[0]) or torch.is_storage(args[0])):
             return cls.on_cpu(*args)
-        return labels.place(cls.on_cpu(*args), devices.resolve("cuda" if device is None else device))
+        return _placed(cls.on_cpu(*args), devices.resolve("cuda" if device is None else device))
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, cls.on_cpu) and bool(value.is_cuda)
