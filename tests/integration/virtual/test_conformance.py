@@ -9,7 +9,7 @@ import pytest
 
 from samestep.stacks.provider import StackChoice, StackProvider
 
-FOLDER = Path(__file__).parents[2] / "conformance"
+FOLDER = Path(__file__).parents[3] / "conformance"
 RECORDED = json.loads((FOLDER / "recorded.json").read_text())
 UNRECORDED = json.loads((FOLDER / "unrecorded.json").read_text())
 TORCHES = [
