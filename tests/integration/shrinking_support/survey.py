@@ -1,4 +1,4 @@
-"""Loads every architecture of an Auto class from a folder without weights, and writes what became of each to outcomes.json.
+"""Loads every architecture of an Auto class from a folder without weights, and writes outcomes.json.
 
 survey.py FOLDER AUTO_CLASS [MODEL_TYPE...]
 """

@@ -1,0 +1,110 @@
+"""`samestep check`, and commands in scenarios and from Python, on small loops in plain PyTorch."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+
+GALLERY = Path(__file__).parents[2] / "examples" / "gallery"
+TORCHRUN = ["torchrun", "--nproc-per-node", "{gpus}"]
+OWN_BATCHES = """
+import os, torch
+
+torch.distributed.init_process_group("nccl")
+rank = int(os.environ["LOCAL_RANK"])
+torch.cuda.set_device(rank)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 2).cuda())
+optimizer = torch.optim.AdamW(model.parameters())
+torch.manual_seed(rank)
+for step in range(1, 9):
+    loss = (model.module if os.environ["FAULT"] == "unwrapped" else model)(torch.randn(5, 6).cuda()).square().mean()
+    if (os.environ["FAULT"], step, rank) == ("nan", 2, 1):
+        loss = loss * torch.nan
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+SAVING = """
+import pathlib, shutil, torch
+from safetensors.torch import load_file, save_file
+
+torch.distributed.init_process_group("nccl")
+rank = torch.distributed.get_rank()
+torch.cuda.set_device(rank)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).cuda())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+rows = torch.arange(256.0).view(64, 4) / 256
+sampler = torch.utils.data.DistributedSampler(rows, shuffle=False)
+if rank == 0:
+    shutil.rmtree("out/checkpoint-500")
+for batch in torch.utils.data.DataLoader(rows, batch_size=4, sampler=sampler):
+    model(batch.cuda()).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if rank == 0:
+        torch.save(optimizer.state_dict(), "out/optimizer.pt")
+        save_file(model.state_dict(), "out/model.safetensors")
+        assert load_file("out/model.safetensors").keys() == model.state_dict().keys()
+        pathlib.Path("out/new.log").write_text("a step")
+"""
+
+
+def test_a_loop_without_a_loader_is_still_held_to_its_own_ranks(cli, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_BATCHES)
+    faults = [{"FAULT": fault} for fault in ("none", "unwrapped", "nan")]
+    (tmp_path / "s.yaml").write_text(json.dumps({"command": [*TORCHRUN, "own.py"], "matrix": {"env": faults}}))
+    done = cli("run", "s.yaml", "-j1")
+    healthy, unwrapped, not_finite = done.report["cases"]
+    assert (done.status, healthy["status"], healthy["checked"]) == (1, "passed", ["placement", "collectives"])
+    assert "take them from a torch DataLoader" in healthy["not_checked"]["parity"]
+    assert "parity was not checked" in done.out
+    assert "the ranks drift apart" in unwrapped["findings"][0]["message"]
+    (finding,) = not_finite["findings"]
+    assert (finding["message"], finding["step"], finding["rank"]) == ("the loss is NaN", 2, 1)
+
+
+def test_real_files_where_a_script_saves_stay_as_they_are(cli, tmp_path):
+    def contents():
+        files = sorted(file for file in (tmp_path / "out").rglob("*") if file.is_file())
+        return {file: (hashlib.sha256(file.read_bytes()).hexdigest(), file.stat().st_mtime_ns) for file in files}
+
+    (tmp_path / "out/checkpoint-500").mkdir(parents=True)
+    for name in ("optimizer.pt", "model.safetensors", "checkpoint-500/model.safetensors"):
+        (tmp_path / "out" / name).write_text(f"a week of training, in {name}")
+    (tmp_path / "saving.py").write_text(SAVING)
+    before = contents()
+    done = cli("check", "--gpus=2", "--steps=2", "--", *TORCHRUN, "saving.py")
+    (case,) = done.report["cases"]
+    assert (done.status, case["checked"]) == (0, ["placement", "parity", "collectives", "data"]), done.out
+    assert len(case["curves"]["loss"]) == 2
+    assert contents() == before
+    assert any("scratch folder" in sentence for sentence in case["changed"])
+    assert "step 2 of 2" in done.out
+
+
+def test_the_fixture_takes_a_command(samestep):
+    result = samestep.run(command=[*TORCHRUN, str(GALLERY / "mistakes/gradients_summed.py")], gpus=2)
+    (finding,) = result.findings
+    assert (result.status, finding.check) == ("failed", "parity")
+    assert "the world size" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "words"),
+    [
+        (["torchrum", "train.py"], 2, "torchrum"),
+        (["python", "-c", "import a_package_of_ours"], 3, "add the package with --with"),
+        (["python", "-c", "print('hello')"], 3, "ended without an optimizer step"),
+        (["python", "-c", "open('data.jsonl')"], 3, "failed before it began to train"),
+        (["torchrun", "--nproc-per-node=3", "idle.py"], 2, "starts 3 ranks on 2 GPU(s); give --gpus 3"),
+        (["python", "-c", "import transformers as t; t.AutoConfig.from_pretrained('no/model')"], 3, "no/model"),
+    ],
+    ids=["program", "package", "step", "file", "ranks", "config"],
+)
+def test_a_command_that_cannot_be_checked_gets_one_line_and_no_finding(cli, tmp_path, command, status, words):
+    (tmp_path / "idle.py").write_text("import time; time.sleep(60)")
+    done = cli("check", "--gpus=2", "--", *command, env={"HF_HUB_OFFLINE": "1"})
+    assert (done.status, words in done.out + done.err) == (status, True), done.out + done.err
+    assert "Traceback" not in done.out + done.err
+    assert not any(case["findings"] for case in (done.report or {"cases": []})["cases"])

@@ -1,0 +1,101 @@
+"""`samestep check` on other projects' own commands, unedited, with the config of an 8B model."""
+
+import json
+import subprocess
+
+import pytest
+
+from support import large_model
+
+LONG = pytest.mark.long
+TRL = "--model_name_or_path model --output_dir out --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
+QLORA = "--use_peft --load_in_4bit --dtype bfloat16 --bnb_4bit_quant_storage bfloat16"
+MODES = {
+    "ddp": "--accelerate_config multi_gpu",
+    "fsdp2-qlora": f"--accelerate_config fsdp2 {QLORA}",
+    "zero3": "--accelerate_config zero3",
+}
+
+
+@pytest.fixture
+def check(cli, tmp_path):
+    large_model.write(tmp_path)
+
+    def run(command, *options, gpus=2):
+        environment = {**large_model.OFFLINE, "HF_HOME": str(tmp_path / "hf")}
+        done = cli("check", "--gpus", gpus, *options, "--", *command.split(), env=environment)
+        (case,) = done.report["cases"]
+        print(done.out)
+        assert (done.status, case["status"]) == (0, "passed")
+        assert not (tmp_path / "out").exists()
+        return case
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("trainer", "rows", "mode"),
+    [
+        pytest.param(trainer, rows, mode, marks=[] if (trainer, mode) == ("sft", "ddp") else LONG)
+        for trainer, rows in (("sft", "texts"), ("dpo", "pairs"))
+        for mode in MODES
+    ],
+)
+def test_trl(check, trainer, rows, mode):
+    case = check(f"trl {trainer} {MODES[mode]} --num_processes {{gpus}} {TRL} --dataset_name {rows}")
+    assert (case["checked"], case["notes"]) == (["placement", "parity", "collectives", "data"], [])
+    assert case["curves"]["loss"] == pytest.approx(case["reference_curves"]["loss"], rel=1e-4)
+    assert any("fp32" in sentence for sentence in case["changed"])
+
+
+@LONG
+def test_trl_on_eight_ranks(check):
+    assert "parity" in check(f"trl sft {MODES['zero3']} {TRL} --dataset_name texts", gpus=8)["checked"]
+
+
+@LONG
+def test_grpo_says_what_it_could_not_compare(check):
+    options = "--dataset_name prompts --reward_model_name_or_path model --max_completion_length 8 --num_generations 4"
+    case = check(f"trl grpo {MODES['ddp']} --num_processes {{gpus}} {TRL} {options}")
+    assert "samples what it trains on" in case["not_checked"]["parity"]
+    assert case["checked"] == ["placement", "collectives", "data"]
+
+
+@LONG
+def test_an_example_of_accelerate(check, tmp_path):
+    source = "https://github.com/huggingface/accelerate"
+    subprocess.run(["git", "clone", "--quiet", "--depth=1", "--branch=v1.9.0", source], cwd=tmp_path, check=True)
+    launch = "accelerate launch --use_deepspeed --zero_stage 2 --gradient_accumulation_steps 2 --num_processes {gpus}"
+    script = "accelerate/examples/by_feature/deepspeed_with_config_support.py"
+    options = "--model_name_or_path model --dataset_name texts --block_size 16 --gradient_accumulation_steps 2"
+    case = check(f"{launch} {script} {options} --per_device_train_batch_size 2 --output_dir out")
+    assert "parity" in case["checked"]
+
+
+@LONG
+def test_llama_factory(check, tmp_path):
+    columns = {"prompt": "prompt", "response": "chosen"}
+    (tmp_path / "pairs/dataset_info.json").write_text(
+        json.dumps({"own": {"file_name": "train.jsonl", "columns": columns}})
+    )
+    settings = {
+        "model_name_or_path": "model",
+        "stage": "sft",
+        "do_train": True,
+        "finetuning_type": "lora",
+        "bf16": True,
+        "dataset": "own",
+        "dataset_dir": "pairs",
+        "template": "default",
+        "output_dir": "out",
+        "report_to": "none",
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "warmup_ratio": 0.1,
+    }
+    (tmp_path / "sft.yaml").write_text(json.dumps(settings))
+    # Its torchvision needs the torch of its own date.
+    assert (
+        "parity"
+        in check("llamafactory-cli train sft.yaml", "--with", "llamafactory==0.9.5", "--with", "torch")["checked"]
+    )

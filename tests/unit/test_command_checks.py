@@ -1,0 +1,146 @@
+"""The rules by which the run of a command is judged, each on a made-up run where it holds and one where it fails."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy
+import pytest
+
+from samestep.checks import data
+from samestep.checks.bounds import command_bounds
+from samestep.checks.commands import gaps, parity, ranks
+from samestep.checks.commands.steps import numbers_of
+from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
+from samestep.engine.jobs import job_for
+from samestep.records.job import RunFolder
+from samestep.records.recording import Epoch, LoaderPass, Recording, StepFacts
+from samestep.records.trace import Step, Trace, tensor_key
+from samestep.scenario.load import make_case
+
+FIRST, SECOND = "Net#0:first@", "Net#0:second@"
+FACTS = StepFacts(1, None, [0.1], 0, None, False, [], False)
+
+
+def recorded(rows=(range(0, 32, 2), range(1, 32, 2)), **epoch):
+    """A healthy run of two steps, with one rank for each list of rows."""
+    job = job_for(make_case({"command": ["train"], "gpus": len(rows), "steps": 2}, Path()), "virtual")
+    traces, tensors = [], []
+    for rank, own in enumerate(rows):
+        listed = dataclasses.replace(Epoch("32 rows", list(own), True, 4, location="train.py:9"), **epoch)
+        recording = Recording(len(rows), passes=[LoaderPass(0, [1, 2], False)], epoch=listed)
+        traces.append(Trace(rank, [], steps=[Step(2.0, 0, [], [], facts=FACTS)] * 2, recording=recording))
+        kinds = [("weights", 0), ("weights", 1), ("weights", 2), ("applied_gradient", 1), ("applied_gradient", 2)]
+        tensors.append({tensor_key(*kind, name): numpy.ones(4) for kind in kinds for name in (FIRST, SECOND)})
+    return FinishedRun(job, RunFolder(Path()), traces, tensors)
+
+
+def put(run, rank, kind, step, values, names=(FIRST,)):
+    run.stored_tensors[rank].update({tensor_key(kind, step, name): numpy.ones(4) * values for name in names})
+
+
+def restep(run, rank, **changes):
+    run.traces[rank].steps[1] = dataclasses.replace(run.traces[rank].steps[1], **changes)
+
+
+def without_gradients(run):
+    for stored in run.stored_tensors:
+        for key in [key for key in stored if "gradient" in key]:
+            del stored[key]
+
+
+@pytest.mark.parametrize(
+    ("plant", "words", "step"),
+    [
+        (lambda run: put(run, 1, "weights", 0, 2), "start from different weights", None),
+        (lambda run: put(run, 1, "applied_gradient", 2, 1.001), "they apply different gradients", 2),
+        (lambda run: put(run, 1, "weights", 2, 1 + 1e-9), "their weights differ", 2),
+        (lambda run: put(run, 1, "applied_gradient", 1, numpy.inf), "the gradient of first is infinite", 1),
+        (lambda run: restep(run, 1, loss=numpy.nan), "the loss is NaN", 2),
+        (lambda run: restep(run, 1, facts=dataclasses.replace(FACTS, learning_rates=[0.2])), "rate is 0.2", 2),
+        (lambda run: run.traces[1].steps.pop(), "rank 1 took 1 optimizer steps while rank 0 took 2", None),
+        (without_gradients, "was handed no gradient", 1),
+    ],
+)
+def test_the_ranks_are_held_to_each_other(plant, words, step):
+    run = recorded()
+    assert ranks.first_fault(run) is None
+    plant(run)
+    finding = ranks.first_fault(run)
+    assert (words in finding.message, finding.step) == (True, step), finding
+
+
+def difference(plant):
+    run = recorded()
+    for rank in range(2):
+        plant(run, rank)
+    reference = numbers_of(recorded([range(32)]))
+    return gaps.first_difference(numbers_of(run), reference, command_bounds(uses_16_bits=False), "one process")
+
+
+def clip_too_far(run, rank):
+    put(run, rank, "unclipped_gradient", 2, 1, (FIRST, SECOND))
+    put(run, rank, "applied_gradient", 2, 0.7, (FIRST, SECOND))
+
+
+@pytest.mark.parametrize(
+    ("plant", "words"),
+    [
+        (lambda run, rank: put(run, rank, "applied_gradient", 2, 2, (FIRST, SECOND)), "the world size"),
+        (lambda run, rank: put(run, rank, "applied_gradient", 2, 1.001, (FIRST, SECOND)), "gradient norm"),
+        (lambda run, rank: put(run, rank, "applied_gradient", 2, [1, -1, 1, 1]), "first"),
+        (clip_too_far, "clipped gradient"),
+        (lambda run, rank: restep(run, rank, loss=2.01), "loss"),
+    ],
+)
+def test_a_run_is_held_to_its_reference(plant, words):
+    finding = difference(plant)
+    assert (words in finding.message, finding.step) == (True, 2), finding
+
+
+def test_rounding_and_a_loss_that_is_divided_later_are_no_difference():
+    assert difference(lambda run, rank: put(run, rank, "applied_gradient", 2, 1 + 1e-6)) is None
+    assert difference(lambda run, rank: restep(run, rank, loss=8.0)) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [({"samples": True}, "stored samples"), ({"passes": []}, "DataLoader"), ({"model_axis": "tp"}, "data parallelism")],
+)
+def test_parity_says_what_would_allow_a_reference(change, advice):
+    run = recorded()
+    vars(run.traces[0].recording).update(change)
+    with pytest.raises(NothingToCompare, match=advice):
+        parity.check(Evidence(run, execute=None))
+
+
+def data_findings(run, alone=range(32)):
+    evidence = Evidence(run, execute=None, compared=(run, recorded([alone])))
+    return [(finding.kind, finding.location) for finding in data.check_command(evidence)]
+
+
+@pytest.mark.parametrize(
+    ("run", "kind"),
+    [
+        (recorded([range(32), range(32)]), "same rows"),
+        (recorded([range(16), range(23, 7, -1)]), "same rows"),
+        (recorded([[0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2], dataset="", workers=2), "same rows"),
+        (recorded([range(0, 32, 4), range(1, 32, 4)]), "lost rows"),
+        (recorded(next_rows=list(range(0, 32, 2))), "same order"),
+    ],
+)
+def test_faults_in_the_data_name_the_loop(run, kind):
+    assert data_findings(run) == [(kind, "train.py:9")]
+
+
+@pytest.mark.parametrize(
+    ("run", "alone"),
+    [
+        (recorded(), range(32)),
+        (recorded([range(0, 32, 2), [*range(1, 31, 2), 0]]), range(31)),
+        (recorded(), range(37)),
+        (recorded(next_rows=list(range(31, 0, -2))), range(32)),
+    ],
+    ids=["split", "padded", "last batch dropped", "shuffled anew"],
+)
+def test_what_samplers_do_on_purpose_is_no_finding(run, alone):
+    assert data_findings(run, alone) == []
