@@ -123,6 +123,7 @@ def data_findings(run, alone=range(32)):
     [
         (recorded([range(32), range(32)]), "same rows"),
         (recorded([range(16), range(23, 7, -1)]), "same rows"),
+        (recorded([range(16), range(26, 10, -1)]), "same rows"),
         (recorded([[0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2], dataset="", workers=2), "same rows"),
         (recorded([range(0, 32, 4), range(1, 32, 4)]), "lost rows"),
         (recorded(next_rows=list(range(0, 32, 2))), "same order"),

@@ -27,10 +27,12 @@ for epoch in range(2):
     for x, y in loader:
         optimizer.zero_grad()
         queries, keys = F.normalize(model(torch.cat([x, y]).to(device)), dim=1).chunk(2)
-        gathered = [torch.empty_like(keys) for _ in range(dist.get_world_size())]
-        dist.all_gather(gathered, keys)  # The mistake: the gathered keys are cut off from the graph.
+        if dist.get_world_size() > 1:
+            gathered = [torch.empty_like(keys) for _ in range(dist.get_world_size())]
+            dist.all_gather(gathered, keys)  # The mistake: the gathered keys are cut off from the graph.
+            keys = torch.cat(gathered)
         labels = torch.arange(len(x), device=device) + dist.get_rank() * len(x)
-        loss = F.cross_entropy(queries @ torch.cat(gathered).T / 0.2, labels)
+        loss = F.cross_entropy(queries @ keys.T / 0.2, labels)
         loss.backward()
         optimizer.step()
 

@@ -66,7 +66,10 @@ def _same_rows(epochs: list[Epoch], alone: Epoch | None) -> Iterator[Finding]:
     is_identical = len(set(first.rows)) > 1 and any(epoch.rows[:length] == first.rows[:length] for epoch in epochs[1:])
     # Rows that are drawn with replacement, or that a dataset holds twice, meet on several ranks by chance.
     has_repeats = any(len(set(epoch.rows)) < len(epoch.rows) for epoch in epochs)
-    if is_identical or (shared >= _padding(epochs) and not has_repeats):
+    # A sampler either pads an epoch or drops its end, so rows that are shared while others are lost are no padding.
+    lost = len(set(alone.rows)) - len(distinct) if alone and alone.is_whole and first.is_whole else 0
+    overlaps = shared >= _padding(epochs) or min(shared, lost) >= max(first.batch_size, len(epochs))
+    if is_identical or (overlaps and not has_repeats):
         several = sum(count > 1 for count in Counter(row for epoch in epochs for row in set(epoch.rows)).values())
         scope = "of an epoch" if first.is_whole else "at the start of an epoch"
         message = (

@@ -89,8 +89,9 @@ class WeightWriter:
         self._taken: list[Part] = []
 
     def take(self, weights: list[Weight], rank: int) -> None:
-        parts = (weight.parts[0] for weight in weights if weight.parts and weight.parts[0].tensor.numel())
-        self._taken = [part.on_cpu() for part in parts if rank == 0 or not part.is_whole]
+        held = (weight for weight in weights if weight.parts and weight.parts[0].tensor.numel())
+        own = (weight for weight in held if rank == 0 or weight.is_in_flat_shard or not weight.parts[0].is_whole)
+        self._taken = [weight.parts[0].on_cpu() for weight in own]
 
     def write(self, step: int, rank: int) -> None:
         with (self._folder / f"weights-{step}-{rank}").open("wb") as file:

@@ -71,6 +71,8 @@ class Weight:
     #: What an optimizer steps: a parameter, or a slice of a flat one. It is None where that is another rank's job.
     stepped: Part | None
     is_buffer: bool = False
+    #: It lies in a shard of a flat parameter, so other ranks may hold none of it even where this one holds all.
+    is_in_flat_shard: bool = False
 
 
 def whole_part(name: str, tensor: Any) -> Part:
@@ -90,7 +92,7 @@ def weights_of(model: Any, prefix: str, seen: set[int]) -> Iterator[Weight]:
             for owner, name, size, start, shard, stepped in torch_api.flat_shards(flat.flat_param):
                 if not _is_quantized(owner, name):
                     part = Part(name_of(owner, name), (size,), (start,), shard)
-                    yield Weight([part], replace(part, tensor=stepped))
+                    yield Weight([part], replace(part, tensor=stepped), is_in_flat_shard=True)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is None or id(tensor) in seen or getattr(tensor, "_fsdp_flattened", False):
                 continue

@@ -1,0 +1,66 @@
+"""`samestep check` catches each mistake of the gallery for its own reason, and compares each healthy script."""
+
+from pathlib import Path
+
+import pytest
+
+from samestep.scenario.load import load_scenario
+
+GALLERY = Path(__file__).parents[2] / "examples" / "gallery"
+SIGNATURES = {
+    "accumulation_divided_twice": "parity:gradient",
+    "all_gather_drops_gradients": "parity:gradient",
+    "all_ranks_on_one_gpu": "placement:shared GPU",
+    "all_reduce_on_rank_zero": "collectives:kind mismatch",
+    "clip_before_all_reduce": "parity:clipped gradient",
+    "data_sharded_twice": "data:lost rows",
+    "forward_bypasses_ddp": "parity:ranks",
+    "fsdp_clips_local_shard": "parity:clipped gradient",
+    "gradients_summed": "parity:gradient",
+    "loss_divided_by_world_size": "parity:gradient",
+    "no_distributed_sampler": "data:same rows",
+    "no_set_epoch": "data:same order",
+    "no_sync_inverted": "parity:ranks",
+    "optimizer_before_fully_shard": "parity:no movement",
+    "parameter_outside_ddp": "parity:ranks",
+    "sampler_seed_by_rank": "data:same rows",
+    "scheduler_on_rank_zero": "parity:learning rate",
+    "start_weights_differ": "parity:ranks",
+    "stream_repeated_by_workers": "data:same rows",
+    "unfrozen_after_wrapping": "parity:ranks",
+}
+#: These need what no other quick test does: a further run on all ranks, and weights that only rank 1 holds.
+QUICK = ("fp16_grad_scaler", "fsdp_clips_local_shard")
+
+
+def commands(name):
+    return [
+        pytest.param(case, id=case.id, marks=[] if case.id in QUICK else pytest.mark.long)
+        for case in load_scenario(GALLERY / f"{name}.yaml")
+    ]
+
+
+def check(cli, name, case):
+    done = cli("run", GALLERY / f"{name}.yaml", "-k", case.id)
+    print(done.out)
+    return next(result for result in done.report["cases"] if result["id"] == case.id)
+
+
+@pytest.mark.parametrize("case", commands("mistakes"))
+def test_a_mistake_is_caught(cli, case):
+    (finding,) = check(cli, "mistakes", case)["findings"]
+    assert finding["signature"].startswith(SIGNATURES[case.id])
+
+
+@pytest.mark.parametrize("case", commands("healthy"))
+def test_a_healthy_script_passes_every_check(cli, case):
+    result = check(cli, "healthy", case)
+    assert (result["status"], result["not_checked"]) == ("passed", {})
+    assert not any("keeps the ranks" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize("name", ["healthy", "mistakes"])
+def test_every_script_is_in_its_scenario(name):
+    assert {case.id for case in load_scenario(GALLERY / f"{name}.yaml")} == {
+        file.stem for file in (GALLERY / name).glob("*.py")
+    }
