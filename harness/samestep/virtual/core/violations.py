@@ -42,23 +42,24 @@ def recorded_findings() -> list[Finding]:
 
 def finding_for(exception: BaseException) -> Finding | None:
     """The `placement` finding behind `exception`, or None if no broken rule caused it."""
-    chain = _chain(exception)
-    for link in chain:
+    links = chain(exception)
+    for link in links:
         finding: Finding | None = link.__dict__.get("samestep_finding")
         if finding is not None:
             return finding
     # DataParallel and C++ futures raise a new exception that only quotes the first.
-    quoted = (found for text, found in reversed(_recently_raised) if any(text in str(link) for link in chain))
+    quoted = (found for text, found in reversed(_recently_raised) if any(text in str(link) for link in links))
     return next(quoted, None)
 
 
-def _chain(exception: BaseException) -> list[BaseException]:
-    chain: list[BaseException] = []
+def chain(exception: BaseException) -> list[BaseException]:
+    """Return the exception and those that led to it."""
+    links: list[BaseException] = []
     link: BaseException | None = exception
-    while link is not None and not any(link is seen for seen in chain):
-        chain.append(link)
+    while link is not None and not any(link is seen for seen in links):
+        links.append(link)
         link = link.__cause__ or link.__context__
-    return chain
+    return links
 
 
 def _finding(operation: str, summary: str | None, tensors: Sequence[Any], where: str, source: str | None) -> Finding:
