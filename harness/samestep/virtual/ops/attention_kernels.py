@@ -18,12 +18,13 @@ _aten = torch.ops.aten
 _cpu_forward = _aten._scaled_dot_product_flash_attention_for_cpu.default
 _cpu_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _Generator, _rand, _randint, _zeros = torch.Generator, torch.rand, torch.randint, torch.zeros
+_real_device = TensorBase.device.__get__
 #: The memory-efficient kernel pads its log-sum-exp to a multiple of this many queries.
 _QUERY_BLOCK = 32
 
 
 @dataclass
-class _Attention:
+class Attention:
     """One call of attention, in the form that both of CUDA's kernels reduce to."""
 
     query: Tensor
@@ -34,12 +35,15 @@ class _Attention:
     is_causal: bool
     scale: float | None
     seed: Tensor
+    #: Unless this is 0, a tanh keeps the scores below it.
+    softcap: float = 0.0
 
     def __post_init__(self) -> None:
         self.group = self.query.size(1) // self.key.size(1)
         if self.group > 1:
             self.key, self.value = (part.repeat_interleave(self.group, 1) for part in (self.key, self.value))
-        self.suits_cpu_kernel = not self.dropout and self.query.size(3) == self.value.size(3)
+        is_plain = not self.dropout and not self.softcap and self.query.size(3) == self.value.size(3)
+        self.suits_cpu_kernel = is_plain and _real_device(self.query).type == "cpu"
         self.factor = self.query.size(3) ** -0.5 if self.scale is None else self.scale
 
     def forward(self) -> tuple[Tensor, Tensor]:
@@ -67,6 +71,8 @@ class _Attention:
             weights = (self._scores() - sums[..., None]).exp()
             kept = self._kept(weights)
             of_scores = weights * (gradient @ value.mT * kept - (gradient * output).sum(-1, keepdim=True))
+            if self.softcap:
+                of_scores *= 1 - (self._products() / self.softcap).square()
             results = of_scores @ key * self.factor, of_scores.mT @ query * self.factor, (weights * kept).mT @ gradient
         of_query, *shared = results
         if self.group > 1:
@@ -75,8 +81,12 @@ class _Attention:
         dtype = self.query.dtype
         return [part if part is None or part.dtype is dtype else TensorBase.to(part, dtype) for part in gradients]
 
+    def _products(self) -> Tensor:
+        products = self.query.float() @ self.key.float().mT * self.factor
+        return (products / self.softcap).tanh() * self.softcap if self.softcap else products
+
     def _scores(self) -> Tensor:
-        scores = self.query.float() @ self.key.float().mT * self.factor
+        scores = self._products()
         if self.bias is not None:
             scores += self.bias
         return scores + _hidden_above(scores, scores.shape[-2:], 0) if self.is_causal else scores
@@ -93,16 +103,16 @@ def _hidden_above(like: Tensor, shape: Any, diagonal: int) -> Tensor:
     return TensorBase.new_full(like, shape, -torch.inf).triu(diagonal + 1)
 
 
-def _new_seed(dropout: float) -> Tensor:
+def new_seed(dropout: float) -> Tensor:
     return _randint(2**62, (), device="cpu") if dropout else _zeros((), dtype=torch.int64, device="cpu")
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, dropout: float, is_causal: bool, *rest: Any) -> _Attention:
+def _flash(query: Tensor, key: Tensor, value: Tensor, dropout: float, is_causal: bool, *rest: Any) -> Attention:
     """Flash attention aligns a causal mask with the last key, where the other kernels align it with the first."""
     shape = queries, keys = query.size(2), key.size(2)
     if is_causal and queries != keys:
-        return _Attention(query, key, value, _hidden_above(query, shape, keys - queries), dropout, False, *rest)
-    return _Attention(query, key, value, None, dropout, is_causal, *rest)
+        return Attention(query, key, value, _hidden_above(query, shape, keys - queries), dropout, False, *rest)
+    return Attention(query, key, value, None, dropout, is_causal, *rest)
 
 
 def _flash_forward(
@@ -115,10 +125,10 @@ def _flash_forward(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    seed = _new_seed(dropout)
+    seed = new_seed(dropout)
     output, sums = _flash(query, key, value, dropout, is_causal, scale, seed).forward()
     no_mask = TensorBase.new_empty(query, 0)
-    return output, sums, None, None, query.size(2), key.size(2), seed, _new_seed(0), no_mask
+    return output, sums, None, None, query.size(2), key.size(2), seed, new_seed(0), no_mask
 
 
 def _flash_backward(gradient: Tensor, *args: Any, scale: float | None = None) -> tuple[Tensor, ...]:
@@ -137,15 +147,15 @@ def _efficient_forward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    seed = _new_seed(dropout)
-    output, sums = _Attention(query, key, value, bias, dropout, is_causal, scale, seed).forward()
+    seed = new_seed(dropout)
+    output, sums = Attention(query, key, value, bias, dropout, is_causal, scale, seed).forward()
     padding = -query.size(2) % _QUERY_BLOCK if wants_sums else -query.size(2)
-    return output, torch.constant_pad_nd(sums, (0, padding), torch.inf), seed, _new_seed(0)
+    return output, torch.constant_pad_nd(sums, (0, padding), torch.inf), seed, new_seed(0)
 
 
 def _efficient_backward(gradient: Tensor, *args: Any, scale: float | None = None) -> tuple[Tensor, ...]:
     query, key, value, bias, output, sums, seed, _, dropout, wanted, *is_causal = args
-    attention = _Attention(query, key, value, bias, dropout, any(is_causal), scale, seed)
+    attention = Attention(query, key, value, bias, dropout, any(is_causal), scale, seed)
     return tuple(attention.backward(gradient, output, sums[..., : query.size(2)], for_bias=wanted[3]))
 
 

@@ -1,27 +1,31 @@
-"""Keeping libraries away from compiled GPU code, the one thing that virtual devices cannot run."""
+"""Compiled GPU code is the one thing that virtual devices cannot run. This module puts each stand-in in its place."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib
+import logging
 import os
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from samestep.records import changes
-from samestep.virtual.core import patching
-from samestep.virtual.core.refusals import refuse
+from samestep.virtual.core import patching, violations
+from samestep.virtual.core.refusals import Refused, refuse, sentence
+from samestep.virtual.stand_ins import flash_packages, hub_kernels, liger_package, packages, triton_package
 
 _ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
-    "USE_HUB_KERNELS": "0",
+    "TRITON_INTERPRET": "1",
     "DS_ACCELERATOR": "cuda",  # DeepSpeed would otherwise ask the driver
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+_VLLM = ("vLLM", "Generate with transformers instead; in TRL, that is use_vllm=False.")
 
 
 @functools.cache
@@ -54,8 +58,7 @@ def _adjust_extension_builder(builder: ModuleType) -> None:
     @functools.wraps(load)
     def load_without_kernels(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
         if any(str(source).endswith(".cu") for source in ([sources] if isinstance(sources, str) else sources)):
-            instead = 'Use the equivalent in plain torch; for DeepSpeed\'s Adam, set "torch_adam": true in its params.'
-            refuse(f"The CUDA extension {name}", instead)()
+            refuse(f"The CUDA extension {name}", "Use the equivalent in plain torch.")()
         return load(name, sources, *args, **kwargs)
 
     vars(builder)["load"] = load_without_kernels
@@ -69,6 +72,9 @@ class _NoKernels:
 @contextlib.contextmanager
 def _unimportable(name: str) -> Iterator[None]:
     modules: dict[str, Any] = sys.modules
+    if name in modules and modules[name] is None:  # an import further out has hidden it already
+        yield
+        return
     loaded, modules[name] = modules.get(name), None
     try:
         yield
@@ -77,37 +83,70 @@ def _unimportable(name: str) -> Iterator[None]:
         modules.update({name: loaded} if loaded else {})
 
 
+def _later(module: str, function: str) -> Callable[[ModuleType], None]:
+    """Return a function of this folder without importing its module yet, which needs torch or NumPy."""
+    return lambda target: getattr(importlib.import_module(f"{__package__}.{module}"), function)(target)
+
+
 @contextlib.contextmanager
 def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
     importlib.import_module("torch")
-    # It picks its CPU or CUDA library at import, and on some CPUs would fetch a kernel from the hub.
-    with importlib.import_module("samestep.virtual.core.devices").hidden(), _unimportable("kernels"):
+    # It picks its CPU or CUDA library at import. On some CPUs it would fetch a kernel from the hub, or advise to.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "kernels" not in str(record.msg))
+    devices = importlib.import_module("samestep.virtual.core.devices")
+    with devices.hidden(), _unimportable("kernels"), _unimportable("triton"):
         yield
     if not (Path(package.__path__[0]) / "backends/cpu").is_dir():
         package.functional.lib = _NoKernels()
-    package.functional.get_paged = refuse("A paged optimizer", "Use its plain twin: adamw_8bit for paged_adamw_8bit.")
+    _later("paged_memory", "stand_in")(package.functional)
+
+
+def _refuse_vllm(entry_points: ModuleType) -> None:
+    entry_points.LLM.__init__ = refuse(*_VLLM)
+
+
+def _comes_from_vllm(error: BaseException) -> bool:
+    """Return whether vLLM raised the error, or a library did because it misses vLLM."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_missed = isinstance(error, ImportError) and "vllm" in str(error).lower()
+    return is_missed or any(module.partition(".")[0] == "vllm" for module in modules)
 
 
 def explain(error: BaseException) -> str | None:
-    """Explain an error that comes from hiding Triton, since Python's own message does not say why it is missing."""
-    hidden = sys.modules.get("triton", True) is None
-    if hidden and isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "triton":
-        return "Triton kernels cannot run on samestep's virtual GPUs. Turn off the option that needs them."
-    return None
+    """Return the refusal behind an error, in whatever a library has wrapped it, or None if there is none."""
+    chain = violations.chain(error)
+    if refused := next((link for link in chain if isinstance(link, Refused)), None):
+        return str(refused)
+    if not prepare.cache_info().currsize:
+        return None  # the GPUs are real
+    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in packages.provided:
+        return sentence(f"This part of {error.name} ({error})", "Turn off the option that needs it.")
+    return sentence(*_VLLM) if any(map(_comes_from_vllm, chain)) else None
 
 
 @functools.cache
 def prepare() -> None:
     """Set up the environment and the import hooks. This needs no torch, and must precede every library's import."""
     os.environ.update(_ENVIRONMENT)
-    # Libraries use Triton whenever they can import it, and fall back to plain torch when they cannot.
-    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    flash_packages.provide()
+    liger_package.provide()
+    if triton_package.provide():
+        patching.after_import("triton.runtime.driver", _later("triton_interpreter", "replace_driver"))
+        patching.after_import("triton.runtime.autotuner", _later("triton_interpreter", "skip_benchmarks"))
+        patching.after_import("triton.runtime.interpreter", _later("triton_interpreter", "adjust"))
+        for name in ("libdevice", "cuda.libdevice"):
+            patching.after_import(f"triton.language.extra.{name}", _later("triton_numbers", "fill_libdevice"))
+    # These find out whether they have Triton by importing it.
+    patching.after_import("torch.utils._triton", lambda module: setattr(module, "has_triton_package", lambda: False))
+    for name in ("torch.utils.flop_counter", "deepspeed"):
+        patching.around_import(name, lambda module: _unimportable("triton"))
     patching.around_import("bitsandbytes", _importing_bitsandbytes)
+    patching.after_import("deepspeed.ops.op_builder.builder", _later("deepspeed_ops", "stand_in"))
+    patching.after_import("kernels", hub_kernels.stand_in)
+    patching.after_import("vllm.entrypoints.llm", _refuse_vllm)
 
 
 def install() -> None:
-    import logging
-
     import torch
 
     prepare()

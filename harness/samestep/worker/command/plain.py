@@ -14,6 +14,7 @@ import torch
 
 from samestep.records.recording import Recording, Replay
 from samestep.virtual.core.patching import after_import
+from samestep.virtual.stand_ins import flash_kernel, flash_packages, hub_kernels
 from samestep.worker.command.hooks import after, around
 from samestep.worker.compat import transformers_api
 
@@ -40,6 +41,10 @@ def watch_randomness(recording: Recording, *, without_dropout: bool) -> None:
             )
         return original(*args, **kwargs)
 
+    def flash_rate(original: Callable[[float], float], rate: float) -> float:
+        recording.uses_dropout |= bool(rate)
+        return original(0.0 if without_dropout else rate)
+
     def note_recurrent(layer: Any) -> None:
         recording.uses_dropout |= bool(layer.dropout)
         layer.dropout *= not without_dropout
@@ -51,6 +56,7 @@ def watch_randomness(recording: Recording, *, without_dropout: bool) -> None:
     for name in _DROPOUTS:
         around(torch.nn.functional, name, dropout)
     around(torch.nn.functional, "scaled_dot_product_attention", attend)
+    around(flash_kernel, "dropout_rate", flash_rate)
     after(torch.nn.RNNBase, "__init__", note_recurrent)
     around(torch, "multinomial", sample)
 
@@ -129,6 +135,10 @@ def compute_in_fp32() -> None:
         around(torch.Tensor, name, lambda _, tensor, **kwargs: tensor.float(**kwargs))
     for kind in (torch.autocast, torch.amp.GradScaler):
         after(kind, "__init__", lambda made: setattr(made, "_enabled", False))
+    # Flash attention has no kernels for fp32, so its stand-in takes over on real GPUs too.
+    flash_kernel.dtypes.add(torch.float32)
+    flash_packages.provide(only_if_installed=True)
+    after_import("kernels", hub_kernels.stand_in_for_flash_attention)
 
     def widen_fsdp(module: ModuleType) -> None:
         for name in ("MixedPrecision", "MixedPrecisionPolicy"):

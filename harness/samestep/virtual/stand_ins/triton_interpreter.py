@@ -1,0 +1,105 @@
+"""An installed Triton runs its kernels in its own interpreter, under the device rule of a real launch."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import types
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from samestep.records import changes
+from samestep.virtual.core import violations
+from samestep.virtual.core.refusals import Refused, sentence
+from samestep.virtual.stand_ins import triton_numbers
+
+
+class _Driver:
+    """The answers about the GPU that libraries ask Triton for, often while they are imported."""
+
+    def __init__(self) -> None:
+        self.utils = self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise Refused(sentence(f"{name} of Triton's driver", "Turn off the option that needs it."))
+
+    def get_current_device(self) -> int:
+        return int(importlib.import_module("torch").cuda.current_device())
+
+    def get_active_torch_device(self) -> Any:
+        return importlib.import_module("torch").device("cuda", self.get_current_device())
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        target = getattr(importlib.import_module("triton.backends.compiler"), "GPUTarget", types.SimpleNamespace)
+        return target(backend="cuda", arch=80, warp_size=32)
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"max_shared_mem": 166912, "max_num_regs": 65536, "multiprocessor_count": 108, "warpSize": 32}
+
+    def get_benchmarker(self) -> Any:
+        return _equally_fast
+
+
+def _equally_fast(*args: Any, **kwargs: Any) -> list[float]:
+    """Timing the interpreter would tell nothing, so autotuning takes the first configuration."""
+    return [0.0] * 3
+
+
+def _require_gpu_pointers(kernel: str, arguments: dict[str, Any]) -> None:
+    launches = importlib.import_module(f"{__package__}.launches")
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, launches.torch.Tensor)}
+    launches.require_memory(kernel, list(tensors.values()))
+    for name, tensor in tensors.items():
+        if tensor.numel() and not tensor.is_cuda and not tensor.is_pinned():
+            position = list(arguments).index(name)
+            error = ValueError(f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)")
+            violations.report(error, kernel, f"the Triton kernel {kernel} got {name} on the CPU", [tensor])
+
+
+def _guard_launches(executor: Any) -> None:
+    launch = executor.__call__
+
+    @functools.wraps(launch)
+    def launch_or_refuse(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        kernel = self.fn.__name__
+        _require_gpu_pointers(kernel, dict(zip(self.arg_names, args, strict=False)) | kwargs)
+        changes.note(f"The Triton kernels of {self.fn.__module__.partition('.')[0]} ran in Triton's interpreter.")
+        grid = self.grid
+        if callable(grid):  # a real launch hands it the arguments as they were passed
+            given = inspect.getcallargs(self.fn, *args, **{k: v for k, v in kwargs.items() if k in self.arg_names})
+            grid = grid(given)
+        self.grid = tuple(map(int, grid))
+        try:
+            with np.errstate(all="ignore"):  # masked lanes compute with anything
+                launch(self, *args, **kwargs)
+        except Exception as error:
+            what = f"The Triton kernel {self.fn.__module__}.{kernel}, on which Triton's interpreter fails with {error},"
+            raise Refused(sentence(what, "Turn off the option that launches it.")) from error
+
+    executor.__call__ = launch_or_refuse
+    # The tensors are in the host's memory already, so nothing needs to be copied there and back.
+    executor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    executor._restore_args_dev = lambda *args: None
+
+
+def adjust(interpreter: ModuleType) -> None:
+    _guard_launches(interpreter.GridExecutor)
+    triton_numbers.correct(interpreter)
+
+
+def replace_driver(module: ModuleType) -> None:
+    driver = _Driver()
+    vars(module)["_create_driver"] = lambda: driver
+    module.driver.set_active(driver)
+
+
+def skip_benchmarks(autotuner: ModuleType) -> None:
+    autotuner.Autotuner._bench = _equally_fast
