@@ -17,7 +17,7 @@ from samestep.worker.compat import peft_api, transformers_api, trl_api
 from samestep.worker.models import data, loading, sampling
 from samestep.worker.models.checkpoints import Checkpoints
 from samestep.worker.recorder.recorder import Recorder
-from samestep.worker.refusals import Misconfigured, Unsupported
+from samestep.worker.refusals import Misconfigured
 
 LEARNING_RATE = 0.1
 MOMENTUM = 0.5
@@ -190,8 +190,6 @@ class Run:
 
 
 def _refuse_misfits(job: Job, model: Any) -> None:
-    if job.devices == "virtual" and job.trainer_args.get("use_liger_kernel"):
-        raise Unsupported("Liger's Triton kernels need real GPUs")
     classes = {type(layer).__name__ for layer in model.modules()}
     for name in str((job.user_config or {}).get("fsdp_transformer_layer_cls_to_wrap") or "").split(","):
         if name.strip() and name.strip() not in classes and isinstance(job.workload, BuiltInTrainer):
