@@ -161,8 +161,11 @@ class Supervisor:
         """Tell the rank at fault from the peers that lost it, and from the launcher that then ended them."""
         processes, ranks = self._processes, self._processes.ranks
         errors = sorted(processes.events("failed"), key=lambda error: error.cause == "peer")
+        has_findings = self._task == "exec" and processes.placement_findings()  # those of --keep-going, say
         for error in errors:
-            if error.cause in ("port", "machine", "refusal") and self._task != "exec" and not self._is_replay:
+            if error.cause == "refusal" and not self._is_replay and not has_findings:
+                raise CannotRun(error.text)
+            if error.cause in ("port", "machine") and self._task != "exec" and not self._is_replay:
                 problem = PortTaken if error.cause == "port" else CannotRun
                 raise problem(f"cannot run on this machine: {processes.finding_of(error).message}")
             if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):

@@ -18,7 +18,6 @@ from samestep import virtual
 from samestep.records.events import Cause
 from samestep.records.finding import Finding
 from samestep.records.source import location, source_line
-from samestep.virtual.core.refusals import Refused
 from samestep.virtual.stand_ins.libraries import explain
 
 #: How real CUDA, NCCL and the libraries' own guards word a misplaced tensor.
@@ -44,7 +43,7 @@ class MachineFault(RuntimeError):
 def cause_of(error: BaseException) -> Cause:
     if isinstance(error, MachineFault):
         return "machine"
-    if isinstance(error, Refused) or explain(error):
+    if explain(error):
         return "refusal"
     return next((cause for cause, words in _CAUSES.items() if re.search(words, str(error))), "program")
 

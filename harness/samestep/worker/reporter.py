@@ -17,6 +17,7 @@ from samestep.records import changes, codec
 from samestep.records.events import Event, EventKind
 from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
+from samestep.virtual.stand_ins.libraries import explain
 from samestep.worker.failures import cause_of, describe_failure
 from samestep.worker.refusals import Misconfigured, Unsupported
 
@@ -70,7 +71,7 @@ class Reporter:
                 "unsupported" if isinstance(error, Unsupported) or self._is_command else "misconfigured", str(error)
             )
         else:
-            self.send("failed", str(error), finding or describe_failure(error), cause=cause_of(error))
+            self.send("failed", explain(error) or str(error), finding or describe_failure(error), cause=cause_of(error))
 
     def finished(self, rank: int, world_size: int, lingers: float = 0.0) -> None:
         self.send("finished", "had taken its steps", rank=rank, world_size=world_size, lingers=lingers)

@@ -43,10 +43,12 @@ def _report_exit(reporter: Reporter, name: str, status: object) -> None:
     _exit_statuses.append(status)
     if name == "os._exit":
         _prepare_exit(is_clean=not status)
+    handled = sys.exc_info()[1]
+    if status and handled and libraries.explain(handled):
+        reporter.failed(handled)
     if "torch" not in sys.modules:
         return
     text = f"called {name}({'' if status is None else repr(status)}) at {sites.site_location(sites.caller())}"
-    handled = sys.exc_info()[1]
     if isinstance(handled, Exception):
         text += f" after {type(handled).__name__}: {str(handled)[:200]}"
         reporter.send("exiting", text, describe_failure(handled), cause=cause_of(handled))
@@ -75,8 +77,6 @@ def _watch_exits(reporter: Reporter) -> None:
 
     def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         main_hook(kind, error, traceback)
-        if explanation := libraries.explain(error):
-            print(explanation, file=sys.stderr)
         if isinstance(error, Exception) and not hasattr(sys, "ps1"):
             reporter.failed(error)
 
