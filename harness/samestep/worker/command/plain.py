@@ -123,14 +123,21 @@ def _call_widened(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return original(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
 
 
+def _allocate_widened(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A tensor without elements keeps its type, because `torch.load` and pickle make one to lay over stored bytes."""
+    made = _call_widened(original, *args, **kwargs)
+    return made if made.numel() else original(*args, **kwargs)
+
+
 def _widen_attributes(settings: Any) -> None:
     vars(settings).update({name: _widened(value) for name, value in vars(settings).items()})
 
 
 def compute_in_fp32() -> None:
     """Turn every request for a 16-bit type into one for 32 bits, in which a small fault is not lost in rounding."""
-    for owner, name in ((torch.Tensor, "to"), (torch.Tensor, "type"), (torch, "set_default_dtype"), (torch, "empty")):
+    for owner, name in ((torch.Tensor, "to"), (torch.Tensor, "type"), (torch, "set_default_dtype")):
         around(owner, name, _call_widened)
+    around(torch, "empty", _allocate_widened)
     for name in ("half", "bfloat16"):
         around(torch.Tensor, name, lambda _, tensor, **kwargs: tensor.float(**kwargs))
     for kind in (torch.autocast, torch.amp.GradScaler):
