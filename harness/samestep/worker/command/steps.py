@@ -64,7 +64,7 @@ class Steps:
         on_step: Callable[[collections.Counter[int]], None],
     ) -> None:
         """`on_step` is called after each step, with the number of steps that each optimizer has taken."""
-        self.loaders = Loaders(replay, lambda: self.rank, self._note_batch)
+        self.loaders = Loaders(replay, self._note_rank, self._note_batch)
         self.models = Models()
         #: The process that has run a backward pass. Its forks inherit this object.
         self.pid: int | None = None
@@ -125,10 +125,11 @@ class Steps:
         self._note_rank()
         return self._recorder.step
 
-    def _note_rank(self) -> None:
+    def _note_rank(self) -> int:
         rank, world_size = rank_and_world_size()
         if world_size >= self._recording.world_size:  # a script may leave its process group before it ends
             self.rank, self._recording.world_size = rank, world_size
+        return self.rank
 
     def _before_forward(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if self.is_over or (self._awaits_forward and torch.utils.data.get_worker_info()):
