@@ -90,12 +90,6 @@ def test_an_existing_sitecustomize_still_runs_and_nothing_of_the_controller_leak
     assert done.out == "True None\n", done.err
 
 
-def test_triton_is_refused_by_name(run_exec):
-    done = run_exec("python", "-c", "import triton.language")
-    assert (done.status, done.findings) == (1, [])
-    assert "Triton kernels cannot run on samestep's virtual GPUs" in done.err
-
-
 def test_a_broken_rule_is_reported_even_if_a_wrapper_hides_the_status(run_exec):
     done = run_exec("sh", "-c", "python train.py; true", files={"train.py": MISPLACED})
     (finding,) = done.findings

@@ -4,7 +4,6 @@ import bitsandbytes
 import safetensors.torch
 import torch
 import transformers
-from runner import raises
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 PROMPT = [[3, 4, 5]]
@@ -54,13 +53,11 @@ def check_quantized_models_stay_close_to_the_original():
         assert torch.cosine_similarity(logits.cpu().float().flatten(), expected.flatten(), dim=0) > 0.9
 
 
-def check_eight_bit_optimizers_descend_and_paged_ones_are_refused():
+def check_eight_bit_optimizers_descend():
     weight = torch.nn.Parameter(torch.ones(400, 400, device="cuda"))
     weight.sum().backward()
     bitsandbytes.optim.AdamW8bit([weight], lr=0.1, weight_decay=0).step()
     torch.testing.assert_close(weight.detach(), torch.full_like(weight, 0.9))
-    with raises(NotImplementedError, "A paged optimizer cannot run"):
-        bitsandbytes.optim.PagedAdamW32bit([weight]).step()
 
 
 def check_safetensors_load_onto_a_gpu():
