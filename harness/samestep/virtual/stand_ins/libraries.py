@@ -136,6 +136,8 @@ def prepare() -> None:
         patching.after_import("triton.runtime.interpreter", _later("triton_interpreter", "adjust"))
         for name in ("libdevice", "cuda.libdevice"):
             patching.after_import(f"triton.language.extra.{name}", _later("triton_numbers", "fill_libdevice"))
+        for name in ("cross_entropy", "geglu", "rms_norm", "rope", "swiglu"):
+            patching.after_import(f"liger_kernel.ops.{name}", _later("liger_kernels", "stand_in"))
     # These find out whether they have Triton by importing it.
     patching.after_import("torch.utils._triton", lambda module: setattr(module, "has_triton_package", lambda: False))
     for name in ("torch.utils.flop_counter", "deepspeed"):

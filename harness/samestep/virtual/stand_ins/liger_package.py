@@ -1,4 +1,4 @@
-"""`liger_kernel` for a stack that lacks it. An installed Liger is left alone, and runs in Triton's interpreter."""
+"""`liger_kernel` for a stack that lacks it. An installed Liger keeps its Python code; see `liger_kernels`."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import types
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,11 @@ from samestep.records import changes
 from samestep.virtual.core import violations
 from samestep.virtual.core.refusals import Refused, sentence
 from samestep.virtual.stand_ins import triton_numbers
+
+#: Stand-ins by their kernel's full name. Each gets the size of the grid and the arguments, and says if it took them.
+plain_kernels: dict[str, Callable[[int, dict[str, Any]], bool]] = {}
+#: The modules whose kernels the interpreter has prepared during this launch, each with what undoes that.
+_patched: dict[str, Any] = {}
 
 
 class _Driver:
@@ -70,13 +76,13 @@ def _guard_launches(executor: Any) -> None:
     @functools.wraps(launch)
     def launch_or_refuse(self: Any, /, *args: Any, **kwargs: Any) -> None:
         kernel = self.fn.__name__
-        _require_gpu_pointers(kernel, dict(zip(self.arg_names, args, strict=False)) | kwargs)
-        changes.note(f"The Triton kernels of {self.fn.__module__.partition('.')[0]} ran in Triton's interpreter.")
-        grid = self.grid
-        if callable(grid):  # a real launch hands it the arguments as they were passed
-            given = inspect.getcallargs(self.fn, *args, **{k: v for k, v in kwargs.items() if k in self.arg_names})
-            grid = grid(given)
-        self.grid = tuple(map(int, grid))
+        given = inspect.getcallargs(self.fn, *args, **{k: v for k, v in kwargs.items() if k in self.arg_names})
+        _require_gpu_pointers(kernel, given)
+        self.grid = tuple(map(int, self.grid(given) if callable(self.grid) else self.grid))
+        if (plain := plain_kernels.get(f"{self.fn.__module__}.{kernel}")) and plain(self.grid[0], given):
+            return
+        changes.note(f"Triton kernels of {self.fn.__module__.partition('.')[0]} ran in Triton's interpreter.")
+        _patched.clear()
         try:
             with np.errstate(all="ignore"):  # masked lanes compute with anything
                 launch(self, *args, **kwargs)
@@ -90,7 +96,22 @@ def _guard_launches(executor: Any) -> None:
     executor._restore_args_dev = lambda *args: None
 
 
+def _patch_language_once(interpreter: Any) -> None:
+    """The interpreter rebinds all of `triton.language` each time a kernel calls a helper, which is most of its time."""
+    patch = interpreter._patch_lang
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in _patched:
+            _patched[function.__module__] = patch(function)
+            # Older releases use a conversion that NumPy 2.4 has dropped.
+            interpreter.tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
+        return _patched[function.__module__]
+
+    interpreter._patch_lang = patch_once
+
+
 def adjust(interpreter: ModuleType) -> None:
+    _patch_language_once(interpreter)
     _guard_launches(interpreter.GridExecutor)
     triton_numbers.correct(interpreter)
 

@@ -2,11 +2,13 @@
 
 import importlib.util
 import itertools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from liger_kernel import ops
 from liger_kernel import transformers as liger
 from runner import raises
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -14,7 +16,7 @@ from triton.language.extra import libdevice
 
 from samestep import virtual
 from samestep.records import changes
-from samestep.virtual.stand_ins import liger_losses
+from samestep.virtual.stand_ins import liger_losses, triton_interpreter
 
 GPU = "cuda:0"
 
@@ -80,6 +82,41 @@ def check_a_model_with_liger_s_layers_has_the_loss_and_the_gradients_of_one_with
     for dtype, bound in ((torch.float32, 1e-5), (torch.bfloat16, 2**-5)):
         for actual, expected in zip(results[True, dtype], results[False, torch.float32], strict=True):
             assert (actual.float() - expected).norm() < bound * expected.norm()
+
+
+def check_each_plain_kernel_equals_liger_s_own_in_the_interpreter():
+    def compare(call, *leaves):
+        results = []
+        for is_plain in (True, False):
+            changes.noted.clear()
+            with mock.patch.dict(triton_interpreter.plain_kernels, clear=not is_plain):
+                # Liger overwrites its inputs and their gradients.
+                outputs = call(is_plain, *(leaf.clone() for leaf in leaves))
+            outputs = [each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if each is not None]
+            total = sum(each.sin().sum() for each in outputs if each.requires_grad)
+            results.append([outputs, torch.autograd.grad(total, leaves)])
+            assert any("plain torch" in sentence for sentence in changes.noted) == is_plain
+        torch.testing.assert_close(*results)
+
+    def applying(function, *options):
+        own = torch.autograd.Function.apply.__func__
+        return lambda is_plain, *tensors: (
+            function.apply(*tensors, *options) if is_plain else own(function, *tensors, *options)
+        )
+
+    a, b, weight = (torch.randn(shape, device=GPU, requires_grad=True) for shape in ((2, 2, 3, 8), (2, 2, 3, 8), (8,)))
+    angles = torch.rand(2, 3, 4, device=GPU).repeat(1, 1, 2)
+    compare(applying(ops.LigerRMSNormFunction, 1e-3), a, weight)
+    compare(applying(ops.LigerRMSNormFunction, 1e-3, 1.0, "gemma", False), a, weight)
+    compare(applying(ops.LigerRopeFunction, angles.cos(), angles.sin()), a, b)
+    compare(applying(ops.LigerSiLUMulFunction), a, b)
+    compare(applying(ops.LigerGELUMulFunction), a, b)
+
+    logits, target = torch.randn(4, 6, device=GPU, requires_grad=True), torch.tensor([1, -100, 5, 0], device=GPU)
+    metrics = dict.fromkeys(("return_z_loss", "return_token_accuracy", "return_predicted_tokens"), True)
+    for options in ({}, {"reduction": "none"}, {"softcap": 2.0, "lse_square_scale": 0.1, "label_smoothing": 0.2}):
+        loss = liger.LigerCrossEntropyLoss(**metrics, **options)
+        compare(lambda _, values: tuple(vars(loss(values, target)).values()), logits)  # noqa: B023 - it is called at once
 
 
 def check_the_losses_for_stacks_without_liger_equal_liger_s():
