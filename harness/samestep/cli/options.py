@@ -17,6 +17,7 @@ from samestep.errors import CannotRun, UsageError
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases, make_case
 from samestep.scenario.settings import MAX_RANKS
+from samestep.scenario.sizes import as_size
 from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -78,6 +79,10 @@ def _shard(context: click.Context, option: click.Parameter, text: str | None) ->
 
 shard_option = click.option("--shard", metavar="I/N", callback=_shard, help="Only every Nth case, from the Ith on.")
 
+gpu_memory_option = click.option(
+    "--gpu-memory", metavar="SIZE", type=as_size, help="The memory of each virtual GPU, such as 8GiB. [default: 80GiB]"
+)
+
 page_options = together(
     report_option("html", "the results as one offline HTML page"),
     report_option("markdown", "the results as Markdown"),
@@ -131,6 +136,7 @@ class Arguments:
     steps: int | None = None
     full_size: bool = False
     timeout: float | None = None
+    gpu_memory: str | None = None
 
     def every_case(self) -> list[Case]:
         """The cases of the files, or the one case that checks the command."""
@@ -138,7 +144,7 @@ class Arguments:
             return load_cases(self.files)
         if self.files:
             raise UsageError("give either a scenario or, after --, a command")
-        given = {name: getattr(self, name) for name in ("gpus", "steps", "full_size", "timeout")}
+        given = {name: getattr(self, name) for name in ("gpus", "steps", "full_size", "timeout", "gpu_memory")}
         return [
             make_case({"command": self.words, **{name: value for name, value in given.items() if value}}, Path.cwd())
         ]

@@ -9,6 +9,7 @@ from samestep.records.job import BuiltInTrainer, Command, Job, UserFunction
 from samestep.records.layout import Layout, Mesh
 from samestep.scenario.case import Case
 from samestep.scenario.settings import ABOUT
+from samestep.scenario.sizes import bytes_in
 
 #: The settings that go into a job's workload or layout. Every other one that ranks may read is passed on by name.
 _OWN_PLACE = ("trainer", "parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by")
@@ -16,15 +17,15 @@ _OWN_PLACE = ("trainer", "parallelism", "gpus", "nodes", "first_gpu", "choose_gp
 
 def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
     settings = case.settings
+    memory = bytes_in(settings.gpu_memory) if settings.gpu_memory else None
+    for_command = Layout(devices, settings.gpus, Mesh(settings.gpus), gpu_memory=memory)
     if case.unaltered:
-        return Job(case.unaltered, Layout(devices, settings.gpus, Mesh(settings.gpus)), task="exec")
+        return Job(case.unaltered, for_command, task="exec")
     if settings.command:
         command = Command(settings.command, str(case.folder.resolve()), settings.env, full_size=settings.full_size)
         # Training needs several times the bytes of its parameters, on every rank.
         limit = {"memory_bytes": memory_bytes() // (4 * settings.gpus)}
-        return Job(
-            command, Layout(devices, settings.gpus, Mesh(settings.gpus)), {"steps": settings.steps}, "check", limit
-        )
+        return Job(command, for_command, {"steps": settings.steps}, "check", limit)
     file, _, name = settings.trainer.rpartition(":")
     layout = Layout(
         devices,

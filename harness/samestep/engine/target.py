@@ -35,6 +35,8 @@ class Target:
 
 def why_not_on_real_gpus(case: Case, available: int) -> str | None:
     settings, needed = case.settings, _gpus_needed(case.settings)
+    if settings.gpu_memory:
+        return "only the memory of a virtual GPU can be chosen"
     can_share = available > 0 and settings.mode.distributed and not settings.first_gpu
     if available >= needed or can_share:
         return None

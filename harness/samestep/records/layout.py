@@ -94,6 +94,8 @@ class Layout:
     #: From a file of the user's: accelerate's FSDP section, or a whole DeepSpeed config.
     user_config: dict[str, Any] | None = None
     zero3_init: bool = True
+    #: The bytes that each virtual GPU holds, or None for the default.
+    gpu_memory: int | None = None
 
     @property
     def world_size(self) -> int:

@@ -66,6 +66,7 @@ def command_arguments(case: Case) -> list[str]:
         str(settings.gpus),
         *steps,
         *["--full-size"] * settings.full_size,
+        *(["--gpu-memory", settings.gpu_memory] if settings.gpu_memory else []),
         "--",
         *(settings.command or ()),
     ]

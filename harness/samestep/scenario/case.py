@@ -76,7 +76,7 @@ def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[st
     ]
 
 
-def unaltered_case(command: Command, gpus: int, timeout: float | None) -> Case:
+def unaltered_case(command: Command, gpus: int, timeout: float | None, gpu_memory: str | None = None) -> Case:
     """The case that `samestep exec` runs. It has neither a scenario's limit on GPUs nor a default timeout."""
     settings = {"gpus": gpus, "timeout": timeout or math.inf, "checks": ("placement", "collectives")}
-    return Case("command", _DEFAULT.model_copy(update=settings), unaltered=command)
+    return Case("command", _DEFAULT.model_copy(update={**settings, "gpu_memory": gpu_memory}), unaltered=command)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, JsonValue
 
 from samestep.records.layout import MODES, Mesh, Mode
-from samestep.scenario import values, vocabulary
+from samestep.scenario import sizes, values, vocabulary
 from samestep.scenario.requirements import requirement_label
 from samestep.scenario.user_config import UserConfig, read_user_config
 from samestep.scenario.values import CheckName, Count, Section, StackSetting
@@ -21,7 +21,7 @@ _MAX_BATCH = 1024
 #: A command imports its libraries and prepares its data within its time, unlike a trainer.
 _COMMAND_SECONDS = 1800.0
 #: The settings that only a command takes, and those that every workload does.
-_FOR_COMMANDS = ("command", "env", "full_size")
+_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory")
 _SHARED = ("gpus", "steps", "timeout", "checks", "stack")
 
 
@@ -169,6 +169,9 @@ class Settings(Section):
         {}, "Variables for the command.", lambda settings: _pairs(settings.env), _VARYING, reaches_ranks=False
     )
     full_size: bool = _setting(False, "Whether a command's models keep their size.", "full_size", reaches_ranks=False)
+    gpu_memory: Annotated[str | None, BeforeValidator(sizes.as_size)] = _setting(
+        None, "The memory of each of a command's virtual GPUs, such as 8GiB.", "{}", reaches_ranks=False
+    )
 
     @property
     def user_config(self) -> UserConfig | None:

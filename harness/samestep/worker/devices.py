@@ -11,7 +11,7 @@ from samestep.worker.failures import MachineFault
 def prepare(layout: Layout) -> None:
     """Call before any library but torch is imported: they ask about CUDA as they load."""
     if layout.devices == "virtual":
-        virtual.install(layout.gpus_per_node)
+        virtual.install(layout.gpus_per_node, gpu_memory=layout.gpu_memory)
     loopback.confine_stores()
 
 

@@ -159,7 +159,9 @@ class Replays:
             }
             env = command.env | env | (_ALONE if "WORLD_SIZE" in env else {})
             command = replace(command, words=entry.words, folder=entry.folder, env=env)
-        return replace(job, workload=command, layout=Layout(job.layout.devices) if alone else job.layout)
+        # A replay may take all ranks' rows, or compute in fp32, so it is not held to the run's memory.
+        layout = Layout(job.layout.devices) if alone else replace(job.layout, gpu_memory=None)
+        return replace(job, workload=command, layout=layout)
 
     def _feeds(self, ranks: list[int], windows: FinishedRun | None = None) -> list[Feed]:
         """Batch by batch, the batches of `ranks` together. With `windows`, all that this run took in a step are one."""
