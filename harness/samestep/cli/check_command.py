@@ -7,13 +7,14 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import command_options, page_options, report_option, shared_options_with
+from samestep.cli.options import command_options, gpu_memory_option, page_options, report_option, shared_options_with
 from samestep.cli.running import ReportedRun, RunArguments
 from samestep.scenario.vocabulary import DEVICES
 
 
 @click.command("check", context_settings={"allow_interspersed_args": False})
 @command_options(gpus_required=True)
+@gpu_memory_option
 @shared_options_with((*DEVICES, "both"))
 @click.option("--no-cache", is_flag=True, hidden=True)  # a command is always run afresh
 @page_options

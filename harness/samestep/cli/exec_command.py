@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import Arguments, shared_options, write_report
+from samestep.cli.options import Arguments, gpu_memory_option, shared_options, write_report
 from samestep.engine.results import CaseResult
 from samestep.engine.session import Session
 from samestep.errors import CannotRun, UsageError
@@ -23,6 +23,7 @@ from samestep.scenario.case import unaltered_case
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.option("--gpus", metavar="N", type=click.IntRange(1, MAX_GPUS), required=True, help="The number of GPUs.")
+@gpu_memory_option
 @click.option("--keep-going", is_flag=True, help="Record each broken device rule and carry on, to list them all.")
 @click.option(
     "--timeout",
@@ -38,12 +39,14 @@ def command(gpus: int, keep_going: bool, timeout: float | None, words: tuple[str
     Exit status: 1 for findings, and otherwise the command's own.
     """
     arguments = Arguments(**options)
-    case = unaltered_case(Command(words, str(Path.cwd()), keep_going=keep_going, keeps_streams=True), gpus, timeout)
+    unaltered = Command(words, str(Path.cwd()), keep_going=keep_going, keeps_streams=True)
+    case = unaltered_case(unaltered, gpus, timeout, arguments.gpu_memory)
     with Session(arguments.options, lambda progress: _say(progress.text)) as session:
         target = session.target(case, session.options.stack)
         if keep_going and target.devices == "cuda":
             _say("--keep-going has no effect on real GPUs, where a broken rule is CUDA's own error")
         hardware = f"{gpus} {'virtual' if target.devices == 'virtual' else 'real'} GPU{'s' * (gpus > 1)}"
+        hardware += f" of {arguments.gpu_memory}" if arguments.gpu_memory else ""
         _say(f"running on {hardware}")
         result = session.run_case(case)
     if result.logs:
