@@ -1,6 +1,7 @@
 """Multi-GPU regression tests without a GPU.
 
 Stacks import this package too, and lack the controller's dependencies, so each public name is imported on first use.
+A command's processes import it before pytest does, which would warn of that but for this mark: PYTEST_DONT_REWRITE
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ PACKAGE = Path(samestep.__file__).parent
 LAYERS = (
     *("records", "virtual", "worker", "errors", "progress", "host"),
     *("scenario", "stacks", "launch", "checks", "engine", "search", "report", "cli"),
-    *("api", "pytest_plugin", "__main__", "__init__"),
+    *("api", "pytest_suites", "pytest_plugin", "__main__", "__init__"),
 )
 
 

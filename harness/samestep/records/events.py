@@ -11,6 +11,7 @@ EventKind = Literal[
     "started",
     "equipped",  # the process has imported torch, and has been given its devices
     "training",  # a process of a checked command has begun its first forward pass
+    "testing",  # the process runs a pytest session, whose tests answer for the ranks that they start
     "progress",  # `text` says how far a long run has come
     "changed",  # samestep has altered something, which `text` describes
     "raised",  # a device rule was broken, and the program may yet catch the error
@@ -42,6 +43,8 @@ class Event:
     rank: int | None = None
     #: The same for the ranks of one attempt of one torchrun, which is how a rank that never joined is known.
     launch: str | None = None
+    #: A started process gives the id of the pytest process whose tests started it.
+    suite: int | None = None
     #: A finished rank gives the number of ranks that have to finish.
     world_size: int = 1
     #: A finished rank may go on for this many seconds to see more, and says `exiting` when it has.

@@ -51,6 +51,8 @@ class Command:
     keep_going: bool = False
     #: The command reads and writes the controller's own standard streams instead of a log.
     keeps_streams: bool = False
+    #: The command also inherits the variables that steer a launch, such as `MASTER_PORT`.
+    keeps_variables: bool = False
     #: Models are not shrunk as they load.
     full_size: bool = False
     replay: Replay | None = None

@@ -17,6 +17,7 @@ from samestep.records import changes, codec
 from samestep.records.events import Event, EventKind
 from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
+from samestep.records.suite import SUITE_VARIABLE
 from samestep.worker.failures import cause_of, describe_failure
 from samestep.worker.refusals import Misconfigured, Unsupported
 
@@ -40,7 +41,8 @@ class Reporter:
             faulthandler.register(signal.SIGURG, stacks)
             if not faulthandler.is_enabled():
                 faulthandler.enable(stacks)
-        self.send("started", sys.executable, rank=rank, launch=attempt and f"{os.getppid()}/{attempt}")
+        launch, suite = attempt and f"{os.getppid()}/{attempt}", os.environ.get(SUITE_VARIABLE, "")
+        self.send("started", sys.executable, rank=rank, launch=launch, suite=int(suite) if suite.isdecimal() else None)
 
     def report_changes(self) -> None:
         changes.listeners.append(functools.partial(self.send, "changed"))
