@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
 import os
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from samestep import pytest_suites
 from samestep.errors import UsageError
 from samestep.records.layout import MODES
 from samestep.scenario import vocabulary
@@ -35,12 +37,26 @@ _MARKED_SETTINGS: dict[str, Collection[str]] = {
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("samestep")
+    group.addoption("--samestep-gpus", type=pytest_suites.gpu_count, metavar="N", help="give the whole suite N GPUs")
+    group.addoption(
+        "--samestep-gpu-memory", type=pytest_suites.gpu_size, metavar="SIZE", help="the memory of each, such as 8GiB"
+    )
     group.addoption("--samestep-with", action="append", default=[], metavar="REQ", help="a pin, git URL or checkout")
     group.addoption("--samestep-as-of", metavar="DATE", help="resolve the other packages as of this day")
     group.addoption("--samestep-python", metavar="PATH", help="test an existing environment as it is")
     group.addoption("--samestep-devices", choices=vocabulary.DEVICES, default="auto")
     group.addoption("--samestep-launcher", choices=vocabulary.LAUNCHERS, default="warm")
     group.addoption("--samestep-no-cache", action="store_true", help="ignore stored results")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    option = early_config.known_args_namespace
+    if pytest_suites.needs_supervising(option):
+        early_config.pluginmanager.register(pytest_suites.SupervisingPlugin(option, _options(option)))
+        # The suite's own files and options are for the process that runs its tests.
+        option.noconftest = True
+        args.clear()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -50,7 +66,7 @@ def pytest_configure(config: pytest.Config) -> None:
             if value != "none":
                 config.addinivalue_line("markers", f"{_marker(value)}: a samestep case with {setting} {value}")
     if any(config.getoption(f"samestep_{name}") for name in ("with", "as_of", "python")):
-        _options(config)  # a wrong option should stop the session, not fail each case
+        _options(config.option)  # a wrong option should stop the session, not fail each case
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -129,7 +145,7 @@ class CaseItem(pytest.Item):
     def _description(self) -> str:
         from samestep.report.text import describe_result, rerun_command
 
-        return describe_result(self.result, rerun_command(self.case, self._siblings, _options(self.config)))
+        return describe_result(self.result, rerun_command(self.case, self._siblings, _options(self.config.option)))
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
@@ -185,10 +201,9 @@ def _mark(name: str) -> pytest.MarkDecorator:
     return decorator
 
 
-def _options(config: pytest.Config) -> Options:
+def _options(option: argparse.Namespace) -> Options:
     from samestep.engine.options import Options, stack_choice
 
-    option = config.option
     try:
         stack = stack_choice(option.samestep_with, option.samestep_as_of, option.samestep_python)
     except UsageError as error:
@@ -201,7 +216,7 @@ def _session(config: pytest.Config) -> Session:
         from samestep.engine.session import Session
 
         name = getattr(config, "workerinput", {}).get("testrunuid") or uuid.uuid4().hex
-        config.stash[_SESSION] = Session(_options(config), functools.partial(_show_progress, config), name)
+        config.stash[_SESSION] = Session(_options(config.option), functools.partial(_show_progress, config), name)
     return config.stash[_SESSION]
 
 

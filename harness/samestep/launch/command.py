@@ -10,7 +10,7 @@ from pathlib import Path
 
 import samestep
 from samestep.errors import Misconfigured
-from samestep.launch.environment import stack_environment, worker_environment
+from samestep.launch.environment import launch_variables, stack_environment, worker_environment
 from samestep.launch.gpus import real_gpus
 from samestep.launch.launcher import Launch, run_environment
 from samestep.launch.real import ProcessLaunch
@@ -28,6 +28,8 @@ class CommandLauncher:
         assert isinstance(command, Command)
         is_checked = job.task == "check"
         environment = worker_environment(stack, job.layout.devices) if is_checked else stack_environment(stack)
+        if command.keeps_variables:
+            environment |= launch_variables()
         if is_checked:
             environment |= run_environment(job.layout, folder, gpus)
             environment.pop("CUDA_VISIBLE_DEVICES")

@@ -17,7 +17,7 @@ from samestep.stacks.stack import Stack
 _LAUNCH_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|ROLE_NAME|FORK_LAUNCHED"
     r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM|OMPI|PMI|PMIX|MV2|SLURM)_.*"
-    r"|MPI_LOCAL(RANKID|NRANKS)|DS_ACCELERATOR|TORCH_DISTRIBUTED_DEBUG"
+    r"|MPI_LOCAL(RANKID|NRANKS)|DS_ACCELERATOR|TORCH_DISTRIBUTED_DEBUG|SAMESTEP_(EXEC|SUITE)"
 )
 #: Variables that differ from shell to shell and mean nothing to training.
 _SHELL_VARIABLES = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(PYTEST|TERM|SSH|TMUX|VSCODE|XDG_SESSION).*")
@@ -32,6 +32,11 @@ def environment_state() -> str:
         if not (_SHELL_VARIABLES.fullmatch(item[0]) or _LAUNCH_VARIABLES.fullmatch(item[0]))
     )
     return hashlib.sha256(repr(sorted(heeded)).encode()).hexdigest()
+
+
+def launch_variables() -> dict[str, str]:
+    """Return the user's variables that `stack_environment` leaves out."""
+    return {name: value for name, value in os.environ.items() if _LAUNCH_VARIABLES.fullmatch(name)}
 
 
 def stack_environment(stack: Stack) -> dict[str, str]:

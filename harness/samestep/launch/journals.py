@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -45,6 +46,15 @@ class LineReader:
         return whole_lines.decode().splitlines()
 
 
+@dataclass(frozen=True)
+class World:
+    """The ranks that have joined one `init_process_group`, and their faults so far."""
+
+    name: str
+    members: list[Member]
+    faults: list[Finding]
+
+
 class JournalWatch:
     """Reads the journals in a folder as they grow, and holds the ranks of each world against each other."""
 
@@ -59,18 +69,27 @@ class JournalWatch:
 
     def poll(self, departures: Departures = ended_processes) -> list[Finding]:
         """Return the faults so far. Poll for the last time before killing ranks, or they count as having left."""
+        return [fault for world in self.worlds(departures) for fault in world.faults]
+
+    def worlds(self, departures: Departures) -> list[World]:
         self._read()
         exited = {
             name: departures([journal.member for journal in world.values()]) for name, world in self._worlds().items()
         }
         self._read()  # a rank's last lines may have come between the first reading and its exit
-        findings = []
+        worlds = []
         for name, world in self._worlds().items():
             found = collectives.check(world, exited.get(name, {}))
-            findings += found
+            worlds.append(World(name, [journal.member for journal in world.values()], found))
             if not found:
                 collectives.forget_settled(world)
-        return findings
+        return worlds
+
+    def forget(self, world: World) -> None:
+        """Remove a world's journals, so that its faults are not found again."""
+        for path in [path for path, journal in self._journals.items() if journal.member.world == world.name]:
+            path.unlink(missing_ok=True)
+            del self._journals[path], self._readers[path]
 
     def _worlds(self) -> dict[str, dict[int, Journal]]:
         worlds: dict[str, dict[int, Journal]] = {}

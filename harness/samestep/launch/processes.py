@@ -36,6 +36,13 @@ class Process:
         return self.events["started"].launch if "started" in self.events else None
 
     @property
+    def suite(self) -> int | None:
+        """The id of the pytest process whose tests answer for this process, which may be its own."""
+        if "testing" in self.events:
+            return self.pid
+        return self.events["started"].suite if "started" in self.events else None
+
+    @property
     def last_event(self) -> Event | None:
         """How the process said that it ended, or None if it has not."""
         return next((self.events[kind] for kind in _LAST_EVENTS if kind in self.events), None)
@@ -85,13 +92,18 @@ class Processes:
     def ranks(self) -> list[Process]:
         return sorted((process for process in self if process.rank is not None), key=lambda each: each.rank or 0)
 
+    def by_pid(self, pid: int) -> Process:
+        return self._by_pid.setdefault(pid, Process(pid))
+
     def events(self, *kinds: EventKind) -> list[Event]:
         """The events of these kinds so far, earliest first."""
         return sorted((event for kind in kinds for event in self._events.get(kind, ())), key=lambda event: event.time)
 
     def read(self) -> None:
         for event in (codec.loads(Event, line) for line in self._reader.new_lines()):
-            process = self._by_pid.setdefault(event.pid, Process(event.pid))
+            if event.kind == "started" and self.by_pid(event.pid).last_event:
+                del self._by_pid[event.pid]  # in a long run, the system gives an ended process's id to a new one
+            process = self.by_pid(event.pid)
             process.events.setdefault(event.kind, event)
             process.rank = process.rank if event.rank is None else event.rank
             self._events.setdefault(event.kind, []).append(event)
@@ -123,7 +135,7 @@ class Processes:
         self.read()
         last: dict[int, Event | None] = {}
         for member in members:
-            process = self._by_pid.setdefault(member.pid, Process(member.pid))
+            process = self.by_pid(member.pid)
             process.rank = member.rank
             if member in gone or (process.last_event and process.last_event.kind != "exiting"):
                 last[member.rank] = process.last_event
@@ -145,15 +157,20 @@ class Processes:
 
     def kill_ranks(self) -> None:
         self.read()
-        running = [process for rank in self.ranks if (process := rank.if_ours())]
-        for process in running:
-            with contextlib.suppress(psutil.Error):
-                for member in (*process.children(recursive=True), process):
-                    with contextlib.suppress(psutil.Error):
-                        member.kill()
-        deadline = time.monotonic() + 5
-        while any(is_running(process.pid) for process in running) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        kill(self.ranks)
+
+
+def kill(ranks: list[Process]) -> None:
+    """End the ranks and their descendants, and wait until they are gone."""
+    running = [process for rank in ranks if (process := rank.if_ours())]
+    for process in running:
+        with contextlib.suppress(psutil.Error):
+            for member in (*process.children(recursive=True), process):
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+    deadline = time.monotonic() + 5
+    while any(is_running(process.pid) for process in running) and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 def _in_words(event: Event) -> str:

@@ -14,8 +14,9 @@ from samestep.launch.journals import JournalWatch
 from samestep.launch.launcher import START_SECONDS, Launch
 from samestep.launch.processes import Processes
 from samestep.launch.stack_dumps import last_line, timeout_finding
+from samestep.launch.suites import SuiteWatch
 from samestep.progress import Notify, Progress
-from samestep.records.events import Outcome
+from samestep.records.events import Event, EventKind, Outcome
 from samestep.records.finding import Finding
 from samestep.records.job import Command, Job, RunFolder
 
@@ -39,6 +40,7 @@ class Supervisor:
 
     The run is over when its ranks have finished, its launcher has ended, its ranks disagree on a collective, or its
     time is up. A trainer's run is also over when a rank fails, whereas a command may catch or restart what fails.
+    Where the command runs a test suite, a fault in the ranks of one test is over with that test.
     """
 
     def __init__(self, job: Job, folder: RunFolder, launch: Launch, stopping: threading.Event, notify: Notify) -> None:
@@ -53,6 +55,7 @@ class Supervisor:
         self._logs = [folder.launcher_log, *map(folder.log, range(job.layout.world_size))]
         self._processes = Processes(folder)
         self._journals = JournalWatch(folder.journals)
+        self._suites = SuiteWatch(folder, self._processes, self._journals, _GRACE_SECONDS)
         self._faults: list[Finding] = []
         self._next_journal_poll = 0.0
 
@@ -114,15 +117,20 @@ class Supervisor:
                 return
 
     def _in_trouble(self) -> bool:
-        if time.monotonic() > self._next_journal_poll:
-            self._faults = self._journals.poll(self._processes.departures)
+        if time.monotonic() > self._next_journal_poll or self._suites.asking():
+            self._faults = self._suites.poll()
             self._next_journal_poll = time.monotonic() + _JOURNAL_SECONDS
-        if self._faults or self._processes.events("unsupported", "misconfigured"):
+        if self._faults or self._refusals("unsupported", "misconfigured"):
             return True
         return not self._is_command and any(
             rank.has_vanished or (rank.last_event and rank.last_event.kind != "finished")
             for rank in self._processes.ranks
         )
+
+    def _refusals(self, *kinds: EventKind) -> list[Event]:
+        """What was refused to a process that a test started is an error in that test alone."""
+        processes = self._processes
+        return [event for event in processes.events(*kinds) if processes.by_pid(event.pid).suite in (None, event.pid)]
 
     def _outcome(self, timed_out: Finding | None) -> Outcome:
         status, processes = self._launch.status(), self._processes
@@ -132,7 +140,7 @@ class Supervisor:
         last_errors = (event.finding for event in processes.events("failed", "exiting"))
         if placement and any(error and error.check == "placement" for error in last_errors):
             faults = [fault for fault in faults if fault.kind != DEPARTURE]  # that is why the rank left
-        unsupported, misconfigured = (processes.events(kind) for kind in ("unsupported", "misconfigured"))
+        unsupported, misconfigured = (self._refusals(kind) for kind in ("unsupported", "misconfigured"))
         # A disagreement makes the backend abort or return garbage, so it explains whatever errors followed.
         failure = next((fault for fault in faults if fault.kind != DEPARTURE), None)
         if failure or unsupported or misconfigured:
@@ -145,7 +153,7 @@ class Supervisor:
             failure = self._first_cause(next(iter(faults), None), status)
         return Outcome(
             failure,
-            [*placement, *faults],
+            [*placement, *self._suites.faults, *faults],
             status,
             unsupported[0].text if unsupported and not failure else None,
             misconfigured[0].text if misconfigured and not failure else None,

@@ -121,6 +121,12 @@ def _watch_child_processes(reporter: Reporter, module: ModuleType) -> None:
     module.BaseProcess._bootstrap = bootstrap_and_report
 
 
+def _name_suite_plugin(pytest: ModuleType) -> None:
+    """pytest imports the plugin itself, and only if this process goes on to run tests."""
+    plugins = [os.environ.get("PYTEST_PLUGINS"), "samestep.worker.command.suite"]
+    os.environ["PYTEST_PLUGINS"] = ",".join(filter(None, plugins))
+
+
 def attach() -> None:
     folder = RunFolder(Path(os.environ.get(RUN_FOLDER_VARIABLE, os.devnull)))
     if not folder.job.exists():
@@ -141,5 +147,7 @@ def attach() -> None:
         checking = Checking(job, reporter)
         equip.append(checking.equip)
         _before_exit.append(checking.before_exit)
+    else:
+        patching.after_import("pytest", _name_suite_plugin)
     for step in equip:
         patching.after_import("torch", step)
