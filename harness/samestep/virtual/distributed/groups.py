@@ -8,6 +8,7 @@ import inspect
 import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -126,20 +127,37 @@ def _coalesce_as_nccl() -> None:
     )
 
 
-class _Options:
-    """`ProcessGroupNCCL.Options`, for builds without NCCL. The stand-in has no use for what is set here."""
+class ProcessGroupNCCL:
+    """The class that builds without NCCL lack. Programs use it for its options, which only tune NCCL's speed."""
 
-    def __init__(self, is_high_priority_stream: bool = False) -> None:
-        self.is_high_priority_stream = is_high_priority_stream
-        self.config = type("NCCLConfig", (), {})()
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+
+    class NCCLConfig:
+        #: The smallest C int is how NCCL spells a setting that was not made.
+        blocking = cga_cluster_size = min_ctas = max_ctas = split_share = cta_policy = -(2**31)
+        net_name: str | None = None
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config = ProcessGroupNCCL.NCCLConfig()
+            self.split_from, self.split_color = None, 0
+
+    @staticmethod
+    def get_build_nccl_version() -> Any:
+        return torch.cuda.nccl.version()
+
+    get_runtime_nccl_version = get_build_nccl_version
 
 
 def install() -> None:
     c10d._new_process_group_helper = _create_on_gloo(c10d._new_process_group_helper)
     dist.is_nccl_available = c10d.is_nccl_available = lambda: True
     if not hasattr(dist, "ProcessGroupNCCL"):
-        dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {"Options": _Options})
+        dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = ProcessGroupNCCL
         c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
+    instead = "Use init_process_group or new_group."
+    dist.ProcessGroupNCCL.__new__ = refuse("A ProcessGroupNCCL that is built by hand", instead)
     patching.replace(dist, {"shrink_group": refuse("shrink_group", "Make a new group of the remaining ranks.")})
     _split_as_nccl()
     _describe_groups_as_asked()

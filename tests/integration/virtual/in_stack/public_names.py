@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import importlib
 import inspect
 import warnings
 
@@ -164,3 +165,29 @@ def check_every_function_of_torch_distributed(rank):
     for name, function in inspect.getmembers(dist, inspect.isfunction):
         if not name.startswith("_") and name not in checked_with_groups | without_devices:
             calls[name](function)
+
+
+def check_nccls_class_gives_options_and_cannot_be_built_by_hand(rank):
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    assert isinstance(options.config, dist.ProcessGroupNCCL.NCCLConfig) and options.config.max_ctas < 0
+    options.config.max_ctas = 4
+    ones = torch.ones(1, device="cuda")
+    dist.all_reduce(ones, group=dist.new_group(pg_options=options))
+    assert ones.item() == 2
+    with raises(NotImplementedError, REFUSAL):
+        dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, options)
+
+
+def check_the_copying_functions_of_torch_cuda_comm():
+    comm, values = importlib.import_module("torch.cuda.comm"), torch.arange(4.0, device="cuda")
+
+    def seen(tensors):
+        return [(tensor.device.index, tensor.tolist()) for tensor in tensors]
+
+    whole, parts = values.tolist(), comm.scatter(values, [1, 2])
+    assert seen(parts) == [(1, [0, 1]), (2, [2, 3])]
+    assert seen([comm.gather(parts, destination=3)]) == [(3, whole)]
+    assert seen(comm.broadcast(values, [0, 2])) == [(0, whole), (2, whole)]
+    copies = comm.broadcast_coalesced([values], [0, 1])
+    assert [seen(each) for each in copies] == [[(0, whole)], [(1, whole)]]
+    assert seen(comm.reduce_add_coalesced(copies, 1)) == [(1, [0, 2, 4, 6])]
