@@ -26,11 +26,11 @@ class Grid:
 
 
 def make_grid(cases: Iterable[Mapping[str, Any]]) -> Grid:
-    """The grid of cases with these settings. A command has its script as its column, and its GPUs as its row."""
+    """The grid of cases with these settings. A command has its script as its row, and its GPUs as its column."""
     cells: dict[tuple[str, str], list[int]] = {}
     for index, settings in enumerate(cases):
         if (words := settings.get("command")) and isinstance(words, list | tuple):
-            cell = command_label(list(map(str, words))), f"{settings.get('gpus', '?')} GPUs"
+            cell = f"{settings.get('gpus', '?')} GPUs", command_label(list(map(str, words)))
         else:
             cell = trainer_label(str(settings.get("trainer", "?"))), mode_label(str(settings.get("parallelism", "?")))
         cells.setdefault(cell, []).append(index)

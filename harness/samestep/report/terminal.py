@@ -99,7 +99,7 @@ class Terminal:
         if len(results) > 1 or not results[0].case.settings.command:
             for table in self._grids(results):
                 self._console.print(table, soft_wrap=False)
-            for note in dict.fromkeys(note for result in results for note in result.notes):
+            for note in dict.fromkeys(note for result in results for note in _notes(result)):
                 self.remark(note)
         for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
             if changes:
@@ -127,6 +127,11 @@ class Terminal:
                 if any((trainer, mode) in cells for trainer in trainers):
                     table.add_row(mode, *(cells.get((trainer, mode), "") for trainer in trainers))
             yield table
+
+
+def _notes(result: CaseResult) -> list[str]:
+    """A command's notes are about its script alone, so they name their case. Trainers share theirs."""
+    return [f"{result.case.id}: {note}" if result.case.settings.command else note for note in result.notes]
 
 
 def _counts(results: Sequence[CaseResult]) -> Text:
