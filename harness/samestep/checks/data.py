@@ -1,4 +1,4 @@
-"""`data`: in an epoch, the ranks of a command read different rows, lose none, and shuffle them anew."""
+"""`data`: in an epoch, the ranks read different rows and lose none. Those of a command also shuffle them anew."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
+from samestep.checks import epochs as trainer_epochs
 from samestep.checks.commands.steps import recording_of
-from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
+from samestep.checks.run import Evidence, NothingToCompare
 from samestep.records.finding import Finding
 from samestep.records.recording import Epoch
 
@@ -15,8 +16,7 @@ from samestep.records.recording import Epoch
 _LEAST_SHUFFLED_ROWS = 8
 
 
-def check(evidence: Evidence) -> list[Finding]:
-    raise NotApplicable("it reads the loaders of a command; a trainer's rows are compared by parity")
+check = trainer_epochs.check
 
 
 def check_command(evidence: Evidence) -> list[Finding]:

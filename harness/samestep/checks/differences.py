@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from samestep.checks.bounds import Bounds
-from samestep.checks.gaps import Gap, norm, step_gaps, tensor_gaps, updates
+from samestep.checks.gaps import Gap, norm, norm_names, step_gaps, tensor_gaps, updates
 from samestep.checks.patterns import constant_factor
 from samestep.checks.run import FinishedRun
 from samestep.records.finding import Finding
@@ -21,8 +22,10 @@ def differences(run: FinishedRun, reference: FinishedRun, bounds: Bounds, name: 
     for step in range(1, run.job.steps + 1):
         if data := _different_rows(run, reference, step, name):
             return [data]
+        if rate := _different_rate(run, reference, step, name):
+            return [rate]
         if findings := beyond_bounds(step_gaps(run, reference, step, bounds), f"in {name}", run.job):
-            return findings
+            return _with_clipping_named(findings, run, reference, step)
     return []
 
 
@@ -45,7 +48,10 @@ def not_training(run: FinishedRun) -> Iterator[Finding]:
                     message = f"{what} is {'NaN' if math.isnan(number) else 'infinite'}"
                     yield Finding("parity", message, kind="not finite", rank=trace.rank, step=step)
                     return
-    if not any(update.any() for step in range(1, run.job.steps + 1) for update in updates(run, step).values()):
+    is_warming_up = all(step.learning_rate == 0 for step in run.traces[0].steps)
+    if not is_warming_up and not any(
+        update.any() for step in range(1, run.job.steps + 1) for update in updates(run, step).values()
+    ):
         yield Finding("parity", f"no weight moved in {run.job.steps} steps", kind="no movement")
 
 
@@ -63,14 +69,38 @@ def different_start(run: FinishedRun, reference: FinishedRun, name: str) -> Find
 
 
 def _different_rows(run: FinishedRun, reference: FinishedRun, step: int, name: str) -> Finding | None:
-    own, expected = Counter(run.rows(step)), Counter(reference.rows(step))
+    unit, sides = "rows", [side.rows(step) for side in (run, reference)]
+    if run.job.layout.mesh.context > 1:  # each rank has pieces of rows
+        unit, sides = "tokens", [" ".join(rows).split() for rows in sides]
+    own, expected = map(Counter, sides)
     if own == expected:
         return None
     message = (
-        f"the data differs: {(own - expected).total()} of this run's {own.total()} rows are not among "
+        f"the data differs: {(own - expected).total()} of this run's {own.total()} {unit} are not among "
         f"the {expected.total()} in {name}"
     )
     return Finding("parity", message, kind="data", step=step)
+
+
+def _different_rate(run: FinishedRun, reference: FinishedRun, step: int, name: str) -> Finding | None:
+    expected = reference.traces[0].steps[step - 1].learning_rate
+    for trace in run.traces:
+        rate = trace.steps[step - 1].learning_rate
+        if rate is not None and expected is not None and not math.isclose(rate, expected, rel_tol=1e-6):
+            message = f"the learning rate is {rate:.7g}, against {expected:.7g} in {name}"
+            numbers = {"value": rate, "reference": expected}
+            return Finding("parity", message, kind="learning rate", rank=trace.rank or None, step=step, numbers=numbers)
+    return None
+
+
+def _with_clipping_named(findings: list[Finding], run: FinishedRun, reference: FinishedRun, step: int) -> list[Finding]:
+    """Where both sides had the same gradient and one of them clipped it otherwise, say so first."""
+    after, before = norm_names(run)
+    was_measured = any(side.traces[0].steps[step - 1].unclipped_norm is not None for side in (run, reference))
+    if not was_measured or findings[0].kind != after or any(finding.kind == before for finding in findings):
+        return findings
+    message = f"the same gradient is clipped differently: {findings[0].message}"
+    return [dataclasses.replace(findings[0], message=message), *findings[1:]]
 
 
 def beyond_bounds(gaps: Iterable[Gap], where: str, job: Job) -> list[Finding]:

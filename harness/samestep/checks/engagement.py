@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from samestep.checks.run import Evidence
+from samestep.checks.run import Evidence, FinishedRun
 from samestep.records.finding import Finding
 from samestep.records.job import Job
 from samestep.records.layout import Mode
@@ -24,6 +24,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         else:
             problems = list(_wrong_launch(job, mode, seen) or _wrong_spread(job, mode, seen, trace))
             problems += _wrong_model(job, seen)
+            problems += [] if problems else _wrong_mesh(evidence.run, trace, seen)
         for kind, message in problems:
             if kind not in reported:
                 reported.add(kind)
@@ -42,12 +43,12 @@ def _wrong_launch(job: Job, mode: Mode, seen: Engagement) -> list[tuple[str, str
 
 
 def _wrong_spread(job: Job, mode: Mode, seen: Engagement, trace: Trace) -> Iterator[tuple[str, str]]:
-    shards = job.layout.mesh.shard
+    shards = job.layout.mesh.shard * job.layout.mesh.context  # FSDP and ZeRO shard along the sequence's axis too
     for is_sharded, what, held, whole in (
         (mode.shards_parameters, "parameters", seen.resident_elements, seen.elements),
         (mode.shards_optimizer, "optimizer", seen.stepped_elements, seen.trainable_elements),
     ):
-        if is_sharded and held > _SHARD_SLACK * whole / shards:
+        if is_sharded and shards > 1 and held > _SHARD_SLACK * whole / shards:
             yield (
                 f"{what} shards",
                 f"the {what} should be split {shards} ways, but a rank holds {held:,} of {whole:,} elements",
@@ -66,12 +67,28 @@ def _wrong_spread(job: Job, mode: Mode, seen: Engagement, trace: Trace) -> Itera
         yield "device map", f"the model should be spread over {job.gpus} GPUs, but all of it is on {', '.join(used)}"
 
 
+def _wrong_mesh(run: FinishedRun, trace: Trace, seen: Engagement) -> Iterator[tuple[str, str]]:
+    layout, mesh = run.job.layout, run.job.layout.mesh
+    if mesh.tensor > 1 and seen.tensor_shards != mesh.tensor:
+        yield "tensor shards", f"layers should be split {mesh.tensor} ways, but are split {seen.tensor_shards}"
+    if layout.mode.shards_parameters and mesh.replicate > 1 and seen.least_copies != mesh.replicate:
+        yield "replicas", f"each shard should have {mesh.replicate} replicas, but has {seen.least_copies}"
+    if mesh.context > 1 and trace.rank == mesh.tensor and trace.steps[0].rows == run.traces[0].steps[0].rows != []:
+        yield "sequence shards", f"rows should be split {mesh.context} ways, but two ranks have the same tokens"
+    if layout.mode.wrapper == "data_parallel" and 0 < seen.batch_devices < layout.gpus:
+        yield "scatter", f"a batch should be spread over {layout.gpus} GPUs, but reached {seen.batch_devices}"
+
+
 def _wrong_model(job: Job, seen: Engagement) -> Iterator[tuple[str, str]]:
     if set(seen.quantized_layers) != {job.quantization} - {"none"}:
         found = ", ".join(f"{count} {kind}" for kind, count in seen.quantized_layers.items()) or "no quantized"
         yield "quantization", f"quantization is {job.quantization}, but the model has {found} layers"
     if job.adapter == "lora" and not seen.adapter_layers:
         yield "adapter", "adapter is lora, but the model has no LoRA layer"
+    if job.adapter == "dora" and not seen.dora_layers:
+        yield "adapter", "adapter is dora, but the model has no DoRA layer"
+    if job.attention != "auto" and seen.attention not in (None, job.attention):
+        yield "attention", f"attention is {job.attention}, but the model ran with {seen.attention}"
     wanted = _DTYPES[job.precision]
     # Mixed precision leaves some layers in float32, but fp32 means all of them.
     is_met = seen.compute_dtypes == [wanted] if job.precision == "fp32" else wanted in seen.compute_dtypes

@@ -11,7 +11,7 @@ from samestep.records.finding import Finding
 
 
 def check(evidence: Evidence) -> list[Finding]:
-    job = evidence.run.job.with_settings(steps=1)
+    job = evidence.run.job.with_settings(steps=1, epochs=None)
     saved = evidence.run_of(dataclasses.replace(job, task="export"))
     if saved.failure:
         return [_ended(saved, "while saving")]

@@ -45,18 +45,34 @@ def norm(tensor: NDArray[numpy.floating]) -> float:
 def step_gaps(run: FinishedRun, reference: FinishedRun, step: int, bounds: Bounds) -> Iterator[Gap]:
     loss, expected = run.curves.loss[step - 1], reference.curves.loss[step - 1]
     yield Gap("loss", step, loss, expected, abs(loss - expected), bounds.loss * max(1.0, abs(expected)))
-    size, expected = run.curves.gradient_norm[step - 1], reference.curves.gradient_norm[step - 1]
-    yield Gap("gradient norm", step, size, expected, abs(size - expected), bounds.gradient_norm * expected)
-    before, expected_before = (side.traces[0].steps[step - 1].unclipped_norm for side in (run, reference))
-    if before is not None and expected_before is not None:
-        bound = bounds.gradient_norm * expected_before
-        yield Gap("norm before clipping", step, before, expected_before, abs(before - expected_before), bound)
+    yield from _norm_gaps(run, reference, step, bounds)
     if not run.job.has_smooth_updates:
         return  # the next step's loss and gradient still show what the update did
     # An update is read off the stored weights, so it carries each side's rounding of them.
     rounding = run.traces[0].weight_rounding + reference.traces[0].weight_rounding
     floors = {name: rounding * norm(weight) for name, weight in reference.tensors("weights", step).items()}
     yield from tensor_gaps("update", step, updates(run, step), updates(reference, step), bounds.update, floors)
+
+
+def norm_names(run: FinishedRun) -> tuple[str, str]:
+    """What the norm after clipping is called, and the one before it."""
+    return ("gradient norm", "norm before clipping") if run.sets_clipping else ("clipped norm", "gradient norm")
+
+
+def _norm_gaps(run: FinishedRun, reference: FinishedRun, step: int, bounds: Bounds) -> Iterator[Gap]:
+    applied = run.applied_norm(step), reference.applied_norm(step)
+    before, expected_before = (side.traces[0].steps[step - 1].unclipped_norm for side in (run, reference))
+    if before is None and expected_before is None:
+        norms = {"gradient norm": applied}
+    else:
+        # A side that reports no norm has not clipped.
+        unclipped = applied[0] if before is None else before, applied[1] if expected_before is None else expected_before
+        names = norm_names(run)
+        norms = dict(sorted(zip(names, (applied, unclipped), strict=True), key=lambda item: item[0] != "gradient norm"))
+        if run.job.layout.mode.zero_stage and run.job.layout.mesh.tensor > 1:
+            del norms[names[0]]  # a flat partition mixes split parameters with those that several ranks have
+    for name, (size, expected) in norms.items():
+        yield Gap(name, step, size, expected, abs(size - expected), bounds.gradient_norm * expected)
 
 
 def updates(run: FinishedRun, step: int) -> Tensors:

@@ -13,7 +13,14 @@ from samestep.records.finding import Finding
 _TRAINERS = ("causal_lm", "sft", "dpo")
 #: Prefixes of the `trainer_args` that the oracle follows, or that leave the loss and its gradient as they are.
 _SUPPORTED_ARGUMENTS = (
-    *("learning_rate", "beta", "average_tokens_across_devices", "precompute_ref", "pad_to_multiple_of"),
+    *(
+        "learning_rate",
+        "max_grad_norm",
+        "beta",
+        "average_tokens_across_devices",
+        "precompute_ref",
+        "pad_to_multiple_of",
+    ),
     *("gradient_checkpointing", "activation_checkpointing", "dataloader_", "ddp_", "logging_", "run_name"),
 )
 #: Prefixes of the `trainer_args` that change only the update, which is then not compared.
@@ -27,6 +34,12 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NotApplicable(f"it knows the losses of {', '.join(_TRAINERS)}")
     if job.quantization != "none":
         raise NotApplicable("trainers cast the parts of a quantized model in ways that no textbook defines")
+    if (
+        job.data not in ("rows", "stream")
+        or job.layout.mesh.context > 1
+        or any(s.router_loss for s in run.traces[0].steps)
+    ):
+        raise NotApplicable("it follows neither masked turns, images, rows that are split, nor a router's loss")
     if unknown := [
         name for name in job.trainer_args if not name.startswith(_SUPPORTED_ARGUMENTS + _OPTIMIZER_ARGUMENTS)
     ]:
@@ -36,7 +49,11 @@ def check(evidence: Evidence) -> list[Finding]:
     if fault := run.failure or next(not_training(run), None):
         return [dataclasses.replace(fault, check="oracle")]
     task = dataclasses.replace(
-        job.in_one_process().with_settings(precision="fp32"), task="oracle", task_input={"rows": run.rows(1)}
+        dataclasses.replace(job, layout=dataclasses.replace(job.layout, user_config=None))
+        .in_one_process()
+        .with_settings(precision="fp32", attention="auto"),
+        task="oracle",
+        task_input={"rows": run.rows(1), "clip_norm": run.traces[0].clip_norm},
     )
     textbook = evidence.run_of(task)
     if textbook.failure:
@@ -45,6 +62,6 @@ def check(evidence: Evidence) -> list[Finding]:
         ]
     if start := different_start(run, textbook, _NAME):
         return [dataclasses.replace(start, check="oracle")]
-    has_own_optimizer = any(name.startswith(_OPTIMIZER_ARGUMENTS) for name in job.trainer_args)
+    has_own_optimizer = job.deepspeed_optimization or any(n.startswith(_OPTIMIZER_ARGUMENTS) for n in job.trainer_args)
     gaps = (g for g in step_gaps(run, textbook, 1, bounds_for(job)) if not (has_own_optimizer and g.parameter))
     return [dataclasses.replace(finding, check="oracle") for finding in beyond_bounds(gaps, f"in {_NAME}", job)]

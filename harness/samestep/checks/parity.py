@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy
 
+from samestep.checks import decomposition
 from samestep.checks.bounds import bounds_for
 from samestep.checks.commands import parity as commands_parity
 from samestep.checks.differences import beyond_bounds, differences, gap_finding, not_training
@@ -21,7 +22,7 @@ def check(evidence: Evidence) -> list[Finding]:
     run = evidence.run
     if broken := list(not_training(run)):
         return broken
-    findings = list(_inconsistent(run))
+    findings = list(_inconsistent(run)) or decomposition.window_findings(evidence)
     if not findings and run.job.trainer_args.get("neftune_noise_alpha"):
         raise NotApplicable("NEFTune draws noise for each micro-batch, so no other run equals this one")
     reference = evidence.reference
@@ -45,7 +46,8 @@ def check(evidence: Evidence) -> list[Finding]:
             dataclasses.replace(fault, message=f"in the reference run ({name}): {fault.message}") for fault in faults
         ]
         return findings or blamed
-    return findings + list(_frozen_but_moved(run, reference)) + differences(run, reference, bounds_for(run.job), name)
+    findings += [*_frozen_but_moved(run, reference), *differences(run, reference, bounds_for(run.job), name)]
+    return findings or decomposition.router_findings(evidence)
 
 
 check_command = commands_parity.check

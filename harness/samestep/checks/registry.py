@@ -49,6 +49,7 @@ def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
             name: NothingToCompare("the run ended early") for name in wanted if name != failure.check
         }
         return verdicts
+    evidence.findings = verdicts.findings
     for name in wanted:
         try:
             verdicts.findings += (_COMMAND_CHECKS if isinstance(evidence.run.job.workload, Command) else _CHECKS)[name](

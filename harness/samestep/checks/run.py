@@ -17,7 +17,7 @@ from samestep.records import codec
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.records.job import Command, Job, RunFolder
-from samestep.records.trace import TensorKind, Trace, tensor_key
+from samestep.records.trace import Reference, TensorKind, Trace, tensor_key
 
 Tensors = dict[str, NDArray[numpy.floating]]
 
@@ -72,14 +72,28 @@ class FinishedRun:
 
     def _gradient_norm(self, step: int) -> float:
         if not isinstance(self.job.workload, Command):
-            return math.sqrt(sum(trace.steps[step - 1].gradient_squares for trace in self.traces))
+            unclipped = self.traces[0].steps[step - 1].unclipped_norm
+            return self.applied_norm(step) if unclipped is None or self.sets_clipping else unclipped
         ranks = range(len(self.stored_tensors))
         parts = {key: part for rank in ranks for key, part in self.tensors("applied_gradient", step, rank).items()}
         return math.sqrt(sum(float(part @ part) for part in parts.values()))
 
+    @property
+    def sets_clipping(self) -> bool:
+        """Whether the case chose a threshold. Its "gradient norm" is then the clipped one, and otherwise the logged."""
+        return "max_grad_norm" in self.job.trainer_args
+
+    def applied_norm(self, step: int) -> float:
+        """The norm of the gradient that a trainer's optimizer was given."""
+        return math.sqrt(sum(trace.steps[step - 1].gradient_squares for trace in self.traces))
+
+    def router_loss(self, step: int) -> float:
+        return sum(trace.steps[step - 1].router_loss for trace in self.traces) / len(self.traces)
+
     def rows(self, step: int) -> list[str]:
-        """The step's row fingerprints over all ranks, sorted."""
-        return sorted(row for trace in self.traces for row in trace.steps[step - 1].rows)
+        """The step's rows over all ranks, sorted. Neighbours along the tensor axis share theirs."""
+        readers = self.traces[:: self.job.layout.mesh.tensor]
+        return sorted(row for trace in readers for row in trace.steps[step - 1].rows)
 
     def after(self, step: int) -> FinishedRun:
         """The rest of the run, as if it had begun with the weights of that step."""
@@ -125,6 +139,8 @@ class Evidence:
     changed: list[str] = field(default_factory=list)
     #: The two runs whose numbers were compared. The first is the run under test, or a plainer pass of a command.
     compared: tuple[FinishedRun, FinishedRun] | None = None
+    #: What the checks before this one have found.
+    findings: list[Finding] = field(default_factory=list)
 
     def run_of(self, job: Job) -> FinishedRun:
         """The run of another job. A job that this stack cannot run makes the check not apply."""
@@ -136,4 +152,11 @@ class Evidence:
     @functools.cached_property
     def reference(self) -> FinishedRun:
         """The simplest run that should equal the one under test, which may be that run itself."""
-        return self.run_of(self.run.job.reference(self.run.traces[0].reference))
+        return self.run_of(self.run.job.reference(self.reference_kind))
+
+    @property
+    def reference_kind(self) -> Reference:
+        """What the trainer declared. A router is balanced over each micro-batch, so no full batch equals it."""
+        trace = self.run.traces[0]
+        has_router_loss = any(step.router_loss for step in trace.steps)
+        return "micro_batches" if trace.reference == "full_batch" and has_router_loss else trace.reference

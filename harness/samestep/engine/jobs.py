@@ -41,11 +41,13 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
     values = {key: getattr(settings, key) for key in ABOUT if ABOUT[key].reaches_ranks and key not in _OWN_PLACE}
     if config := settings.user_config:
         parallelism = config.mode.wrapper if config.mode.distributed else "single"
-        layout = replace(
-            layout, parallelism=parallelism, user_config=config.section or None, zero3_init=config.zero3_init
-        )
-        if config.max_grad_norm:  # the reference has to clip as the file does
-            values["trainer_args"] = {"max_grad_norm": config.max_grad_norm} | settings.trainer_args
+        own = {"user_config": config.section or None, "mesh_options": config.mesh_options}
+        layout = replace(layout, parallelism=parallelism, zero3_init=config.zero3_init, **own)  # type: ignore[arg-type]
+        values["trainer_args"] = config.trainer_args | settings.trainer_args
+    values["padded_rows"] = settings.padded_rows
+    values["evaluation_factor"] = 1
+    # DeepSpeed would clip by itself in a loop that never does, and so differ from that loop's reference.
+    values["clips"] = settings.mode.zero_stage is None or not (file or name == "ppo")
     return Job(UserFunction(file, name) if file else BuiltInTrainer(name), layout, values)
 
 

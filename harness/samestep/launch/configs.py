@@ -9,7 +9,7 @@ from typing import Any
 from samestep.records.job import LOSS_SCALE, UNREACHED_NORM, Job, RunFolder
 from samestep.records.layout import MODES, Layout, Mode
 
-_REPLACED = ("optimizer", "scheduler", "bfloat16")
+_FORCES_ADAM = "zero_force_ds_cpu_optimizer"
 
 
 def write_configs(job: Job, folder: RunFolder) -> None:
@@ -19,6 +19,7 @@ def write_configs(job: Job, folder: RunFolder) -> None:
         "num_processes": job.layout.world_size,
         "use_cpu": False,
         **_WRAPPERS[job.layout.mode.wrapper](job, folder),
+        **_mesh_section(job),
     }
     if "deepspeed_config" not in config:
         config["mixed_precision"] = "no" if job.precision == "fp32" else job.precision
@@ -29,11 +30,24 @@ def config_changes(layout: Layout) -> list[str]:
     """How the config that is written differs from the user's own file."""
     if layout.mode.zero_stage is None or not layout.user_config:
         return []
-    replaced = [key for key in ("optimizer", "scheduler") if key in layout.user_config]
-    return [
-        "The DeepSpeed config's batch sizes, clipping and precision follow the case's settings.",
-        *(f"The DeepSpeed config's {key} gave way to the case's own." for key in replaced),
-    ]
+    changes = ["The DeepSpeed config's batch sizes, number of steps and precision follow the case's settings."]
+    if layout.mode.offloads_optimizer and not layout.user_config.keys() & {"optimizer", _FORCES_ADAM}:
+        changes.append("DeepSpeed offloads the case's optimizer instead of putting its own Adam in its place.")
+    return changes
+
+
+def _mesh_section(job: Job) -> dict[str, Any]:
+    mode, mesh = job.layout.mode, job.layout.mesh
+    is_deepspeed = mode.zero_stage is not None
+    if (mesh.context if is_deepspeed else mode.replicate * mesh.tensor * mesh.context) == 1:
+        return {}
+    sizes = {"dp_replicate": mesh.replicate, "dp_shard": mesh.shard, "tp": mesh.tensor}
+    keys: dict[str, Any] = {f"{axis}_size": size for axis, size in sizes.items()}
+    keys["sp_size" if is_deepspeed else "cp_size"] = mesh.context
+    if is_deepspeed:
+        keys["sp_attn_implementation"] = "sdpa" if job.attention == "auto" else job.attention
+    section = {f"parallelism_config_{key}": value for key, value in keys.items()}
+    return {"parallelism_config": section | (job.layout.mesh_options or {})}
 
 
 def _fsdp_section(job: Job, folder: RunFolder) -> dict[str, Any]:
@@ -51,8 +65,8 @@ def _deepspeed_section(job: Job, folder: RunFolder) -> dict[str, Any]:
 
 #: For each wrapper that a mode can name, the part of accelerate's config that asks for it.
 _WRAPPERS: dict[str, Callable[[Job, RunFolder], dict[str, Any]]] = {
-    "none": lambda job, folder: {"distributed_type": "NO"},
-    "ddp": lambda job, folder: {"distributed_type": "MULTI_GPU"},
+    **dict.fromkeys(("none", "data_parallel"), lambda job, folder: {"distributed_type": "NO"}),
+    **dict.fromkeys(("ddp", "tp"), lambda job, folder: {"distributed_type": "MULTI_GPU"}),
     **dict.fromkeys(("fsdp1", "fsdp2"), _fsdp_section),
     **dict.fromkeys(("zero0", "zero1", "zero2", "zero3"), _deepspeed_section),
 }
@@ -87,16 +101,20 @@ def _zero(mode: Mode) -> dict[str, Any]:
 
 
 def _deepspeed(job: Job, mode: Mode) -> dict[str, Any]:
-    # A user's optimizer gives way to the case's own, which the reference has too.
-    own = {key: value for key, value in (job.user_config or {}).items() if key not in _REPLACED}
+    # A user's file that says nothing of clipping is left so: DeepSpeed then ignores the trainer's `max_grad_norm`.
+    config = dict(job.user_config or {"gradient_clipping": "auto"})
+    if config.get("gradient_clipping") == "auto" and not job.clips:
+        config["gradient_clipping"] = job.trainer_args.get("max_grad_norm", UNREACHED_NORM)
+    if "total_num_steps" in (schedule := config.get("scheduler", {}).get("params", {})):
+        config["scheduler"] = {**config["scheduler"], "params": {**schedule, "total_num_steps": "auto"}}
+    bf16 = config.pop("bfloat16", None) or config.get("bf16") or {}
     return {
         "zero_optimization": _zero(mode),
-        **own,
-        "zero_force_ds_cpu_optimizer": False,  # it is an Adam, and has to be compiled
+        _FORCES_ADAM: "optimizer" in config,
+        **config,
         "train_batch_size": "auto",
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
-        "gradient_clipping": job.trainer_args.get("max_grad_norm", UNREACHED_NORM),
-        "bf16": {"enabled": job.precision == "bf16"},
-        "fp16": {"enabled": job.precision == "fp16", "loss_scale": LOSS_SCALE},
+        "bf16": {**bf16, "enabled": job.precision == "bf16"},
+        "fp16": {**(config.get("fp16") or {}), "enabled": job.precision == "fp16", "loss_scale": LOSS_SCALE},
     }

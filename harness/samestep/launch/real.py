@@ -97,7 +97,7 @@ class RealLauncher:
         return launch
 
     def _arguments(self, job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
-        if job.ranks == 1 and self._name != "accelerate":
+        if not job.layout.mode.distributed and self._name != "accelerate":
             # torchrun and deepspeed would make a process group of one, so Python itself starts a single process.
             return [_RANK, str(folder.path)]
         return ["samestep.worker.launcher", str(folder.path), *_COMMANDS[self._name](job, folder, port, node)]

@@ -17,6 +17,7 @@ from samestep.launch.environment import environment_state, worker_environment
 from samestep.launch.launcher import START_SECONDS, Launch, run_environment
 from samestep.progress import Notify, Progress
 from samestep.records.job import Job, RunFolder
+from samestep.records.layout import Layout
 from samestep.stacks.stack import Stack
 
 #: The number of idle fork servers to keep. Each holds about half a gigabyte.
@@ -42,7 +43,7 @@ class _Server:
 
     def fork(self, job: Job, folder: RunFolder, gpus: Sequence[str]) -> None:
         shared = run_environment(job.layout, folder, gpus)
-        ranks = [{**shared, **_rank_variables(rank, job.ranks)} for rank in range(job.ranks)]
+        ranks = [{**shared, **_rank_variables(rank, job.layout)} for rank in range(job.ranks)]
         request = json.dumps({"folder": str(folder.path), "environments": ranks})
         pipes = self.process.popen
         assert pipes.stdin and pipes.stdout
@@ -127,9 +128,10 @@ class WarmLauncher:
             return server
 
 
-def _rank_variables(rank: int, ranks: int) -> dict[str, str]:
+def _rank_variables(rank: int, layout: Layout) -> dict[str, str]:
     """Return the variables that torchrun would set for a rank. The fork server adds the port."""
-    if ranks == 1:
+    if not layout.mode.distributed:
         return {}
+    ranks = layout.world_size
     places = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     return {"MASTER_ADDR": "127.0.0.1", **{name: str(value) for name, value in places.items()}}

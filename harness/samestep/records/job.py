@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from samestep.records.layout import MODES, Layout, Mesh
+from samestep.records.layout import MODES, Layout
 from samestep.records.recording import Replay
 from samestep.records.trace import Reference
 
@@ -70,7 +70,7 @@ class Job:
 
     workload: Workload
     layout: Layout
-    #: The case's settings, less those that the workload and the layout hold.
+    #: The case's settings, less those that the workload and the layout hold, and those that follow from them.
     settings: dict[str, Any] = field(default_factory=dict)
     #: For a trainer, a key of `worker.tasks`. A command has `check`, or `exec` if it runs unaltered.
     task: str = "train"
@@ -93,12 +93,26 @@ class Job:
         size = self.layout.data_parallel_size
         if kind != "same_ranks" or size == 1:
             return self.in_one_process(1 if kind == "full_batch" else self.grad_accum * size)
-        plain = replace(self.layout, parallelism="ddp", mode=MODES["ddp"], user_config=None, zero3_init=True)
-        return replace(self, layout=replace(plain, mesh=Mesh(replicate=size), nodes=1, gpus=size))
+        return replace(self, layout=self._plain_layout(size))
 
     def in_one_process(self, grad_accum: int = 1) -> Job:
-        layout = Layout(self.layout.devices, choose_gpus_by=self.layout.choose_gpus_by)
-        return replace(self, layout=layout).with_settings(grad_accum=grad_accum)
+        # By default a trainer samples once for each step, however many micro-batches that has.
+        by_default = ("steps_per_generation", self.grad_accum)
+        arguments = dict(item for item in self.trainer_args.items() if item != by_default)
+        return replace(self, layout=self._plain_layout(1)).with_settings(grad_accum=grad_accum, trainer_args=arguments)
+
+    def _plain_layout(self, ranks: int) -> Layout:
+        """One process or DDP. Only DeepSpeed can build the optimizer and the schedule of a DeepSpeed config."""
+        name, config = "ddp" if ranks > 1 else "single", None
+        if sections := self.deepspeed_optimization:
+            name, config = "zero1", {"zero_optimization": {"stage": 1}, "gradient_clipping": "auto", **sections}
+        plain = Layout(self.layout.devices, ranks, MODES[name].mesh(ranks), name, MODES[name], user_config=config)
+        return replace(plain, choose_gpus_by=self.layout.choose_gpus_by, shares_gpu=self.shares_gpu and ranks > 1)
+
+    @property
+    def deepspeed_optimization(self) -> dict[str, Any]:
+        """The `optimizer` and the `scheduler` of the user's DeepSpeed config, where it has them."""
+        return {key: value for key, value in (self.user_config or {}).items() if key in ("optimizer", "scheduler")}
 
     @property
     def ranks(self) -> int:
@@ -108,6 +122,8 @@ class Job:
     @property
     def has_smooth_updates(self) -> bool:
         """False for an optimizer that takes signs or rounds its state, and so turns noise into a whole step."""
+        if "optimizer" in self.deepspeed_optimization:
+            return False
         optimizer = str(self.trainer_args.get("optim", "sgd"))
         is_plain_adam = optimizer in ("adamw_torch", "adamw_torch_fused", "adamw_hf")
         return optimizer == "sgd" or (is_plain_adam and "adam_epsilon" not in self.trainer_args)
@@ -115,6 +131,11 @@ class Job:
     @property
     def micro_batch_size(self) -> int:
         return int(self.batch_size // (self.layout.data_parallel_size * self.grad_accum))
+
+    @property
+    def has_whole_micro_batches(self) -> bool:
+        """Whether no micro-batch is short, so that a mean of their means is the mean over their rows."""
+        return not self.padded_rows or not self.padded_rows % self.micro_batch_size
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Mesh:
 class Mode:
     """What a value of the setting `parallelism` asks of a run."""
 
-    #: What wraps the model, as `Engagement.wrapper` names it. Every wrapper runs one rank per GPU.
+    #: What wraps the model, as `Engagement.wrapper` names it.
     wrapper: str
     shards_parameters: bool = False
     shards_optimizer: bool = False
@@ -40,10 +40,23 @@ class Mode:
     offloads_optimizer: bool = False
     #: One process spreads the layers over the GPUs.
     splits_layers: bool = False
+    #: The ranks along these axes of the mesh, where 0 stands for all. The rest are further replicas or shards.
+    replicate: int = 1
+    tensor: int = 1
+    context: int = 1
+    #: Each node holds all shards, as with FSDP1's hybrid strategies.
+    shards_within_node: bool = False
+    default_gpus: int = 2
 
     @property
     def distributed(self) -> bool:
-        return self.wrapper != "none"
+        """Whether each GPU has a rank of its own."""
+        return self.wrapper not in ("none", "data_parallel")
+
+    @property
+    def fixed_ranks(self) -> int:
+        """The number that the world size must be a multiple of."""
+        return self.replicate * (self.tensor or 1) * (self.context or 1)
 
     @property
     def zero_stage(self) -> int | None:
@@ -53,9 +66,15 @@ class Mode:
     def fsdp_version(self) -> int | None:
         return int(self.wrapper[-1]) if self.wrapper.startswith("fsdp") else None
 
-    def mesh(self, gpus: int) -> Mesh:
-        """The mesh that this mode forms on that many GPUs, counted over all nodes."""
-        return Mesh(shard=gpus) if self.shards_optimizer else Mesh(replicate=gpus if self.distributed else 1)
+    def mesh(self, gpus: int, nodes: int = 1) -> Mesh:
+        """The mesh that this mode forms on `nodes` nodes with that many GPUs each."""
+        ranks = gpus * nodes if self.distributed else 1
+        replicate = nodes if self.shards_within_node else self.replicate
+        tensor, context = self.tensor or ranks, self.context or ranks
+        rest = max(ranks // (replicate * tensor * context), 1)
+        if self.shards_optimizer:
+            return Mesh(replicate, rest, tensor, context)
+        return Mesh(replicate * rest, 1, tensor, context)
 
 
 MODES = {
@@ -70,6 +89,12 @@ MODES = {
     "zero3-offload": Mode("zero3", True, True, offloads_parameters=True, offloads_optimizer=True),
     "fsdp2-offload": Mode("fsdp2", True, True, offloads_parameters=True, offloads_optimizer=True),
     "device_map": Mode("none", splits_layers=True),
+    "dp": Mode("data_parallel"),
+    "hsdp": Mode("fsdp2", True, True, replicate=2, default_gpus=4),
+    "tp": Mode("tp", tensor=0),
+    "fsdp2-tp": Mode("fsdp2", True, True, tensor=2, default_gpus=4),
+    "cp": Mode("fsdp2", True, True, context=0),
+    "sp": Mode("zero3", True, True, context=0),
 }
 
 
@@ -93,6 +118,8 @@ class Layout:
     shares_gpu: bool = False
     #: From a file of the user's: accelerate's FSDP section, or a whole DeepSpeed config.
     user_config: dict[str, Any] | None = None
+    #: From a file of the user's: the keys of accelerate's `parallelism_config` that are not sizes.
+    mesh_options: dict[str, Any] | None = None
     zero3_init: bool = True
     #: The bytes that each virtual GPU holds, or None for the default.
     gpu_memory: int | None = None
@@ -103,7 +130,8 @@ class Layout:
 
     @property
     def data_parallel_size(self) -> int:
-        return self.mesh.data_parallel_size
+        """The number of different micro-batches that are trained on at once, by ranks or by one process's threads."""
+        return self.gpus if self.mode.wrapper == "data_parallel" else self.mesh.data_parallel_size
 
     @property
     def gpus_per_node(self) -> int:

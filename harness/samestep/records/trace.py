@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,6 +22,15 @@ TensorKind = Literal["weights", "local_gradient", "applied_gradient", "unclipped
 
 def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:
     return f"{kind}/{step}/{parameter}"
+
+
+#: Token ids below this are special ones, which differ between releases and collators. Made-up words follow.
+FIRST_WORD = 4
+
+
+def row_mark(tokens: Iterable[int]) -> str:
+    """A made-up row's first three words, by which it is known whatever a trainer adds to it."""
+    return " ".join(itertools.islice((str(token) for token in tokens if token >= FIRST_WORD), 3))
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,9 @@ class Step:
     unclipped_norm: float | None = None
     #: Only a command's steps have these.
     facts: StepFacts | None = None
+    learning_rate: float | None = None
+    #: The term that balances a mixture of experts, with its coefficient: the mean over this rank's micro-batches.
+    router_loss: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,7 @@ class Engagement:
 
     world_size: int
     backend: str | None
-    #: What wrapped the model: none, ddp, data_parallel, fsdp1, fsdp2, or zero0 to zero3.
+    #: What wrapped the model: none, ddp, data_parallel, tp, fsdp1, fsdp2, or zero0 to zero3.
     wrapper: str
     #: Element counts: the whole model, this rank's part between steps, all that trains, and what this rank steps.
     elements: int
@@ -72,6 +86,14 @@ class Engagement:
     adapter_layers: int
     #: Output types of the policy's linear layers during training.
     compute_dtypes: list[str]
+    dora_layers: int = 0
+    #: The attention that the policy's config names.
+    attention: str | None = None
+    #: The most ways that tensor parallelism splits a parameter, and the fewest ranks that step the same elements.
+    tensor_shards: int = 1
+    least_copies: int = 1
+    #: The number of devices on which this rank's batches entered the model.
+    batch_devices: int = 1
 
 
 @dataclass
@@ -95,3 +117,9 @@ class Trace:
     started: bool = False
     #: Only a command's ranks have one.
     recording: Recording | None = None
+    #: The numbers that a Trainer logged, by name and then by step.
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: For each row of the training set, the `row_mark` of each of its texts.
+    promised_rows: list[list[str]] = field(default_factory=list)
+    #: The number of steps among which each rank shuffles one batch of samples, where they add up to one larger step.
+    steps_per_sample: int = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +19,14 @@ from samestep.scenario.values import CheckName, Count, Section, StackSetting
 
 MAX_RANKS = 16
 _MAX_BATCH = 1024
+_MAX_ROWS = 100_000
+_MAX_STEPS = 1000
 #: A command imports its libraries and prepares its data within its time, unlike a trainer.
 _COMMAND_SECONDS = 1800.0
 #: The settings that only a command takes, and those that every workload does.
 _FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory")
+#: The built-in trainers whose loss is that of the next token.
+_NEXT_TOKEN = ("causal_lm", "sft")
 _SHARED = ("gpus", "steps", "timeout", "checks", "stack")
 
 
@@ -71,8 +76,13 @@ def _stack_label(settings: Settings) -> str:
     return "+".join([*map(requirement_label, stack.packages), *([str(stack.as_of)] if stack.as_of else [])])
 
 
+def _gpus_label(settings: Settings) -> str:
+    is_usual = not settings.uses_several_gpus or settings.gpus == settings.mode.default_gpus
+    return "" if is_usual else f"gpus{settings.gpus}"
+
+
 _VARYING = InId.IF_VARYING
-_Steps = Annotated[Count, Field(le=1000)]
+_Steps = Annotated[Count, Field(le=_MAX_STEPS)]
 _Ranks = Annotated[Count, Field(le=MAX_RANKS)]
 _NUMBER = BeforeValidator(values.as_number)
 
@@ -93,18 +103,22 @@ class Settings(Section):
         "adapter",
         vocabulary.ADAPTERS,
         "none",
-        "LoRA of rank 4, on every linear layer but the head.",
-        lambda settings: settings.adapter if settings.quantization == "none" else "",
+        "LoRA or DoRA of rank 4, on every linear layer but the head.",
+        lambda settings: "" if settings.adapter == "lora" and settings.quantization != "none" else settings.adapter,
     )
     precision: str = _choice("precision", vocabulary.PRECISIONS, "fp32", "The type that layers compute in.")
     model: Annotated[str, BeforeValidator(values.as_model)] = _setting(
         "llama",
-        "An architecture, or a folder or hub id whose config is shrunk.",
+        "Any model_type that the stack knows, or a folder or hub id whose config is shrunk.",
         lambda settings: settings.model.rpartition("/")[2],
         names=vocabulary.MODELS,
-        pattern="/",
+        pattern=r"/|^[\w-]+$",
     )
     layers: Annotated[Count, Field(le=64)] = _setting(2, "The number of the tiny model's layers.", "layers{}", _VARYING)
+    width: Annotated[Count, Field(le=1024, multiple_of=32)] = _setting(64, "The tiny model's hidden size.", "width{}")
+    attention: str = _choice(
+        "attention", vocabulary.ATTENTIONS, "auto", "The attention implementation. Flash attention implies bf16."
+    )
     tie_embeddings: bool | None = _setting(
         None,
         "Whether the head shares its weight with the embeddings.",
@@ -116,9 +130,7 @@ class Settings(Section):
     ref_model: str = _choice(
         "ref_model", vocabulary.REF_MODELS, "auto", "Whether a separate reference model is passed.", "{}_ref"
     )
-    gpus: _Ranks = _setting(
-        2, "The number of GPUs on one node.", lambda settings: f"gpus{settings.gpus}" * settings.uses_several_gpus
-    )
+    gpus: _Ranks = _setting(2, "The number of GPUs on one node.", _gpus_label)
     nodes: _Ranks = _setting(1, "The number of nodes, each of which is a torchrun agent.", "nodes{}")
     first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), _NUMBER] = _setting(
         0, "The number of GPUs to pass over.", "from{}"
@@ -132,6 +144,13 @@ class Settings(Section):
     )
     steps: _Steps = _setting(3, "The number of optimizer steps.", "steps{}", _VARYING)
     steps_per_epoch: _Steps | None = _setting(None, "By default, the whole run is one epoch.", "epoch{}", _VARYING)
+    data: str = _choice("data", vocabulary.DATA, "rows", "The form of the made-up training set.")
+    epochs: Annotated[Count, Field(le=100)] | None = _setting(
+        None, "Train for this many epochs instead of by steps.", "epochs{}"
+    )
+    rows: Annotated[Count, Field(le=_MAX_ROWS)] | None = _setting(
+        None, "Train by epochs over this many rows, which need not fill the last batch.", "rows{}"
+    )
     ragged_rows: bool = _setting(True, "Whether rows vary in length.", "even_rows", _VARYING)
     resume_at: _Steps = _setting(
         3, "The step after which the resume check stops and resumes.", "resume{}", _VARYING, reaches_ranks=False
@@ -184,7 +203,22 @@ class Settings(Section):
 
     @property
     def mesh(self) -> Mesh:
-        return self.mode.mesh(self.gpus * self.nodes)
+        return self.mode.mesh(self.gpus, self.nodes)
+
+    @property
+    def replicas(self) -> int:
+        """The number of different micro-batches that are trained on at once."""
+        return self.gpus if self.mode.wrapper == "data_parallel" else self.mesh.data_parallel_size
+
+    @property
+    def padded_rows(self) -> int | None:
+        """The rows of an epoch, once the sampler has filled or dropped the last batch so that all ranks have one."""
+        if not self.rows:
+            return None
+        at_once = max(self.batch_size // self.grad_accum, 1)
+        if self.trainer_args.get("dataloader_drop_last"):
+            return self.rows // at_once * at_once
+        return math.ceil(self.rows / at_once) * at_once if self.mesh.data_parallel_size > 1 else self.rows
 
     @property
     def ranks(self) -> int:
@@ -193,7 +227,7 @@ class Settings(Section):
 
     @property
     def uses_several_gpus(self) -> bool:
-        return self.mode.distributed or self.mode.splits_layers or self.command is not None
+        return self.mode.wrapper != "none" or self.mode.splits_layers or self.command is not None
 
     def with_implications(self) -> Settings:
         """These settings with what follows from them, such as LoRA from quantization."""
@@ -202,17 +236,29 @@ class Settings(Section):
             return self.model_copy(update={name: own[name] for name in own.keys() - self.model_fields_set})
         from_file = self.user_config.implied if self.user_config else {}
         implied = {name: value for name, value in from_file.items() if name not in self.model_fields_set}
-        if self.quantization != "none":
+        if self.quantization != "none" and self.adapter == "none":
             implied["adapter"] = "lora"
+        if self.attention == "flash_attention_2" and "precision" not in self.model_fields_set:
+            implied.setdefault("precision", "bf16")
+        if self.data.endswith("images") and "model" not in self.model_fields_set:
+            implied["model"] = "llava"
+        if "gpus" not in self.model_fields_set and self.mode.default_gpus > 2:
+            implied["gpus"] = math.ceil(self.mode.default_gpus / self.nodes)
         if not self.uses_several_gpus:
             implied["gpus"] = 1
         if not self.mode.distributed and self.nodes > 1:
             implied["nodes"] = 1
         if "grad_accum" in implied and "batch_size" not in self.model_fields_set:
-            micro_batches = self.mesh.data_parallel_size * implied["grad_accum"]
+            micro_batches = self.model_copy(update=implied).replicas * implied["grad_accum"]
             if self.batch_size % micro_batches and 2 * micro_batches <= _MAX_BATCH:
                 implied["batch_size"] = 2 * micro_batches
-        return self.model_copy(update=implied) if implied else self
+        settings = self.model_copy(update=implied) if implied else self
+        return settings._by_epochs() if self.epochs or self.rows else settings
+
+    def _by_epochs(self) -> Settings:
+        whole = {"epochs": self.epochs or 1, "rows": self.rows or self.batch_size * self.steps}
+        per_epoch = math.ceil((self.model_copy(update=whole).padded_rows or 0) / self.batch_size)
+        return self.model_copy(update={**whole, "steps": whole["epochs"] * per_epoch, "steps_per_epoch": per_epoch})
 
     def why_misplaced(self) -> str | None:
         """Names a setting that this kind of workload would ignore."""
@@ -240,12 +286,36 @@ class Settings(Section):
             self.trainer in ("ppo", "causal_lm") or self.quantization != "none" or self.mode.splits_layers
         ):
             return "only TRL's other trainers load a model by path, and then without quantization or a given device map"
-        replicas = self.mesh.data_parallel_size
-        if self.batch_size % (replicas * self.grad_accum):
+        if self.batch_size % (self.replicas * self.grad_accum):
             return (
-                f"a batch of {self.batch_size} rows does not divide into {replicas} ranks x {self.grad_accum} "
-                f"micro-batches; set batch_size to a multiple of {replicas * self.grad_accum}"
+                f"a batch of {self.batch_size} rows does not divide into {self.replicas} ranks x {self.grad_accum} "
+                f"micro-batches; set batch_size to a multiple of {self.replicas * self.grad_accum}"
             )
+        if self.attention == "flash_attention_2" and self.precision == "fp32":
+            return "flash attention computes in 16 bits; set precision to bf16 or fp16"
+        return self._why_no_mesh() or self._why_no_data()
+
+    def _why_no_mesh(self) -> str | None:
+        name, mode, gpus = Path(self.parallelism).name, self.mode, self.gpus * self.nodes
+        if mode.fixed_ranks > 1 and (gpus % mode.fixed_ranks or gpus < mode.default_gpus):
+            return f"{name} needs a multiple of {mode.fixed_ranks} GPUs, and at least {mode.default_gpus}"
+        if self.mesh.tensor > 1 and (self.quantization != "none" or self.load_by == "path"):
+            return "tensor parallelism splits a model as it loads, so it needs an instance that is not quantized"
+        if self.mesh.context > 1 and self.trainer in vocabulary.TRAINERS and self.trainer not in _NEXT_TOKEN:
+            return f"only {' and '.join(_NEXT_TOKEN)} split their rows along the sequence"
+        if self.mesh.context > 1 and (self.attention in ("eager", "flex_attention") or self.data.endswith("images")):
+            return "a row that is split along the sequence can have neither images nor eager or flex attention"
+        if self.mesh.context > 1 and mode.fsdp_version and self.attention == "flash_attention_2":
+            return "torch's context parallelism works through sdpa alone"
+        return None
+
+    def _why_no_data(self) -> str | None:
+        if self.data != "rows" and self.trainer in vocabulary.TRAINERS and self.trainer not in _NEXT_TOKEN:
+            return f"only {' and '.join(_NEXT_TOKEN)} are given data other than rows"
+        if self.rows and (self.trainer in ("ppo", "grpo", "rloo") or self.trainer_args.get("packing")):
+            return "a trainer that samples or packs decides the length of an epoch itself; set steps instead"
+        if self.rows and not 1 <= self.steps <= _MAX_STEPS:
+            return f"these epochs have {self.steps} steps, and a case has 1 to {_MAX_STEPS}"
         return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,21 @@ _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_s
 #: The keys that samestep reads. A misspelling of one would silently test something else.
 _READ_KEYS = (
     *("distributed_type", "mixed_precision", "fsdp_config", "deepspeed_config", "parallelism_config"),
-    *("zero_optimization", "gradient_accumulation_steps", "gradient_clipping"),
+    *("zero_optimization", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler"),
+    *("tensor_parallel", "sequence_parallel_size"),
 )
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 #: accelerate's own short form of a DeepSpeed config.
 _INLINE_ZERO = {"offload_optimizer_device": "offload_optimizer", "offload_param_device": "offload_param"}
+#: Where a DeepSpeed config may spell out a number that the Trainer insists on having too.
+_TRAINER_NUMBERS = {
+    "max_grad_norm": ("gradient_clipping",),
+    "learning_rate": ("scheduler", "params", "warmup_max_lr"),
+    "warmup_steps": ("scheduler", "params", "warmup_num_steps"),
+    "adam_epsilon": ("optimizer", "params", "eps"),
+    "weight_decay": ("optimizer", "params", "weight_decay"),
+}
+_AXES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 
 @dataclass(frozen=True)
@@ -35,8 +46,11 @@ class UserConfig:
     section: dict[str, Any]
     #: Settings that the file decides unless the scenario gives them.
     implied: dict[str, Any]
-    max_grad_norm: float | None = None
+    #: The training arguments that must agree with the file.
+    trainer_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     zero3_init: bool = True
+    #: The keys of accelerate's `parallelism_config` that are not sizes.
+    mesh_options: dict[str, Any] | None = None
 
 
 def read_user_config(path: str) -> UserConfig:
@@ -118,15 +132,18 @@ class _File:
             raise self._error(route, f"must be a number, not {value!r}")
         return None if value is None else float(value)
 
+    def count(self, *route: str) -> int | None:
+        number = self.number(*route)
+        if number is not None and not number.is_integer():
+            raise self._error(route, f"must be a whole number, not {number}")
+        return None if number is None else int(number)
+
     def _error(self, route: Route, message: str) -> Exception:
         return self.document.error(route, f"{'.'.join(map(str, route))}: {message}")
 
 
 def _accelerate(file: _File) -> UserConfig:
     kind = file.choice(_TYPES, "NO", "distributed_type")
-    sizes = file.section("parallelism_config")
-    if any(key.endswith(("tp_size", "cp_size", "sp_size")) and size not in (1, None) for key, size in sizes.items()):
-        raise file.document.error(("parallelism_config",), "tensor, context and sequence parallelism are not supported")
     if kind == "DEEPSPEED":
         config = _accelerate_deepspeed(file)
     elif kind == "FSDP":
@@ -136,7 +153,35 @@ def _accelerate(file: _File) -> UserConfig:
     implied = dict(config.implied)
     if file.get("mixed_precision") is not None:
         implied["precision"] = _PRECISIONS[file.choice(_PRECISIONS, "no", "mixed_precision")]
-    return dataclasses.replace(config, implied=implied)
+    return _with_mesh(file, dataclasses.replace(config, implied=implied))
+
+
+def _with_mesh(file: _File, config: UserConfig) -> UserConfig:
+    section, mode = "parallelism_config", config.mode
+    keys = [f"{section}_{axis}_size" for axis in _AXES]
+    options = {key: value for key, value in file.section(section).items() if key not in keys}
+    if stray := next((key for key in options if not key.startswith(f"{section}_") or key.endswith("_size")), None):
+        raise file.document.error((section, stray), unknown_name("key", stray, keys))
+    replicate, shard, tensor, context, sequence = sizes = [file.count(section, key) or 1 for key in keys]
+    if math.prod(sizes) == 1:
+        return config
+    for key, size, is_possible, need in (
+        (keys[1], shard, mode.fsdp_version == 2 or mode.zero_stage is not None, "FSDP2 or DeepSpeed"),
+        (keys[2], tensor, mode.fsdp_version == 2 or mode.wrapper == "ddp", "FSDP2 or MULTI_GPU"),
+        (keys[3], context, mode.fsdp_version == 2, "FSDP2"),
+        (keys[4], sequence, mode.zero_stage is not None, "DeepSpeed"),
+    ):
+        if size > 1 and not is_possible:
+            raise file.document.error((section, key), f"{key} needs {need}")
+    mode = dataclasses.replace(
+        mode,
+        wrapper="tp" if mode.wrapper == "ddp" and tensor > 1 else mode.wrapper,
+        replicate=replicate if mode.fsdp_version == 2 else 1,
+        tensor=max(tensor, mode.tensor),
+        context=max(context * sequence, mode.context),
+        default_gpus=math.prod(sizes),
+    )
+    return dataclasses.replace(config, mode=mode, mesh_options=options or None)
 
 
 def _fsdp_mode(file: _File) -> Mode:
@@ -144,7 +189,8 @@ def _fsdp_mode(file: _File) -> Mode:
     strategies = [file.get("fsdp_config", key) for key in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")]
     shards = version == "2" or not any(str(strategy).upper() in ("NO_SHARD", "3") for strategy in strategies)
     offloads = bool(file.flag("fsdp_config", "fsdp_offload_params"))
-    return Mode(f"fsdp{version}", shards, shards, offloads_parameters=offloads, offloads_optimizer=offloads)
+    is_hybrid = version == "1" and any("HYBRID" in str(name).upper() or str(name) in ("4", "5") for name in strategies)
+    return Mode(f"fsdp{version}", shards, shards, offloads, offloads, shards_within_node=is_hybrid)
 
 
 def _accelerate_deepspeed(file: _File) -> UserConfig:
@@ -166,7 +212,8 @@ def _accelerate_deepspeed(file: _File) -> UserConfig:
         numbers = {
             key: file.number("deepspeed_config", key) for key in ("gradient_clipping", "gradient_accumulation_steps")
         }
-        data = {"zero_optimization": zero, **numbers}
+        # accelerate leaves to the Trainer what its short form does not give.
+        data = {"zero_optimization": zero, **{key: "auto" if n is None else n for key, n in numbers.items()}}
         config = _deepspeed(_File(Document(file.document.path, data)), data)
     return dataclasses.replace(config, zero3_init=file.flag("deepspeed_config", "zero3_init_flag") is not False)
 
@@ -178,8 +225,12 @@ def _deepspeed(file: _File, content: dict[str, Any]) -> UserConfig:
     def offloads(part: str) -> bool:
         return file.choice(("none", "cpu"), "none", "zero_optimization", part, "device") == "cpu"
 
+    tensor, context = file.count("tensor_parallel", "autotp_size") or 1, file.count("sequence_parallel_size") or 1
     mode = Mode(
         f"zero{stage}",
+        tensor=tensor,
+        context=context,
+        default_gpus=max(tensor * context, 2),
         shards_parameters=stage == 3,
         shards_optimizer=stage > 0,
         offloads_parameters=stage == 3 and offloads("offload_param"),
@@ -196,4 +247,13 @@ def _deepspeed(file: _File, content: dict[str, Any]) -> UserConfig:
                 ("gradient_accumulation_steps",), f"{accumulation} is not a whole number of steps"
             )
         implied["grad_accum"] = int(accumulation)
-    return UserConfig(mode, content, implied, file.number("gradient_clipping") or None)
+    return UserConfig(mode, content, implied, _trainer_arguments(file))
+
+
+def _trainer_arguments(file: _File) -> dict[str, Any]:
+    arguments: dict[str, Any] = {name: file.number(*route) for name, route in _TRAINER_NUMBERS.items()}
+    arguments["warmup_steps"] = file.count(*_TRAINER_NUMBERS["warmup_steps"])
+    arguments["learning_rate"] = file.number("optimizer", "params", "lr") or arguments["learning_rate"]
+    if isinstance(betas := file.get("optimizer", "params", "betas"), list):
+        arguments |= zip(("adam_beta1", "adam_beta2"), betas, strict=False)
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -127,7 +127,9 @@ def as_model(value: Any, info: ValidationInfo) -> str:
         raise ValueError(f"there is no config.json in {folder}")
     if value.count("/") == 1:
         return value
-    raise ValueError(unknown_name("model", value, vocabulary.MODELS) + "; or give a folder, or a hub id as owner/name")
+    if re.fullmatch(r"[\w-]+", value):
+        return value.lower()  # only the stack knows its architectures
+    raise ValueError(f"expected a model_type such as qwen3_moe, a folder, or a hub id as owner/name, not {value!r}")
 
 
 def as_number(value: Any) -> Any:

@@ -6,15 +6,17 @@ from samestep.records.job import BUILT_IN_TRAINERS
 
 TRAINERS = BUILT_IN_TRAINERS
 QUANTIZATIONS = ("none", "int8", "nf4", "fp4")
-ADAPTERS = ("none", "lora")
+ADAPTERS = ("none", "lora", "dora")
+ATTENTIONS = ("auto", "sdpa", "eager", "flash_attention_2", "flex_attention")
+DATA = ("rows", "stream", "chat", "images", "some-images")
 PRECISIONS = ("fp32", "bf16", "fp16")
 MODELS = ("llama", "qwen2", "gpt2", "gemma")
 REF_MODELS = ("auto", "separate", "implicit")
 GPU_CHOICES = ("visible_devices", "index")
 #: Each check is the module of that name in `checks`.
-DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives")
+DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives", "data", "metrics")
 COMMAND_CHECKS = ("placement", "parity", "collectives", "data")
-CHECKS = (*DEFAULT_CHECKS, "oracle", "resume", "export", "data")
+CHECKS = (*DEFAULT_CHECKS, "oracle", "resume", "export")
 LOADERS = ("instance", "path")
 COVERAGES = ("full", "pairwise")
 LAUNCHERS = ("warm", "accelerate", "torchrun", "deepspeed")

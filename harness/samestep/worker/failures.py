@@ -19,6 +19,7 @@ from samestep.records.events import Cause
 from samestep.records.finding import Finding
 from samestep.records.source import location, source_line
 from samestep.virtual.stand_ins.libraries import explain
+from samestep.worker.refusals import CannotShrink
 
 #: How real CUDA, NCCL and the libraries' own guards word a misplaced tensor.
 _MISPLACED = re.compile(
@@ -43,7 +44,7 @@ class MachineFault(RuntimeError):
 def cause_of(error: BaseException) -> Cause:
     if isinstance(error, MachineFault):
         return "machine"
-    if explain(error):
+    if isinstance(error, CannotShrink) or explain(error):
         return "refusal"
     return next((cause for cause, words in _CAUSES.items() if re.search(words, str(error))), "program")
 

@@ -23,6 +23,8 @@ def take_step(run: Run) -> None:
     loss = _preference_loss(run, model, rows) if run.job.trainer == "dpo" else _next_token_loss(model, rows)
     run.probe.add_loss(loss)
     loss.backward()
+    if limit := run.job.task_input["clip_norm"]:
+        torch.nn.utils.clip_grad_norm_(trainable, limit)
     optimizer.step()
     run.probe.end_step()
 

@@ -78,7 +78,7 @@ def _train(folder: RunFolder, job: Job, trace: Trace, models: dict[str, object],
     from samestep.worker.run import Run
 
     devices.require_gpus(len(job.layout.visible_gpus))
-    accelerate_api.require_support(job.layout.mode)
+    accelerate_api.require_support(job.layout.mode, job.layout.mesh)
     journal.start(folder.journals)
     if not configured:
         os.environ.update(accelerate_api.launch_environment(folder.accelerate_config))

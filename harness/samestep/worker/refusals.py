@@ -7,3 +7,10 @@ class Unsupported(Exception):
 
 class Misconfigured(Exception):
     """The job's own settings are wrong. The case is an error, and the call a wrong one."""
+
+
+class CannotShrink(Exception):
+    """samestep could not make a working tiny model. The case is an error, which blames no library."""
+
+    def __init__(self, model: str, reason: str) -> None:
+        super().__init__(f"samestep cannot make a tiny {model} that trains in plain torch ({reason})")

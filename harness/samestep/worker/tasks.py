@@ -29,6 +29,11 @@ def _train(run: Run) -> None:
         raise Misconfigured(f"{run.job.trainer} neither returned a Trainer nor called run.probe.begin")
 
 
+def _gradients(run: Run) -> None:
+    run.probe.keeps_gradients = True
+    _train(run)
+
+
 def _resumable_trainer(run: Run) -> Any:
     trainer = trainers.prepare(run)
     if not hasattr(trainer, "add_callback") or not accepts(trainer.train, "resume_from_checkpoint"):
@@ -70,8 +75,7 @@ def _reload(run: Run) -> None:
 
         model = peft.PeftModel.from_pretrained(run.load_model(scorer=is_scorer), str(folder))
     else:
-        kind = transformers.AutoModelForSequenceClassification if is_scorer else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(str(folder), **run.load_options())
+        model = run.model_class("reward" if is_scorer else "policy").from_pretrained(str(folder), **run.load_options())
     run.probe.add_logits(_logits(model, next(model.parameters()).device))
 
 
@@ -85,6 +89,7 @@ def _logits(model: Any, device: Any) -> Any:
 
 _TASKS: dict[str, Callable[[Run], None]] = {
     "train": _train,
+    "gradients": _gradients,
     "oracle": oracle.take_step,
     "checkpoint": _checkpoint,
     "resume": _resume,

@@ -6,17 +6,26 @@ import os
 from pathlib import Path
 from typing import Any
 
+import accelerate
 from accelerate import utils
 from accelerate.commands import launch
 from torch.distributed import fsdp
 
 from samestep.records import changes
 from samestep.records.job import LOSS_SCALE
-from samestep.records.layout import Mode
+from samestep.records.layout import Mesh, Mode
 from samestep.worker.refusals import Unsupported
 
 
-def require_support(mode: Mode) -> None:
+def require_support(mode: Mode, mesh: Mesh) -> None:
+    axes = getattr(getattr(accelerate, "ParallelismConfig", None), "__dataclass_fields__", ())
+    needed = {
+        "dp_replicate_size": mode.replicate,
+        "sp_size" if mode.zero_stage is not None else "cp_size": mesh.context,
+    }
+    for axis, size in {**needed, "tp_size": mesh.tensor if mode.zero_stage is None else 1}.items():
+        if size > 1 and axis not in axes:
+            raise Unsupported(f"this release of accelerate has no mesh with a {axis}")
     if mode.fsdp_version == 2 and not hasattr(utils, "fsdp2_prepare_model"):
         raise Unsupported("this release of accelerate has no FSDP2")
     if mode.fsdp_version == 2 and not hasattr(fsdp, "fully_shard"):

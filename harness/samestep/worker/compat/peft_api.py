@@ -6,15 +6,21 @@ from typing import Any
 
 import torch
 
+from samestep.worker.compat import accepts
+from samestep.worker.refusals import Unsupported
+
 
 def is_linear(layer: Any) -> bool:
     return isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"  # GPT-2's transposed kind
 
 
-def lora_config(model: Any, task_type: str) -> Any:
+def lora_config(model: Any, task_type: str, *, dora: bool = False) -> Any:
     """Return a LoRA config for every linear layer but the head. Early releases have no `all-linear`."""
     import peft  # optional in a user's own environment
 
     head = model.get_output_embeddings()
     names = {name.rpartition(".")[2] for name, layer in model.named_modules() if is_linear(layer) and layer is not head}
-    return peft.LoraConfig(r=4, lora_alpha=16, lora_dropout=0.0, target_modules=sorted(names), task_type=task_type)
+    if dora and not accepts(peft.LoraConfig, "use_dora"):
+        raise Unsupported("this release of PEFT has no DoRA")
+    options = {"target_modules": sorted(names), "task_type": task_type, **({"use_dora": True} if dora else {})}
+    return peft.LoraConfig(r=4, lora_alpha=16, lora_dropout=0.0, **options)

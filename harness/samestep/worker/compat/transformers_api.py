@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import importlib
+import os
 from typing import Any
 
 import transformers
 
 from samestep.records.job import Job
+from samestep.records.layout import Mesh
 from samestep.records.trace import Reference
 from samestep.worker.compat import accepts
-from samestep.worker.refusals import Misconfigured
+from samestep.worker.refusals import Misconfigured, Unsupported
 
 TRAINER_RENAMES = {"processing_class": "tokenizer"}
 
@@ -49,6 +52,52 @@ def token_loss_reference(trainer: Any, job: Job) -> Reference:
     if job.layout.data_parallel_size == 1 or getattr(trainer.args, "average_tokens_across_devices", False):
         return "full_batch"
     return "same_ranks"
+
+
+def takes_images(config: Any) -> bool:
+    has_encoder = getattr(config, "vision_config", None) is not None
+    return has_encoder and type(config) in getattr(transformers, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", ())
+
+
+def text_config(model: Any) -> Any:
+    config = getattr(model, "config", None)
+    return getattr(config, "text_config", None) or config
+
+
+def generator_class(config: Any) -> Any:
+    if takes_images(config):
+        return transformers.AutoModelForImageTextToText
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise Misconfigured(f"model: {config.model_type} is neither a causal language model nor a vision-language one")
+    return transformers.AutoModelForCausalLM
+
+
+def attention_argument(model: Any, attention: str) -> dict[str, Any]:
+    flags = {"sdpa": ["sdpa"], "flex_attention": ["flex_attn"], "flash_attention_2": ["flash_attn", "flash_attn_2"]}
+    if attention in flags and not any(getattr(model, f"_supports_{flag}", False) for flag in flags[attention]):
+        raise Unsupported(f"{type(model).__name__} has no {attention} in this release")
+    return {} if attention == "auto" else {"attn_implementation": attention}
+
+
+def tensor_parallel_arguments(model: Any, mesh: Mesh) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that split a model's layers over the mesh's tensor axis."""
+    if not getattr(text_config(model), "base_model_tp_plan", None):
+        raise Unsupported(f"{type(model).__name__} has no plan for tensor parallelism in this release")
+    config_class = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
+    fields = getattr(config_class, "__dataclass_fields__", ())
+    if config_class and "fsdp_size" in fields:
+        os.environ.pop("ACCELERATE_USE_FSDP", None)  # transformers shards such a model itself
+        sizes = {"tp_size": mesh.tensor, "fsdp_size": mesh.shard, "dp_replicate_size": mesh.replicate}
+        return {"distributed_config": config_class(**{name: size for name, size in sizes.items() if size > 1})}
+    if mesh.world_size == mesh.tensor:
+        return {"tp_plan": "auto"}
+    device_mesh = importlib.import_module("accelerate").ParallelismConfig().build_device_mesh("cuda")
+    return {"tp_plan": "auto", "tp_size": mesh.tensor, "device_mesh": device_mesh}
+
+
+def predates_strict_schedulers() -> bool:
+    """Whether this release came out before torch 2.10, whose schedulers refuse to lose a parameter group."""
+    return int(transformers.__version__.split(".")[0]) < 5
 
 
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:

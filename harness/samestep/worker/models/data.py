@@ -11,16 +11,24 @@ import datasets
 import tokenizers
 import transformers
 
+from samestep.records.trace import FIRST_WORD, row_mark
 from samestep.worker.refusals import Misconfigured
 
-PAD, BOS, EOS, UNKNOWN = range(4)
+PAD, BOS, EOS, UNKNOWN = range(FIRST_WORD)
 VOCABULARY = ["<pad>", "<s>", "</s>", "<unk>", *(f"w{index}" for index in range(124))]
+_IDS = {word: index for index, word in enumerate(VOCABULARY)}
+#: A multimodal model has this many further ids, for the tokens that stand for images and mark their ends.
+SPARE_TOKENS = 32
+#: The prompt ends with the unknown token, and only the answer is marked as the assistant's.
+CHAT_TEMPLATE = (
+    "{% for turn in messages %}{% if turn.role == 'assistant' %}"
+    "{% generation %}{{ turn.content }} </s>{% endgeneration %}"
+    "{% else %}{{ turn.content }} <unk>{% endif %}{% endfor %}"
+)
 
 
 def make_tokenizer() -> Any:
-    core = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, VOCABULARY[UNKNOWN])
-    )
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(_IDS, VOCABULARY[UNKNOWN]))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -56,11 +64,20 @@ class _Writer:
     def words(self, longest: int, *columns: str) -> dict[str, Any]:
         return {column: "".join(f" {VOCABULARY[token]}" for token in self.ids(longest)) for column in columns}
 
+    def chat(self) -> dict[str, Any]:
+        return {"messages": [{"role": role, **self.words(10, "content")} for role in ("user", "assistant")]}
+
+    def masked_turns(self) -> dict[str, Any]:
+        prompt, answer = self.ids(10), self.ids(10)
+        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
 
 _ROW_MAKERS: dict[str, Callable[[_Writer], dict[str, Any]]] = {
     "tokens": lambda write: {"input_ids": write.ids(20)},
     # Ends with the end token, which only some releases of TRL would add.
     "text": lambda write: {"text": f"{write.words(20, 'text')['text']} {VOCABULARY[EOS]}"},
+    "chat": _Writer.chat,
+    "masked_turns": _Writer.masked_turns,
     "prompts": lambda write: write.words(10, "prompt"),
     "pairs": lambda write: write.words(20, "chosen", "rejected"),
     "preference": lambda write: write.words(10, "prompt", "chosen", "rejected"),
@@ -68,9 +85,23 @@ _ROW_MAKERS: dict[str, Callable[[_Writer], dict[str, Any]]] = {
 }
 
 
-def make_dataset(kind: str, rows: int, seed: int, *, ragged: bool = True) -> Any:
+def make_rows(kind: str, rows: int, seed: int, *, ragged: bool = True) -> list[dict[str, Any]]:
     if kind not in _ROW_MAKERS:
         raise Misconfigured(f"there is no dataset of the kind {kind!r} (valid: {', '.join(_ROW_MAKERS)})")
     writer = _Writer(seed, ragged)
+    return [_ROW_MAKERS[kind](writer) for _ in range(rows)]
+
+
+def as_dataset(rows: list[dict[str, Any]]) -> Any:
     datasets.disable_progress_bar()
-    return datasets.Dataset.from_list([_ROW_MAKERS[kind](writer) for _ in range(rows)])
+    return datasets.Dataset.from_list(rows)
+
+
+def marks_of(row: dict[str, Any]) -> list[str]:
+    """The mark of each text with which this row can begin when it reaches the model."""
+    if "input_ids" in row:
+        return [row_mark(row["input_ids"])]
+    texts = (
+        [row["prompt"]] if "prompt" in row else [row["messages"][0]["content"]] if "messages" in row else row.values()
+    )
+    return [row_mark(map(_IDS.__getitem__, text.split())) for text in texts]

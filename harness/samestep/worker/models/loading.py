@@ -18,7 +18,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def load_options(job: Job, skeleton: Any, quantization: str) -> dict[str, Any]:
     """Full-precision models stay on the CPU for the trainer to place. Quantized ones load onto the current GPU."""
     dtype = torch.float32 if quantization == "none" else DTYPES[job.precision]
-    options = transformers_api.dtype_argument(dtype)
+    options = transformers_api.dtype_argument(dtype) | transformers_api.attention_argument(skeleton, job.attention)
+    if job.layout.mesh.tensor > 1 and job.layout.mode.zero_stage is None:  # DeepSpeed splits a model by itself
+        options |= transformers_api.tensor_parallel_arguments(skeleton, job.layout.mesh)
     if quantization != "none":
         options["quantization_config"] = _quantization_config(job, quantization, dtype)
     if job.layout.mode.splits_layers:

@@ -35,9 +35,10 @@ def use_keyed_sampling(job: Job, rank: int, current_step: Callable[[], int]) -> 
         positions[step] += 1
         noise = numpy.random.RandomState([job.seed, step, positions[step]]).gumbel(size=(replicas, rows, vocabulary))
         noise[..., data.PAD] = -numpy.inf  # trainers take a pad token for the end of the row
+        noise[..., len(data.VOCABULARY) :] = -numpy.inf  # nor can they decode an image's token
         noise[..., data.EOS] += _EARLY_END * job.ragged_rows
         weights = probabilities.float() if follows_model else (probabilities > 0).float()
-        scores = weights.log() + torch.from_numpy(noise[rank]).to(weights)
+        scores = weights.log() + torch.from_numpy(noise[rank // job.layout.mesh.tensor]).to(weights)
         return scores.argmax(dim=-1, keepdim=True)
 
     torch.multinomial = multinomial

@@ -1,4 +1,4 @@
-"""Shrinking a transformers config to a width of 64 and a few layers. The vocabulary and the positions stay."""
+"""Shrinking a transformers config to a small width and a few layers. The vocabulary and the positions stay."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from samestep.worker.models.shrink_fields import are_tiny, shrunk_fields
+from samestep.worker.models.shrink_fields import WIDTH, are_tiny, shrunk_fields
 from samestep.worker.models.shrink_layers import without_spare_layers
 
 
@@ -16,9 +16,9 @@ def is_tiny(config: Any) -> bool:
     return are_tiny(config.to_dict())
 
 
-def shrink(config: Any, layers: int | None = None) -> None:
+def shrink(config: Any, layers: int | None = None, width: int = WIDTH) -> None:
     """Make `config` small, in place. Without a number of `layers`, it keeps one of each kind, and at least two."""
-    before, after = _arguments(config, layers)
+    before, after = _arguments(config, layers, width)
     # The class derives fields and checks them. Only what differs is copied, so the script's own settings stay.
     copy_changes(_build(config, before), _build(config, after), config)
 
@@ -35,13 +35,13 @@ def _build(config: Any, values: dict[str, Any]) -> Any:
     return type(config)(**copy.deepcopy(values))
 
 
-def _arguments(config: Any, layers: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _arguments(config: Any, layers: int | None, width: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the arguments that build `config` as it is, and those that build it small."""
     before = without_spare_layers(config.to_dict(), config.attribute_map)
     before.pop("quantization_config", None)
-    after = shrunk_fields(before, config.attribute_map, layers)
+    after = shrunk_fields(before, config.attribute_map, layers, width)
     for name, nested in nested_configs(config).items():
-        before[name], after[name] = _arguments(nested, layers)
+        before[name], after[name] = _arguments(nested, layers, width)
     declared = {name for kind in inspect.getmro(type(config))[:-1] for name in inspect.signature(kind).parameters}
     undeclared = {name for name, value in before.items() if name not in declared and type(value) in (int, list)}
     if undeclared:

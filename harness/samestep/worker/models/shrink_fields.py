@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
 from samestep.worker.models.shrink_layers import depth_fields, is_count, with_few_layers
 
 WIDTH = 64
-_HEADS, _HEAD_SIZE = 4, 16
+_HEADS = 4
 _MOST_TINY_LAYERS = 8
 _MAIN_WIDTH = re.compile(r"hidden_(sizes?|dim)|d_model|n_embe?d|emb(ed)?_dim|dim|width")
 _MODEL_WIDTH = re.compile(r"(.*_)?(hidden_(sizes?|dim)|d_model|n_embe?d|emb(ed|edding)?_(dim|size)|width)|dim")
 _HEAD_COUNT = re.compile(r"(.*_)?(heads|n_head)")
 _SHARED_HEAD_COUNT = re.compile(r".*(key_value|kv)_(n_)?heads?|.*heads?_kv|.*query_groups?(_num)?")
 _HEAD_WIDTH = re.compile(r"(.*_)?(head_?(dim|size)|d_head|d_kv|kv_channels|dim_head)")
-#: The most that a field may be. The first pattern that matches its name applies.
-_LIMITS = [
-    (re.compile(pattern), limit)
-    for pattern, limit in (
+
+
+@functools.cache
+def _limits(width: int) -> list[tuple[re.Pattern[str], int | None]]:
+    """The most that a field may be. The first pattern that matches its name applies."""
+    head_size = width // _HEADS
+    limits = (
         (r".*(vocab|position|(image|patch|conv\w*|kernel)_(size|width)|_ids?$|_index$).*", None),
-        (r".*(rope_head_dim|rotary_dim)", _HEAD_SIZE // 2),
-        (_HEAD_WIDTH.pattern, _HEAD_SIZE),
+        (r".*(rope_head_dim|rotary_dim)", head_size // 2),
+        (_HEAD_WIDTH.pattern, head_size),
         (_SHARED_HEAD_COUNT.pattern + r"|index.*_heads|(.*_)?n_?groups", _HEADS // 2),
         (_HEAD_COUNT.pattern, _HEADS),
-        (r".*(moe|expert).*(intermediate|ffn|hidden).*(size|dim)", WIDTH),
-        (r".*(intermediate_(size|dim)|ffn?_(hidden_)?(dim|size)|mlp_dim).*|d_ff|dff|[nd]_inner", 2 * WIDTH),
-        (r".*d_ssm|attention_hidden_size", 2 * WIDTH),
+        (r".*(moe|expert).*(intermediate|ffn|hidden).*(size|dim)", width),
+        (r".*(intermediate_(size|dim)|ffn?_(hidden_)?(dim|size)|mlp_dim).*|d_ff|dff|[nd]_inner", 2 * width),
+        (r".*d_ssm|attention_hidden_size", 2 * width),
         (r"depths|.*feature_layers?", 2),
         (r".*(lora_rank|state_size|d_state|(step|dt)_rank|per_layer_input)", 16),
         (r".*(per_tok(en)?|(moe|router|expert)s?_top_?k|top_k_experts|moe_k)", 2),
         (r"(.*_)?(n|num)_(\w+_)?experts|.*expert_num", 8),
-        (_MODEL_WIDTH.pattern + r"|.*(proj|projection|projector(_input)?|output|out|conv)_dims?", WIDTH),
+        (_MODEL_WIDTH.pattern + r"|.*(proj|projection|projector(_input)?|output|out|conv)_dims?", width),
     )
-]
+    return [(re.compile(pattern), limit) for pattern, limit in limits]
 
 
 def are_tiny(values: dict[str, Any]) -> bool:
@@ -63,11 +67,13 @@ def _is_config(name: str, value: Any) -> bool:
     return isinstance(value, dict) and name != "quantization_config" and ("model_type" in value or "config" in name)
 
 
-def _limit(name: str) -> int | None:
-    return next((limit for pattern, limit in _LIMITS if pattern.fullmatch(name)), None)
+def _limit(name: str, width: int) -> int | None:
+    return next((limit for pattern, limit in _limits(width) if pattern.fullmatch(name)), None)
 
 
-def shrunk_fields(values: dict[str, Any], aliases: dict[str, str], layers: int | None = None) -> dict[str, Any]:
+def shrunk_fields(
+    values: dict[str, Any], aliases: dict[str, str], layers: int | None = None, size: int = WIDTH
+) -> dict[str, Any]:
     """Return small values for one config's fields. `aliases` maps the usual names of fields to this config's own."""
 
     def field(name: str) -> str:
@@ -76,7 +82,7 @@ def shrunk_fields(values: dict[str, Any], aliases: dict[str, str], layers: int |
     usual = {own: name for name, own in aliases.items()}
     new = {**values, **with_few_layers(values, field("num_hidden_layers"), layers)}
     for name, value in new.items():
-        if limit := _limit(name) or _limit(usual.get(name, "")):
+        if limit := _limit(name, size) or _limit(usual.get(name, ""), size):
             new[name] = _limited(value, limit)
     width, heads = field("hidden_size"), field("num_attention_heads")
     _keep_heads(values, new, width, heads)
@@ -87,7 +93,7 @@ def shrunk_fields(values: dict[str, Any], aliases: dict[str, str], layers: int |
     for name, value in new.items():
         if "per_layer" in name and isinstance(value, dict):  # these layers override some of the fields
             plain = {key: each for key, each in values.items() if key != name}
-            small = {layer: shrunk_fields({**plain, **own}, aliases, layers) for layer, own in value.items()}
+            small = {layer: shrunk_fields({**plain, **own}, aliases, layers, size) for layer, own in value.items()}
             new[name] = {layer: {key: small[layer][key] for key in own} for layer, own in value.items()}
     return new
 

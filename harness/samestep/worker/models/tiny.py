@@ -3,73 +3,121 @@
 from __future__ import annotations
 
 import copy
+import difflib
+import re
 from pathlib import Path
 from typing import Any
 
-import numpy
 import safetensors.torch
 import torch
 import transformers
 
-from samestep.worker.models import data, shrink
+from samestep.records.job import Job
+from samestep.worker.compat import loading_api, transformers_api
+from samestep.worker.models import data, shrink, shrink_trial
 from samestep.worker.models.shrink_weights import weight
-from samestep.worker.refusals import Misconfigured
+from samestep.worker.refusals import CannotShrink, Misconfigured
 
 #: Whether each built-in architecture ties its head to its embeddings.
-_TIED = {"llama": False, "qwen2": False, "gpt2": True, "gemma": True}
-#: The built-in architectures share their keys and values among heads, and GPT-2's layers are as wide as the others'.
-_BUILT_IN_SIZES = {"num_key_value_heads": 2, "n_inner": 128}
-_MAX_PARAMETERS = 5_000_000
+BUILT_IN = {"llama": False, "qwen2": False, "gpt2": True, "gemma": True}
+_MAX_PARAMETERS = 40_000_000
+_RANDOM_SHARE = re.compile(r".*dropout.*|.*drop|drop_path.*|.*jitter_noise")
+_TOKEN_ID = re.compile(r".*token_(id|index)")
+#: The side of a made-up image, in patches.
+_PATCHES = 4
 
 
-def tiny_config(model: str, layers: int, tied: bool | None) -> Any:
-    if model in _TIED:
-        config = transformers.AutoConfig.for_model(model, tie_word_embeddings=_TIED[model])
-    else:
-        try:
-            config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
-    config = getattr(config, "text_config", None) or config  # of a multimodal model, the part that is trained here
+def tiny_config(job: Job) -> Any:
+    config = _full_config(job.model)
+    has_images = transformers_api.takes_images(config)
+    if not has_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = getattr(config, "text_config", None) or config
     try:
-        shrink.shrink(config, layers)
+        shrink.shrink(config, job.layers, job.width)
+        values = config.to_dict()
+        for name in ("quantization_config", "architectures", "auto_map"):
+            values.pop(name, None)
+        _fit(values, config, job, len(data.VOCABULARY) + data.SPARE_TOKENS * has_images, {})
+        if job.model in BUILT_IN:  # they share keys and values among heads, and GPT-2's layers are as wide as others'
+            sizes = {"num_key_value_heads": 2, "n_inner": 2 * job.width}
+            values |= {name: size for name, size in sizes.items() if name in values}
+        return type(config).from_dict(values)
     except Exception as error:
-        raise Misconfigured(f"model: cannot shrink {model}: {shrink.one_line(error)}") from None
-    values = config.to_dict()
-    sizes = {"vocab_size": len(data.VOCABULARY), "max_position_embeddings": 256}
-    for name, size in {**sizes, **(_BUILT_IN_SIZES if model in _TIED else {})}.items():
-        if (field := config.attribute_map.get(name, name)) in values:
-            values[field] = size
+        raise CannotShrink(job.model, shrink.one_line(error)) from error
+
+
+def _full_config(model: str) -> Any:
+    if model in BUILT_IN:
+        return transformers.AutoConfig.for_model(model, tie_word_embeddings=BUILT_IN[model])
+    if "/" not in model and model not in transformers.CONFIG_MAPPING:
+        nearest = difflib.get_close_matches(model, list(transformers.CONFIG_MAPPING.keys()), n=1)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        raise Misconfigured(f"model: this stack's transformers knows no model_type {model!r}{hint}")
+    try:
+        if "/" not in model:
+            return transformers.AutoConfig.for_model(model)
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
+
+
+def _fit(values: dict[str, Any], config: Any, job: Job, vocabulary: int, spare_ids: dict[int, int]) -> None:
+    """Fit a config's fields, and those of the configs in it, to the made-up tokenizer and images."""
+    is_text = "vocab_size" in values
+    sizes = {"vocab_size": vocabulary, "vocab_size_per_layer_input": vocabulary, "mm_tokens_per_image": 4}
+    if (is_text and "rope_scaling" not in values and "rope_parameters" not in values) or job.model in BUILT_IN:
+        sizes["max_position_embeddings"] = 256
+    if isinstance(patch := values.get("patch_size"), int):
+        sizes["image_size"] = _PATCHES * patch
+    for name, size in sizes.items():
+        if values.get(field := config.attribute_map.get(name, name)) is not None:
+            values[field] = [size] * len(values[field]) if isinstance(values[field], list) else size
     for name, value in values.items():
-        if ("dropout" in name or name.endswith("drop")) and isinstance(value, float):
+        if _RANDOM_SHARE.fullmatch(name) and isinstance(value, float):
             values[name] = 0.0
-        elif name.endswith("aux_loss_coef"):
-            values[name] = 0.0  # a router's balance is taken over each micro-batch, so it differs between modes
-    for name in ("quantization_config", "dtype", "torch_dtype", "architectures", "auto_map"):
-        values.pop(name, None)
-    if tied is not None:
-        values["tie_word_embeddings"] = tied
-    values.update(pad_token_id=data.PAD, bos_token_id=data.BOS, eos_token_id=data.EOS)
-    return type(config).from_dict(values)
+        elif _TOKEN_ID.fullmatch(name) and isinstance(value, int) and not name.startswith(("pad", "bos", "eos")):
+            values[name] = spare_ids.setdefault(value, vocabulary - 1 - len(spare_ids))
+    values.pop("dtype", None)
+    values.pop("torch_dtype", None)
+    if job.tie_embeddings is not None:
+        values["tie_word_embeddings"] = job.tie_embeddings
+    if is_text or "pad_token_id" in values:
+        values.update(pad_token_id=data.PAD, bos_token_id=data.BOS, eos_token_id=data.EOS)
+    for name, nested in shrink.nested_configs(config).items():
+        if isinstance(values.get(name), dict):
+            _fit(values[name], nested, job, vocabulary, spare_ids)
 
 
 def skeleton(config: Any, model_class: Any) -> Any:
     """The model without its weights."""
     with torch.device("meta"):
-        try:
-            return model_class.from_config(copy.deepcopy(config))
-        except ValueError as error:
-            raise Misconfigured(f"model: {str(error).splitlines()[0]}") from None
+        return model_class.from_config(copy.deepcopy(config))
+
+
+def tried_model(name: str, config: Any, model_class: Any, seed: int) -> Any:
+    """Build the model in plain torch and train it once, so that a fault of the shrinking is blamed on no library."""
+    try:
+        with shrink_trial.plain_torch():
+            if (size := skeleton(config, model_class).num_parameters()) > _MAX_PARAMETERS:
+                raise MemoryError(f"it would still have {size:,} parameters")
+            model = model_class.from_config(shrink_trial.plain_config(config))
+            for key, parameter in model.named_parameters():
+                parameter.data.copy_(weight(key, tuple(parameter.shape), seed))
+            shrink_trial.try_model(model, None)
+    except Exception as error:
+        raise CannotShrink(name, shrink.one_line(error)) from error
+    return model
 
 
 def write_model(folder: Path, config: Any, model: Any, seed: int) -> None:
-    shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
-    if (size := sum(numpy.prod(shape) for shape in shapes.values())) > _MAX_PARAMETERS:
-        raise Misconfigured(
-            f"model: {config.model_type} still has {size:,} parameters when shrunk; make a smaller config"
-        )
+    """Write the checkpoint of a skeleton, or of a model that has been tried."""
     folder.mkdir(parents=True)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    weights = {name: weight(name, shape, seed) for name, shape in shapes.items()}
-    safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    tensors = {name: weight(name, tuple(value.shape), seed) for name, value in model.named_parameters()}
+    stored = model.state_dict()
+    tensors |= {name: value.clone() for name, value in model.named_buffers() if name in stored and not value.is_meta}
+    tensors = {
+        name: value.contiguous().clone() for name, value in loading_api.in_checkpoint_format(model, tensors).items()
+    }
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

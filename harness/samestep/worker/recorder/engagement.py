@@ -23,20 +23,26 @@ class EngagementWatch:
         layers = filter(peft_api.is_linear, policy.modules())
         self._hooks = [layer.register_forward_hook(self._note_output) for layer in layers]
 
-    def result(self, trainable_elements: int, stepped_elements: int) -> Engagement:
+    def result(self, trainable_elements: int, stepped_elements: int, batch_devices: int) -> Engagement:
         for hook in self._hooks:
             hook.remove()
+        parameters = list(self._wrapper.model.parameters())
         return Engagement(
             world_size=world_size(),
             backend=str(dist.get_backend()) if dist.is_initialized() else None,
             wrapper=self._wrapper.name,
-            resident_elements=sum(local_part(weight).numel() for weight in self._wrapper.model.parameters()),
+            resident_elements=sum(local_part(weight).numel() for weight in parameters),
             elements=self._wrapper.elements(),
             trainable_elements=trainable_elements,
             stepped_elements=stepped_elements,
             quantized_layers=dict(Counter(filter(None, map(_quantization, self._policy.modules())))),
             adapter_layers=sum("lora_A" in module._modules for module in self._policy.modules()),
             compute_dtypes=sorted(self._dtypes),
+            dora_layers=sum(bool(getattr(layer, "lora_magnitude_vector", None)) for layer in self._policy.modules()),
+            attention=getattr(getattr(self._policy, "config", None), "_attn_implementation", None),
+            tensor_shards=max(map(self._wrapper.tensor_shards, parameters)),
+            least_copies=min(map(self._wrapper.copies, parameters)),
+            batch_devices=batch_devices,
         )
 
     def _note_output(self, layer: Any, inputs: Any, output: Any) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import numbers
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from samestep.records import codec
 from samestep.records.job import UNREACHED_NORM, RunFolder
 from samestep.records.recording import StepFacts
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
+from samestep.worker.compat import torch_api
 from samestep.worker.recorder.audit import Audit, module_devices
 from samestep.worker.recorder.engagement import EngagementWatch
 from samestep.worker.recorder.wrappers import find_wrapper, local_part, plain_name
@@ -28,7 +31,10 @@ class _StepSoFar:
     losses: list[float] = field(default_factory=list)
     rows: list[str] = field(default_factory=list)
     gradient_squares: float = 0.0
-    unclipped_norm: float | None = None
+    unclipped_norm: Any = None
+    learning_rate: float | None = None
+    router_losses: list[float] = field(default_factory=list)
+    batch_devices: set[str] = field(default_factory=set)
     #: Element counts by the identity of each stepped tensor. ZeRO calls the optimizer once per group.
     stepped: dict[int, int] = field(default_factory=dict)
     optimizers: dict[int, Any] = field(default_factory=dict)
@@ -55,6 +61,12 @@ class Recorder:
         self._now = _StepSoFar()
         #: The number of steps that a resumed run skips.
         self.steps_before = 0
+        #: Whether the optimizer's gradients are kept even in a run that has a reference.
+        self.keeps_gradients = False
+        #: By name, the shape of each parameter before tensor parallelism splits it.
+        self.whole_shapes: dict[str, tuple[int, ...]] = {}
+        #: The coefficient of a router's loss, where a trainer has one of its own.
+        self.router_coefficient: float | None = None
 
     @property
     def started(self) -> bool:
@@ -73,13 +85,13 @@ class Recorder:
         """Call once `model` is wrapped and placed. `roles` name the models that `load_model` did not make."""
         self._models.update((role, module) for role, module in roles.items() if isinstance(module, torch.nn.Module))
         self._models.setdefault("policy", model)
-        self._wrapper = find_wrapper(model)
+        self._wrapper = find_wrapper(model, self.whole_shapes)
         self._engagement = EngagementWatch(self._wrapper, self._models["policy"])
         self._trainable = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         for role, module in self._models.items():
-            embeddings = next((layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding)), None)
-            if embeddings is not None:
-                embeddings.register_forward_pre_hook(functools.partial(self._note_batch, role))
+            if (embeddings := _token_embeddings(module)) is not None:
+                embeddings.register_forward_pre_hook(functools.partial(self._note_batch, role), prepend=True)
+        self._models["policy"].register_forward_hook(self._note_router_loss)
         register_optimizer_step_pre_hook(self._note_gradients)
         self._trace.started = True
         weights = self._wrapper.trainable_weights()
@@ -115,7 +127,26 @@ class Recorder:
     def add_unclipped_norm(self, norm: Any) -> None:
         """Clipping hides a gradient that is wrong by a factor, so the norm from before it is compared too."""
         if norm is not None:
-            self._now.unclipped_norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+            self._now.unclipped_norm = norm
+
+    def watch_clipping(self) -> None:
+        """Call before the training code is imported, so that a loop need not report torch's own clipping."""
+        stock = torch.nn.utils.clip_grad_norm_
+
+        @functools.wraps(stock)
+        def clip(parameters: Any, max_norm: float, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
+            norm = stock(parameters, max_norm, norm_type, *args, **kwargs)
+            if max_norm < UNREACHED_NORM and norm_type == 2:
+                self.clips_to(max_norm)
+                self.add_unclipped_norm(norm)
+            return norm
+
+        torch.nn.utils.clip_grad_norm_ = torch.nn.utils.clip_grad.clip_grad_norm_ = clip
+
+    def add_metrics(self, step: int, logged: dict[str, Any]) -> None:
+        for name, value in logged.items():
+            if isinstance(value, numbers.Real) and not isinstance(value, bool):
+                self._trace.metrics.setdefault(name, {})[str(step)] = float(value)
 
     def end_step(self) -> None:
         """Call on every rank after each optimizer step."""
@@ -123,7 +154,8 @@ class Recorder:
             raise Misconfigured("run.probe.end_step was called before run.probe.begin")
         engine = self._wrapper.model
         if hasattr(type(engine), "get_global_grad_norm") and 0 < engine.gradient_clipping() < UNREACHED_NORM:
-            self.add_unclipped_norm(engine.get_global_grad_norm())  # DeepSpeed clips by itself
+            self.clips_to(engine.gradient_clipping())  # DeepSpeed clips by itself
+            self.add_unclipped_norm(engine.get_global_grad_norm())
         now, self._now = self._now, _StepSoFar()
         for role, module in self._models.items():
             now.audit.note_model(role, module)
@@ -134,13 +166,17 @@ class Recorder:
         self.keep("weights", self._recorded_step, weights)
         if self._trace.engagement is None:
             trainable = sum(weight.numel() for weight in weights.values())
-            self._trace.engagement = self._engagement.result(trainable, sum(now.stepped.values()))
+            self._trace.engagement = self._engagement.result(
+                trainable, sum(now.stepped.values()), len(now.batch_devices)
+            )
             self._trace.modules = module_devices(self._models)
         frozen = {role: _frozen_checksum(role, module) for role, module in self._models.items()}
         loss = sum(now.losses) if now.losses else None
-        self._trace.steps.append(
-            Step(loss, now.gradient_squares, now.rows, now.audit.placements(), frozen, now.unclipped_norm)
-        )
+        norm = now.unclipped_norm
+        norm = None if norm is None else float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+        router_loss = sum(now.router_losses) / max(len(now.router_losses), 1)
+        observed = (loss, now.gradient_squares, now.rows, now.audit.placements(), frozen, norm)
+        self._trace.steps.append(Step(*observed, learning_rate=now.learning_rate, router_loss=router_loss))
         self.write_trace()
 
     def add_step(self, facts: StepFacts) -> None:
@@ -178,13 +214,24 @@ class Recorder:
         tokens = inputs[0]
         self._now.audit.note(role, "batch", "input_ids", tokens)
         # Seen at the embeddings and without padding, rows look the same under every collator and release.
-        if self._name_rows and role == "policy" and torch.is_grad_enabled():
-            for packed in tokens.reshape(-1, tokens.shape[-1]).tolist():
+        if self._name_rows and role == "policy" and torch.is_grad_enabled() and tokens.dim():
+            self._now.batch_devices.add(str(tokens.device))
+            for packed in local_part(tokens).reshape(-1, tokens.shape[-1]).tolist():
                 self._now.rows += self._name_rows(packed)
+
+    def _note_router_loss(self, model: Any, inputs: Any, output: Any) -> None:
+        balance = getattr(output, "aux_loss", None)
+        if torch.is_tensor(balance) and torch.is_grad_enabled():
+            config = getattr(model, "config", None)
+            own = getattr(getattr(config, "text_config", config), "router_aux_loss_coef", 0.0)
+            coefficient = own if self.router_coefficient is None else self.router_coefficient
+            self._now.router_losses.append(coefficient * float(balance.detach().mean()))
 
     def _note_gradients(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         now = self._now
         now.optimizers[id(optimizer)] = optimizer
+        if now.learning_rate is None:
+            now.learning_rate = next((float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None), None)
         names = {id(parameter): name for name, parameter in self._trainable.items()}
         # Fused optimizers undo the loss scale themselves.
         scale = 1.0 if getattr(optimizer, "grad_scale", None) is None else float(optimizer.grad_scale)
@@ -193,15 +240,25 @@ class Recorder:
                 continue
             name = names.get(id(parameter), f"flat partition {len(now.stepped)}")
             now.audit.note("optimizer", "gradient", name, parameter.grad)
-            gradient = local_part(parameter.grad).detach().cpu().double() / scale
+            is_split = hasattr(parameter.grad, "device_mesh") and hasattr(parameter, "device_mesh")
+            own = torch_api.local_like(parameter.grad, parameter) if is_split else local_part(parameter.grad)
+            gradient = own.detach().cpu().double() / scale
             now.stepped[id(parameter)] = gradient.numel()
             now.gradient_squares += float(gradient.square().sum()) / self._wrapper.copies(parameter)
-            if self._is_own_reference():
+            if self.keeps_gradients or self._is_own_reference():
                 self.keep("applied_gradient", self._recorded_step, {name: gradient.contiguous()})
 
     def keep(self, kind: TensorKind, step: int, tensors: dict[str, Any]) -> None:
         """Store tensors beside the trace."""
         self._tensors.update((tensor_key(kind, step, name), tensor.float()) for name, tensor in tensors.items())
+
+
+def _token_embeddings(model: Any) -> Any:
+    """The layer that tokens enter. In a multimodal model, an image's positions may be embedded before it."""
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        if isinstance(layer := model.get_input_embeddings(), torch.nn.Embedding):
+            return layer
+    return next((layer for layer in model.modules() if isinstance(layer, torch.nn.Embedding)), None)
 
 
 def _frozen_checksum(role: str, model: Any) -> int:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 _WRAPPER_NAMES = re.compile(r"^(module\.|_orig_mod\.)+|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
+_ADAPTER_NAMES = re.compile(r"^base_model\.model\.|base_layer\.")
 
 
 def plain_name(name: str) -> str:
@@ -58,6 +59,33 @@ class Wrapper:
     def __init__(self, model: Any, name: str) -> None:
         self.model = model
         self.name = name
+        #: By identity, the axis and the number of pieces of each plain parameter that tensor parallelism has cut.
+        self._cuts: dict[int, tuple[int, int]] = {}
+
+    def find_cuts(self, whole_shapes: dict[str, tuple[int, ...]]) -> None:
+        """Some kinds of tensor parallelism leave plain parameters, of which only the shape says that they are cut."""
+        for name, parameter in self.model.named_parameters():
+            whole = whole_shapes.get(_ADAPTER_NAMES.sub("", plain_name(name)), ())
+            shape = getattr(parameter, "ds_shape", parameter.shape)
+            for axis, (size, own) in enumerate(zip(whole, shape, strict=False)):
+                if size > own > 0:
+                    self._cuts[id(parameter)] = axis, size // own
+
+    def tensor_shards(self, parameter: Any) -> int:
+        """The number of pieces into which tensor parallelism has cut a parameter."""
+        if not _is_dtensor(parameter):
+            return self._cuts.get(id(parameter), (0, 1))[1]
+        mesh = parameter.device_mesh
+        axes = zip(mesh.mesh_dim_names or ("tp",), mesh.shape, parameter.placements, strict=False)
+        return max((int(size) for name, size, placed in axes if name == "tp" and not placed.is_replicate()), default=1)
+
+    def _uncut(self, parameter: Any, piece: Any) -> Any:
+        if id(parameter) not in self._cuts:
+            return piece
+        (axis, count), pieces = self._cuts[id(parameter)], [None] * world_size()
+        dist.all_gather_object(pieces, piece)
+        first = dist.get_rank() // count * count
+        return torch.cat(pieces[first : first + count], dim=axis)
 
     def trainable_weights(self) -> dict[str, Any]:
         """Whole copies on the CPU, each in the type that it is kept in. Every rank must call this, as it may gather."""
@@ -65,7 +93,7 @@ class Wrapper:
             trainable = {plain_name(name): p for name, p in self.model.named_parameters() if p.requires_grad}
             joined = _join_rows({name: p for name, p in trainable.items() if _is_split_by_rows(p)})
             return {
-                name: joined[name] if name in joined else _cpu_copy(self._whole(parameter))
+                name: joined[name] if name in joined else self._uncut(parameter, _cpu_copy(self._whole(parameter)))
                 for name, parameter in trainable.items()
             }
 
@@ -76,7 +104,7 @@ class Wrapper:
     def copies(self, parameter: Any) -> int:
         """How many ranks step the same elements of one of the optimizer's parameters."""
         if not _is_dtensor(parameter):
-            return world_size()
+            return world_size() // self.tensor_shards(parameter)
         copies = world_size()
         for axis, placement in enumerate(parameter.placements):
             copies //= 1 if placement.is_replicate() else parameter.device_mesh.size(axis)
@@ -125,7 +153,15 @@ class Zero(Wrapper):
         return parameter if master is None else master
 
 
-def find_wrapper(model: Any) -> Wrapper:
+def find_wrapper(model: Any, whole_shapes: dict[str, tuple[int, ...]]) -> Wrapper:
+    wrapper = _outermost(model)
+    wrapper.find_cuts(whole_shapes)
+    if wrapper.name == "none" and max(map(wrapper.tensor_shards, model.parameters()), default=1) > 1:
+        wrapper.name = "tp"
+    return wrapper
+
+
+def _outermost(model: Any) -> Wrapper:
     if hasattr(type(model), "zero_optimization_stage"):
         return Zero(model)
     for module in model.modules():

@@ -11,6 +11,7 @@ from typing import Any
 
 from samestep.records.job import BUILT_IN_TRAINERS, UserFunction
 from samestep.worker.compat import accelerate_api
+from samestep.worker.models import samplers
 from samestep.worker.recorder.trainer_hooks import TrainerHooks
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.run import Run
@@ -33,5 +34,6 @@ def prepare(run: Run) -> Any:
     trainer = (load_function(workload) if isinstance(workload, UserFunction) else built_in(run.job.trainer))(run)
     if hasattr(trainer, "add_callback"):
         accelerate_api.start_loss_scale_low(trainer.accelerator)
+        samplers.order_rows(trainer, run.job)
         trainer.add_callback(TrainerHooks(trainer, run.probe))
     return trainer

@@ -29,13 +29,18 @@ def build(run: Run, name: str) -> Any:
     )
     run.tokenizer.padding_side = "left"
     run.use_keyed_sampling()
-    # BNPO and the entropy mask are defined per micro-batch.
+    # BNPO, the entropy mask and a router's balance are defined per micro-batch.
     is_per_step = (
         trl_api.samples_per_step(arguments)
         and getattr(arguments, "loss_type", None) != "bnpo"
         and getattr(arguments, "top_entropy_quantile", 1.0) == 1.0
+        and not run.has_router
     )
-    run.equals("full_batch" if is_per_step else "same_ranks")
+    # Samples that outlast a step are shuffled within each rank, so other ranks would put them into other steps.
+    steps = getattr(arguments, "steps_per_generation", run.job.grad_accum) / run.job.grad_accum
+    run.equals("full_batch" if is_per_step and steps == 1 else "same_ranks")
+    if is_per_step and steps.is_integer() and getattr(arguments, "num_iterations", 1) == 1:
+        run.shares_samples(int(steps))
     return run.with_momentum(trainer_class)(
         args=arguments,
         model=run.policy_argument(),

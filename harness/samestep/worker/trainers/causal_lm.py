@@ -4,22 +4,43 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import transformers
 
 from samestep.worker.compat import construct, transformers_api
 from samestep.worker.run import Run
+from samestep.worker.trainers import _next_token
 
 
 def build(run: Run) -> Any:
-    arguments = run.arguments(transformers.TrainingArguments)
+    arguments = run.arguments(transformers.TrainingArguments, **_next_token.data_arguments(run))
+    kind = "masked_turns" if run.job.data == "chat" else "tokens"
     parts = {
         "model": run.with_adapter(run.load_model()),
         "args": arguments,
-        "train_dataset": run.dataset("tokens"),
-        **run.evaluation("tokens"),
-        "data_collator": transformers.DataCollatorForLanguageModeling(run.tokenizer, mlm=False),
+        "train_dataset": run.dataset(kind),
+        **run.evaluation(kind),
+        "data_collator": _collator(run),
         "processing_class": run.tokenizer,
     }
     trainer = construct(run.with_momentum(transformers.Trainer), parts, transformers_api.TRAINER_RENAMES)
     run.equals(transformers_api.token_loss_reference(trainer, run.job))
     return trainer
+
+
+def _collator(run: Run) -> Any:
+    if run.job.data.endswith("images"):
+        return run.images.collate
+    pieces = run.job.layout.mesh.context
+    # To balance their work, ranks take one piece from each half of a row.
+    padding = {"pad_to_multiple_of": 2 * pieces if pieces > 1 else None}
+    if run.job.data == "chat":
+        collate = transformers.DataCollatorForSeq2Seq(run.tokenizer, **padding)
+    else:
+        collate = transformers.DataCollatorForLanguageModeling(run.tokenizer, mlm=False, **padding)
+
+    def with_positions(rows: list[dict[str, Any]]) -> dict[str, Any]:
+        batch = dict(collate(rows))
+        return {**batch, "position_ids": torch.ones_like(batch["input_ids"]).cumsum(dim=1) - 1}
+
+    return with_positions if pieces > 1 else collate

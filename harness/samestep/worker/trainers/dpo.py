@@ -25,5 +25,5 @@ def build(run: Run) -> Any:
     # The standard loss is a mean over pairs. Others mix in means over tokens, or compare pairs within a micro-batch.
     loss_type = getattr(arguments, "loss_type", own.get("loss_type", "sigmoid"))
     is_mean_over_pairs = loss_type in ("sigmoid", ["sigmoid"]) and not getattr(arguments, "rpo_alpha", None)
-    run.equals("full_batch" if is_mean_over_pairs else "micro_batches")
+    run.equals("full_batch" if is_mean_over_pairs and run.job.has_whole_micro_batches else "micro_batches")
     return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)

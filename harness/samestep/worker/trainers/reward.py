@@ -23,4 +23,5 @@ def build(run: Run) -> Any:
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config("SEQ_CLS"),
     }
+    run.equals("full_batch" if run.job.has_whole_micro_batches else "micro_batches")
     return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)

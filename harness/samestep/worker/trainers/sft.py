@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 from samestep.worker.compat import construct, transformers_api, trl_api
+from samestep.worker.refusals import Unsupported
 from samestep.worker.run import Run
+from samestep.worker.trainers import _next_token
 
 #: Short enough for a tiny dataset to fill whole batches of packed rows.
 _PACKED_LENGTH = 40
@@ -18,7 +20,14 @@ def build(run: Run) -> Any:
     own = trl_api.constructor_arguments(
         trainer_class, config_class, {"dataset_text_field": "text", **run.job.trainer_args}
     )
-    defaults: dict[str, Any] = {"dataset_text_field": "text", "loss_type": "nll"}
+    defaults: dict[str, Any] = {"dataset_text_field": "text", **_next_token.data_arguments(run)}
+    kind = "text"
+    if run.job.data == "chat":
+        if "assistant_only_loss" not in config_class.__dataclass_fields__:
+            raise Unsupported("this release of TRL has no assistant-only loss")
+        kind, defaults["assistant_only_loss"] = "chat", True
+    elif run.job.data.endswith("images"):
+        kind, defaults["dataset_kwargs"] = "tokens", {"skip_prepare_dataset": True}
     rows_per_step = run.job.batch_size
     if run.job.trainer_args.get("packing"):
         defaults.update(max_length=_PACKED_LENGTH, max_seq_length=_PACKED_LENGTH, dataloader_drop_last=True)
@@ -27,8 +36,9 @@ def build(run: Run) -> Any:
         **own,
         "args": run.arguments(config_class, without=own, **defaults),
         "model": run.policy_argument(),
-        "train_dataset": run.dataset("text", rows_per_step),
-        **run.evaluation("text"),
+        "train_dataset": run.dataset(kind, rows_per_step),
+        **run.evaluation(kind),
+        **({"data_collator": run.images.collate} if kind == "tokens" else {}),
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }
