@@ -32,6 +32,7 @@ def test_f1_names_the_reference_model_and_is_fixed_in_the_next_release(cli, scen
     assert "no numbers on the base stack" in done.report["cases"][1]["notes"][0]
 
 
+@pytest.mark.long
 def test_f5_comes_and_goes(cli):
     done = cli("run", "--no-cache", "regressions/f5-token-count", "-k", "causal_lm and (4.46 or 4.52)")
     assert (done.status, list(statuses(done).values())) == (0, ["passed", "xfailed", "xfailed"]), done.out

@@ -7,7 +7,8 @@ import pytest
 
 from support import large_model
 
-LONG = pytest.mark.long
+pytestmark = pytest.mark.long
+
 TRL = "--model_name_or_path model --output_dir out --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
 QLORA = "--use_peft --load_in_4bit --dtype bfloat16 --bnb_4bit_quant_storage bfloat16"
 MODES = {
@@ -33,14 +34,8 @@ def check(cli, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    ("trainer", "rows", "mode"),
-    [
-        pytest.param(trainer, rows, mode, marks=[] if (trainer, mode) == ("sft", "ddp") else LONG)
-        for trainer, rows in (("sft", "texts"), ("dpo", "pairs"))
-        for mode in MODES
-    ],
-)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("trainer", "rows"), [("sft", "texts"), ("dpo", "pairs")])
 def test_trl(check, trainer, rows, mode):
     case = check(f"trl {trainer} {MODES[mode]} --num_processes {{gpus}} {TRL} --dataset_name {rows}")
     assert (case["checked"], case["notes"]) == (["placement", "parity", "collectives", "data"], [])
@@ -48,12 +43,10 @@ def test_trl(check, trainer, rows, mode):
     assert any("fp32" in sentence for sentence in case["changed"])
 
 
-@LONG
 def test_trl_on_eight_ranks(check):
     assert "parity" in check(f"trl sft {MODES['zero3']} {TRL} --dataset_name texts", gpus=8)["checked"]
 
 
-@LONG
 def test_grpo_says_what_it_could_not_compare(check):
     options = "--dataset_name prompts --reward_model_name_or_path model --max_completion_length 8 --num_generations 4"
     case = check(f"trl grpo {MODES['ddp']} --num_processes {{gpus}} {TRL} {options}")
@@ -61,7 +54,6 @@ def test_grpo_says_what_it_could_not_compare(check):
     assert case["checked"] == ["placement", "collectives", "data"]
 
 
-@LONG
 def test_an_example_of_accelerate(check, tmp_path):
     source = "https://github.com/huggingface/accelerate"
     subprocess.run(["git", "clone", "--quiet", "--depth=1", "--branch=v1.9.0", source], cwd=tmp_path, check=True)
@@ -72,7 +64,6 @@ def test_an_example_of_accelerate(check, tmp_path):
     assert "parity" in case["checked"]
 
 
-@LONG
 def test_llama_factory(check, tmp_path):
     columns = {"prompt": "prompt", "response": "chosen"}
     (tmp_path / "pairs/dataset_info.json").write_text(

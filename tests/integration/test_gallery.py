@@ -30,7 +30,7 @@ SIGNATURES = {
     "unfrozen_after_wrapping": "parity:ranks",
 }
 #: These need what no other quick test does: a further run on all ranks, and weights that only rank 1 holds.
-QUICK = ("fp16_grad_scaler", "fsdp_clips_local_shard")
+QUICK = ("ddp_warmup_clipping", "loss_divided_by_world_size")
 
 
 def commands(name):

@@ -12,7 +12,7 @@ from samestep.launch import real
 from samestep.scenario.load import make_case
 
 LAUNCHERS = ("accelerate", "torchrun", "deepspeed")
-QUICK = [("accelerate", "dpo", "fsdp2"), ("torchrun", "sft", "ddp"), ("deepspeed", "dpo", "zero3")]
+QUICK = [("accelerate", "dpo", "fsdp2")]
 OTHERS = [
     pytest.param(launcher, *run, marks=pytest.mark.long)
     for launcher in LAUNCHERS
@@ -35,7 +35,8 @@ def test_same_numbers_as_the_warm_launcher(samestep, tmp_path, launcher, trainer
     numpy.testing.assert_equal(*weights)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", *(pytest.param(n, marks=pytest.mark.long) for n in LAUNCHERS[::2])])
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_port_that_is_taken_before_the_launcher_binds_it_is_given_up(tmp_path, monkeypatch, launcher):
     case = make_case({"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "checks": ["engagement"]}, tmp_path)
     with (

@@ -7,7 +7,13 @@ from samestep.scenario.load import make_case
 
 @pytest.mark.parametrize(
     ("trainer", "parallelism", "gpus"),
-    [("sft", "fsdp2", 2), ("ppo", "ddp", 1), pytest.param("ppo", "zero3", 2, marks=pytest.mark.long)],
+    [
+        ("causal_lm", "ddp", 1),
+        *(
+            pytest.param(*row, marks=pytest.mark.long)
+            for row in (("sft", "fsdp2", 2), ("ppo", "ddp", 1), ("ppo", "zero3", 2))
+        ),
+    ],
 )
 def test_two_nodes_pass_parity(samestep, trainer, parallelism, gpus):
     result = samestep.check(trainer=trainer, parallelism=parallelism, gpus=gpus, nodes=2, steps=2)

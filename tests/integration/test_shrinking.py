@@ -63,6 +63,7 @@ def test_a_value_head_does_not_read_the_real_weights(tmp_path):
     assert run(tmp_path, "python", "-c", script, stack=OLD_STACKS[1]).split()[-1] == "64"
 
 
+@pytest.mark.long
 def test_ranks_share_checkpoints_and_shard_them_as_they_would_the_real_one(tmp_path):
     write_big_model(tmp_path)
     run(tmp_path, "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", SUPPORT / "ranks.py")

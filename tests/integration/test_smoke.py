@@ -19,7 +19,7 @@ def test_the_command_and_pytest_agree_that_smoke_passes(cli, tmp_path):
 
     smoke = tmp_path / "smoke.yaml"
     smoke.write_text((shipped_folder() / "smoke.yaml").read_text())
-    command = [sys.executable, "-m", "pytest", smoke, "-n", "2", "-rA", "--samestep-no-cache"]
+    command = [sys.executable, "-m", "pytest", smoke, "-n", "2", "-rA"]  # it finds the runs that were just stored
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     verdicts = {name: word.lower() for word, name in re.findall(r"^([A-Z]+) smoke.yaml::(\S+)", printed, re.MULTILINE)}
     assert verdicts == {case["id"]: case["status"] for case in cases}, printed

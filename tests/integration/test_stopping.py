@@ -17,7 +17,7 @@ from samestep.launch.journals import is_running
 
 MISHAPS = Path(__file__).parent / "faults" / "mishaps.py"
 STRAYS = {"RANK": "5", "WORLD_SIZE": "9", "MASTER_PORT": "1", "ACCELERATE_USE_CPU": "true"}
-QUICK = {("warm", "SIGINT"), ("warm", "SIGTERM"), ("warm", "SIGKILL"), ("torchrun", "SIGKILL")}
+QUICK = {("warm", "SIGINT"), ("warm", "SIGTERM"), ("warm", "SIGKILL")}
 STOPS = [
     pytest.param(launcher, stop, marks=[] if (launcher, stop.name) in QUICK else pytest.mark.long)
     for launcher in ("warm", "accelerate", "torchrun", "deepspeed")

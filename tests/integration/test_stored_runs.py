@@ -85,6 +85,7 @@ def test_ranks_get_the_variables_of_the_moment(in_new_session, tmp_path, monkeyp
     assert "'on'" in in_new_session(trainer="driver.py:go").findings[0].message
 
 
+@pytest.mark.long
 def test_xdist_workers_share_a_reference(own_cache, tmp_path):
     (tmp_path / "s.yaml").write_text("trainer: causal_lm\nsteps: 1\nmatrix: {parallelism: [ddp, fsdp1, fsdp2]}\n")
     done = subprocess.run(

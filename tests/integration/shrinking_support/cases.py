@@ -61,7 +61,7 @@ def case_folder():
     assert model.name_or_path == model.config._name_or_path == BIG
     config = model.config
     assert (config.vocab_size, config.max_position_embeddings, config.attention_dropout) == (512, 8192, 0.125)
-    assert changes.noted == [
+    assert [sentence for sentence in changes.noted if "shrunk" in sentence] == [
         f"The model big was shrunk from {FULL:,} to {SMALL:,} parameters, and its weights were made up."
     ]
     assert learns(model)

@@ -30,11 +30,12 @@ def sharded(model):
         return {"held": held, "shape": list(weight.shape), "sum": weight.float().sum().item()}
 
 
-seen = {"plain": load(512).model.layers[0].mlp.up_proj.weight.sum().item()}
+plain = load(512)
+seen = {"plain": plain.model.layers[0].mlp.up_proj.weight.sum().item()}
 
 os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
-# The loader leaves buffers empty on all ranks but the first, for FSDP to broadcast.
-seen["fsdp_loaded"] = bool(load(513).model.rotary_emb.inv_freq.any())
+# The loader leaves buffers unset on all ranks but the first, for FSDP to broadcast.
+seen["fsdp_loaded"] = torch.equal(load(513).model.rotary_emb.inv_freq, plain.model.rotary_emb.inv_freq)
 del os.environ["ACCELERATE_USE_FSDP"]
 
 with deepspeed.zero.Init(config_dict_or_path=ZERO3):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -63,7 +65,20 @@ class Replays:
 
     def plain_pass(self) -> FinishedRun | None:
         what = " and ".join(["in fp32"] * self._in_fp32 + ["without dropout"] * self._recording.uses_dropout)
-        return self._run(self.same_ranks(), f"running the command again, {what}")
+        # The reference needs only the recording, and can use the core that is idle while a launcher starts.
+        ahead = threading.Thread(target=self._make_plainest_reference, daemon=True)
+        ahead.start()
+        run = self._run(self.same_ranks(), f"running the command again, {what}")
+        ahead.join()
+        return run
+
+    def _make_plainest_reference(self) -> None:
+        """Leave the run with the session. Whatever goes wrong here is met again when the run is asked for."""
+        if self._recording.entry and self._recorded.job.layout.devices == "virtual":
+            arrangement, ranks = next(self.arrangements(alone=True)), list(range(len(self._recorded.traces)))
+            feeds = self._feeds(ranks, self._recorded if arrangement.merged else None)
+            with contextlib.suppress(Exception):
+                self._evidence.execute(self._reference_job(feeds, arrangement, None))
 
     def arrangements(self, *, alone: bool) -> Iterator[Arrangement]:
         """Plainest first. A script's own code may rely on its accumulation or its engine, so each is tried in turn."""
@@ -99,11 +114,9 @@ class Replays:
                 return found
         return None
 
-    def _reference(
-        self, subject: FinishedRun, feeds: list[Feed], arrangement: Arrangement, rank: int | None, activity: str
-    ) -> Reference | None:
+    def _reference_job(self, feeds: list[Feed], arrangement: Arrangement, rank: int | None) -> Job:
         """`rank` is the one whose batches come as they were. With None, all ranks' rows are collated afresh."""
-        recording, is_joined = self._recording, rank is None and (len(subject.traces) > 1 or arrangement.merged)
+        recording, is_joined = self._recording, rank is None and (len(self._recorded.traces) > 1 or arrangement.merged)
         replay = replace(self._replay([feeds]), collates=is_joined)
         if arrangement.unsharded:
             divisor = recording.accumulation if arrangement.merged and recording.framework == "trainer" else 1
@@ -115,7 +128,12 @@ class Replays:
                 planned_steps=recording.planned_steps,
                 lengths={kind: math.ceil(length / divisor) for kind, length in recording.lengths.items()},
             )
-        run = self._run(self._job(replay, alone=arrangement.alone), activity)
+        return self._job(replay, alone=arrangement.alone)
+
+    def _reference(
+        self, subject: FinishedRun, feeds: list[Feed], arrangement: Arrangement, rank: int | None, activity: str
+    ) -> Reference | None:
+        run = self._run(self._reference_job(feeds, arrangement, rank), activity)
         if run is None:
             return None
         own, expected = numbers_of(run), numbers_of(subject)

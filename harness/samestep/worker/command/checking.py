@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -23,6 +24,9 @@ from samestep.worker.reporter import Reporter
 if TYPE_CHECKING:
     from samestep.worker.command.checked_process import CheckedProcess
 
+#: A checked process spends most of its short life importing, which makes no garbage but sets off many collections.
+_ALLOCATIONS_PER_COLLECTION = 200_000
+
 
 class Checking:
     """Keeps one process from harming anything, shrinks its models, and has it recorded once it imports torch."""
@@ -33,6 +37,8 @@ class Checking:
         self._entry = _own_entry(reporter.folder.inherited.read_text(encoding="utf-8").split())
         self._process: CheckedProcess | None = None
         self._refuse_more_ranks(int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+        if job.layout.gpu_memory is None:  # garbage that waits longer would count against a limit
+            gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         folder, replay = reporter.folder, job.workload.replay
         recording = Path(replay.source) if replay else folder.recording
         scratch.install(folder.scratch / "saved", [str(folder.path), str(recording)])
