@@ -80,7 +80,13 @@ def fill_gap(operator: Operator) -> None:
         operator.call = call
     elif operator.name in attention_kernels.KERNELS and not operator.variant:
         fused = attention_kernels.KERNELS[operator.name]
-        operator.call = lambda *args, **kwargs: (cpu_kernel if args[0].is_meta else fused)(*args, **kwargs)
+
+        def attend(first: Tensor | None, *args: Any, **kwargs: Any) -> Any:
+            if first is None:  # backward is also called for an output that got no gradient
+                return (None,) * len(getattr(torch.ops.aten, operator.name).default._schema.returns)
+            return (cpu_kernel if first.is_meta else fused)(first, *args, **kwargs)
+
+        operator.call = attend
     elif _is_for_cuda_only(operator):
         refused = refuse(f"The operator {operator.name}, which has only a CUDA kernel,", "Choose another.")
         stand_in = refused if operator.variant else sync_batch_norm.KERNELS.get(operator.name, refused)

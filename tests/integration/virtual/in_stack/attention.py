@@ -170,3 +170,19 @@ def check_flex_attention_finds_a_captured_tensor_on_the_cpu():
     bias = torch.ones(128, 128)
     with raises(RuntimeError, "same device"):
         flex_attention(*inputs(lengths=(128, 128), widths=(16, 16)), lambda score, b, h, q, k: score + bias[q, k])
+
+
+def check_backward_through_an_output_without_a_gradient():
+    class Unused(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values):
+            return values.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return None
+
+    query, key, value = (torch.randn(1, 2, 4, 8, device="cuda", requires_grad=True) for _ in range(3))
+    (Unused.apply(F.scaled_dot_product_attention(query, key, value)).sum() + query.sum()).backward()
+    assert torch.equal(query.grad, torch.ones_like(query))
+    assert key.grad is None
