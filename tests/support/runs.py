@@ -21,7 +21,7 @@ def healthy(**keys):
 
 
 def healthy_run_of(job):
-    mode = job.layout.mode
+    mode, mesh = job.layout.mode, job.layout.mesh
     traces, tensors = [], []
     for rank in range(job.ranks):
         home = f"cuda:{rank}"
@@ -30,7 +30,7 @@ def healthy_run_of(job):
             Placement("optimizer", "gradient", "cpu" if mode.offloads_optimizer else home, 2, "a"),
             *([Placement("policy", "parameter", "cuda:1", 1, "b")] if mode.splits_layers else []),
         ]
-        rows = [str(row) for row in range(rank, 16, job.ranks)]
+        rows = [str(row) for row in range(rank // mesh.tensor, 16, job.ranks // mesh.tensor)]
         engagement = Engagement(
             job.ranks,
             "nccl" if mode.distributed else None,
@@ -40,6 +40,9 @@ def healthy_run_of(job):
             quantized_layers={} if job.quantization == "none" else {job.quantization: 14},
             adapter_layers=14 * (job.adapter == "lora"),
             compute_dtypes=["float32"],
+            tensor_shards=mesh.tensor,
+            least_copies=mesh.replicate,
+            batch_devices=job.layout.data_parallel_size // mesh.data_parallel_size,
         )
         steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(job.steps)]
         homes = ["cuda:0", "cuda:1"] if mode.splits_layers else [home]

@@ -8,11 +8,12 @@ from samestep.engine.jobs import job_for
 from samestep.errors import UsageError
 from samestep.launch.configs import write_configs
 from samestep.records.job import RunFolder
-from samestep.records.layout import MODES, Mode
+from samestep.records.layout import MODES, Mesh, Mode
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_scenario
 
 ZERO3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "train_batch_size": 512, "scheduler": {}}
+FSDP2 = "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}\nparallelism_config: "
 
 
 @pytest.fixture
@@ -59,7 +60,36 @@ def test_a_deepspeed_file_in_any_form_is_fitted_to_the_case(settings_with, tmp_p
     written = json.loads(RunFolder(tmp_path).deepspeed_config.read_text())
     assert (job.parallelism, job.precision) == ("zero3", "bf16")
     assert (written["zero_optimization"], written["train_batch_size"]) == ({"stage": 3}, "auto")
-    assert "scheduler" not in written
+    assert ("scheduler" in written, "gradient_clipping" in written) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("content", "scenario", "mesh"),
+    [
+        (FSDP2 + "{parallelism_config_dp_replicate_size: 2, parallelism_config_dp_shard_size: 2}", "", Mesh(2, 2)),
+        (
+            FSDP2 + "{parallelism_config_dp_replicate_size: 2, parallelism_config_dp_shard_size: 2}",
+            "gpus: 8",
+            Mesh(2, 4),
+        ),
+        (FSDP2 + "{parallelism_config_dp_shard_size: 2, parallelism_config_cp_size: 2}", "", Mesh(1, 2, 1, 2)),
+        ("distributed_type: MULTI_GPU\nparallelism_config: {parallelism_config_tp_size: 2}", "", Mesh(1, 1, 2)),
+        ('{"zero_optimization": {"stage": 2}, "tensor_parallel": {"autotp_size": 2}}', "gpus: 4", Mesh(1, 2, 2)),
+        ('{"zero_optimization": {"stage": 3}, "sequence_parallel_size": 2}', "", Mesh(1, 1, 1, 2)),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: HYBRID_SHARD}", "nodes: 2", Mesh(2, 2)),
+    ],
+)
+def test_a_mesh_in_the_file_is_honoured(settings_with, content, scenario, mesh):
+    settings = settings_with(content, scenario=scenario)
+    assert (settings.mesh, settings.why_impossible()) == (mesh, None)
+
+
+def test_a_configs_own_optimizer_is_kept_and_its_reference_has_it_too(settings_with):
+    optimizer = {"type": "AdamW", "params": {"lr": 0.002, "betas": [0.8, 0.9], "eps": "auto"}}
+    job = job_for(Case("", settings_with(json.dumps({**ZERO3, "optimizer": optimizer}))), "virtual")
+    reference = job.reference("full_batch")
+    assert job.trainer_args == {"learning_rate": 0.002, "adam_beta1": 0.8, "adam_beta2": 0.9}
+    assert (reference.ranks, reference.parallelism, reference.user_config["optimizer"]) == (1, "zero1", optimizer)
 
 
 def test_an_accelerate_file_leads_to_its_deepspeed_file_and_the_scenario_overrides_both(settings_with, tmp_path):
@@ -85,6 +115,8 @@ def test_an_accelerate_file_leads_to_its_deepspeed_file_and_the_scenario_overrid
         ("distributed_type:\xa0FSDP\nmixed_precision: bf16", "non-breaking space"),
         ('{"zero_optimization": {},\n"gradient_accumulation_steps": 2.5}', "config.yaml:2: 2.5 is not a whole"),
         ('{"zero_optimization": {}, "bf16": {"enabled": true},\n"fp16": {"enabled": true}}', "config.yaml:2: .*both"),
+        (FSDP2 + "{parallelism_config_sp_size: 2}", "config.yaml:3: parallelism_config_sp_size needs DeepSpeed"),
+        (FSDP2 + "{tp_size: 2}", "config.yaml:3: unknown key 'tp_size'"),
         ("learning_rate: 3", "neither an accelerate config"),
     ],
 )

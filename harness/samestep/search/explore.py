@@ -19,6 +19,7 @@ from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.settings import Settings
+from samestep.scenario.vocabulary import ATTENTIONS, DATA
 
 #: Shrinking a failure that was found late may overrun the budget by this share of it.
 SHRINKING_ALLOWANCE = 0.5
@@ -44,23 +45,38 @@ class Space:
             "parallelism": pick(self.modes),
             "gpus": pick([2, 4]),
             "grad_accum": pick([1, 2, 3, 4]),
-            "adapter": pick(["none", "lora"]),
+            "adapter": pick(["none", "lora", "dora"]),
             "ragged_rows": pick([False, True]),
             "steps": pick([1, 2, 3]),
             "steps_per_epoch": pick([None, 1, 2]),
             "first_gpu": pick([0, 1]),
         }
         micro_batch_size = pick([2, 1, 3, 8])
+        further = {
+            "model": pick(["llama", "qwen3_moe", "qwen2_5_vl"]),
+            "data": pick(DATA),
+            "attention": pick(ATTENTIONS),
+            "width": pick([64, 128]),
+        }
+        short_rows = pick([None, 1, 5])
+        settings["gpus"] = max(settings["gpus"], Settings(parallelism=settings["parallelism"]).mode.default_gpus)
         point = Settings.model_validate(settings).with_implications()
         settings |= {
             "gpus": point.gpus if point.gpus > 1 else 2,
-            "batch_size": micro_batch_size * point.ranks * point.grad_accum,
+            "batch_size": micro_batch_size * point.replicas * point.grad_accum,
             "checks": list(self.checks),
         }
         if point.mode.splits_layers and point.first_gpu:
             settings["choose_gpus_by"] = "index"  # a device map that leaves out the first GPU
         else:
             settings["first_gpu"] = 0
+        if short_rows:
+            further["rows"] = settings["batch_size"] + short_rows
+        if further["data"].endswith("images"):
+            further["model"] = "qwen2_5_vl"
+        for name, value in further.items():  # a draw is not spent on what its trainer or its mode cannot have
+            if not Settings.model_validate({**settings, name: value}).with_implications().why_impossible():
+                settings[name] = value
         defaults = Settings().model_dump(mode="json")
         return {name: value for name, value in settings.items() if value != defaults[name] or name in _ALWAYS_WRITTEN}
 

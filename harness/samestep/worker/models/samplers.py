@@ -32,7 +32,7 @@ def order_rows(trainer: Any, job: Job) -> None:
             return (rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size))
 
         def __len__(self) -> int:
-            return int(math.ceil(job.padded_rows / self.batch_size))
+            return math.ceil(float(job.padded_rows / self.batch_size))
 
     def padded_loader() -> Any:
         loader = stock()

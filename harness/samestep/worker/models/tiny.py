@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from samestep.records import changes
 from samestep.records.job import Job
 from samestep.worker.compat import loading_api, transformers_api
 from samestep.worker.models import data, shrink, shrink_trial
@@ -41,6 +42,9 @@ def tiny_config(job: Job) -> Any:
         if job.model in BUILT_IN:  # they share keys and values among heads, and GPT-2's layers are as wide as others'
             sizes = {"num_key_value_heads": 2, "n_inner": 2 * job.width}
             values |= {name: size for name, size in sizes.items() if name in values}
+        if not job.shares_keys and values.get("num_key_value_heads"):
+            changes.note("Each attention head has its own keys and values, which context parallelism needs in fp32.")
+            values["num_key_value_heads"] = values["num_attention_heads"]
         return type(config).from_dict(values)
     except Exception as error:
         raise CannotShrink(job.model, shrink.one_line(error)) from error

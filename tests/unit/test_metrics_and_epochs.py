@@ -1,0 +1,150 @@
+"""The rules of `metrics`, of a trainer's `data`, and of `parity` for schedules, clipping, routers and shared samples."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy
+import pytest
+
+from samestep.checks.registry import run_checks
+from samestep.checks.run import Evidence
+from samestep.scenario.load import make_case
+from support.runs import change_step, healthy, healthy_run_of
+
+
+def verdicts_of(checks, run, alter=lambda other: None):
+    """Every further run is a healthy one, which `alter` may change."""
+
+    def execute(job):
+        alter(other := healthy_run_of(job))
+        return other
+
+    return run_checks(checks, Evidence(run, execute))
+
+
+def signatures(*arguments):
+    return [finding.signature for finding in verdicts_of(*arguments).findings]
+
+
+def logging(run, name, *values):
+    run.traces[0].metrics[name] = {str(step): value for step, value in enumerate(values, start=1)}
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "expected", "precision", "is_found"),
+    [
+        ("eval_loss", (9.8, 9.6), (4.9, 4.8), "fp32", True),
+        ("eval_loss", (9.8, 9.6), (4.9, 4.8), "bf16", True),
+        ("logps/chosen", (-30.0, -31.0), (-30.0, -31.1), "fp32", True),
+        ("loss", (4.9001, 4.8), (4.9, 4.8), "fp32", False),
+        ("train_samples_per_second", (9.0, 9.0), (4.0, 4.0), "fp32", False),
+        ("accuracy", (0.5, 0.25), (0.5625, 0.25), "fp32", False),
+        ("accuracy", (0.5, 0.5), (0.5625, 0.25), "fp32", True),
+        ("accuracy", (0.0, 0.1), (0.5625, 0.5), "bf16", False),
+    ],
+)
+def test_a_logged_number_is_held_against_the_reference(name, own, expected, precision, is_found):
+    logging(run := healthy(parallelism="ddp", precision=precision), name, *own)
+    assert signatures(["metrics"], run, lambda other: logging(other, name, *expected)) == [f"metrics:{name}"] * is_found
+
+
+def test_a_mean_over_micro_batches_may_equal_a_run_with_the_same_ones():
+    logging(run := healthy(parallelism="ddp", grad_accum=2), "entropy", 4.1, 4.2)
+
+    def alter(other):
+        logging(other, "entropy", *((4.1, 4.2) if other.job.grad_accum == 2 else (4.0, 4.0)))
+
+    assert verdicts_of(["metrics"], run, alter).checked == ["metrics"]
+    assert signatures(["metrics"], run, alter) == []
+
+
+def test_metrics_leave_a_difference_in_training_to_parity():
+    logging(run := healthy(parallelism="ddp"), "loss", 8.0, 8.0)
+    change_step(run, 0, 1, loss=12.0)
+    verdicts = verdicts_of(["parity", "metrics"], run, lambda other: logging(other, "loss", 4.0, 4.0))
+    assert ([finding.check for finding in verdicts.findings], list(verdicts.not_checked)) == (["parity"], ["metrics"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "trained", "expected"),
+    [
+        ({}, [*range(21), *range(11)], []),
+        ({}, [*range(21), *range(11)] * 2, []),
+        ({}, range(16), ["data:lost rows"]),
+        ({}, [*range(21), *range(12)], ["data:repeated rows"]),
+        ({"trainer_args": {"dataloader_drop_last": True}}, range(16), []),
+        ({"trainer_args": {"dataloader_drop_last": True}}, range(15), ["data:lost rows"]),
+    ],
+)
+def test_each_row_is_trained_on_once_apart_from_padding(settings, trained, expected):
+    run = healthy(parallelism="ddp", rows=21, **settings)
+    run.traces[0].promised_rows = [[f"{row + 4} 9 9"] for row in range(21)]
+    for trace in run.traces:
+        trace.steps = [dataclasses.replace(step, rows=[]) for step in trace.steps]
+    change_step(run, 0, 1, rows=[f"1 {row + 4} 9 9 7 2" for row in trained])
+    assert signatures(["data"], run) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        ({"rows": 21}, 2),
+        ({"rows": 17, "epochs": 3, "parallelism": "ddp", "grad_accum": 4}, 6),
+        ({"rows": 17, "parallelism": "ddp", "trainer_args": {"dataloader_drop_last": True}}, 1),
+        ({"epochs": 2}, 6),
+    ],
+)
+def test_the_steps_follow_from_the_epochs(settings, steps):
+    assert make_case(settings, Path()).settings.steps == steps
+
+
+def test_another_learning_rate_is_named_before_its_effects():
+    change_step(run := healthy(parallelism="ddp"), 1, 2, learning_rate=0.1)
+    (finding,) = verdicts_of(["parity"], run, lambda other: change_step(other, 0, 2, learning_rate=0.05)).findings
+    assert (finding.message, finding.step) == ("the learning rate is 0.1, against 0.05 in one process", 2)
+
+
+@pytest.mark.parametrize(
+    ("unclipped", "expected"), [(30.0, []), (30.03, ["parity:gradient norm"]), (None, ["parity:gradient norm"])]
+)
+def test_clipping_hides_no_factor(unclipped, expected):
+    change_step(run := healthy(parallelism="ddp"), 0, 1, unclipped_norm=unclipped)
+    assert signatures(["parity"], run, lambda other: change_step(other, 0, 1, unclipped_norm=30.0)) == expected
+
+
+def test_clipping_on_one_side_only_is_named():
+    run = healthy(parallelism="zero2", trainer_args={"max_grad_norm": 0.1})
+    verdicts = verdicts_of(
+        ["parity"], run, lambda other: change_step(other, 0, 1, unclipped_norm=3.0, gradient_squares=0.01)
+    )
+    assert "the same gradient is clipped differently" in verdicts.findings[0].message
+
+
+@pytest.mark.parametrize(("times", "expected"), [(1, []), (2, ["parity:router loss"])])
+def test_a_routers_loss_counts_once_however_many_micro_batches_have_it(times, expected):
+    def with_router(run):
+        is_whole = run.job.layout.data_parallel_size * run.job.grad_accum == 1
+        for rank in range(run.job.ranks):
+            term = 0.5 if is_whole else 0.52
+            change_step(run, rank, 1, router_loss=term, loss=4 + term * (1 if is_whole else times))
+
+    with_router(run := healthy(parallelism="ddp"))
+    assert signatures(["parity"], run, with_router) == expected
+
+
+@pytest.mark.parametrize(("share", "expected"), [(1.0, []), (0.5, ["parity:sampling window"])])
+def test_steps_that_share_their_samples_add_up_to_one_larger_step(share, expected):
+    def with_gradients(other):
+        for step in range(1, other.job.steps + 1):
+            size = 2.0 if other.job.steps == 1 else (2 * step - 1) * share
+            other.stored_tensors[0][f"applied_gradient/{step}/a"] = numpy.full(4, size)
+
+    run = healthy(trainer="grpo", parallelism="ddp")
+    run.traces[0].steps_per_sample = 2
+    assert signatures(["parity"], run, with_gradients) == expected
+
+
+def test_ranks_with_the_same_tokens_have_not_split_their_rows():
+    run = healthy(parallelism="cp")
+    change_step(run, 1, 1, rows=run.traces[0].steps[0].rows)
+    assert signatures(["engagement"], run) == ["engagement:sequence shards"]
