@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from samestep.credentials import hide
+
 
 class SamestepError(Exception):
     """An error whose text is meant for the user. The command ends with its `exit_status`."""
 
     exit_status: int
+
+    def __init__(self, message: object) -> None:
+        super().__init__(hide(str(message)))
 
 
 class UsageError(SamestepError):

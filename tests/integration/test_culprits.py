@@ -21,25 +21,13 @@ from samestep.search.nightly_stacks import base_stack, head_stack
 from samestep.search.probe import Observation
 from samestep.stacks.build import BuildFailed
 from samestep.stacks.provider import StackChoice, StackProvider
+from support.toy_package import BACKEND, PYPROJECT
 
 BUG = "raise ValueError('the bug')"
 CASE = Case("sft-ddp", Settings(), file=Path("cases.yaml"))
 TODAY = datetime.date(2026, 5, 1)
 MARCH = StackChoice(as_of=datetime.date(2026, 3, 31))
 NEWEST = head_stack("newest", StackChoice(), StackChoice(), TODAY)
-
-BACKEND = """
-import zipfile
-def build_wheel(folder, *args, **kwargs):
-    with zipfile.ZipFile(f"{folder}/trl-0.2.dev0-py3-none-any.whl", "w") as wheel:
-        wheel.write("trl.py", "trl/__init__.py")
-        wheel.writestr("trl-0.2.dev0.dist-info/METADATA", "Metadata-Version: 2.1\\nName: trl\\nVersion: 0.2.dev0\\n")
-        wheel.writestr("trl-0.2.dev0.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
-        wheel.writestr("trl-0.2.dev0.dist-info/RECORD", "")
-    return "trl-0.2.dev0-py3-none-any.whl"
-build_editable = build_wheel
-"""
-PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
 
 class Imports:

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from samestep.cli.streams import guarded_streams
 from samestep.errors import SamestepError
 
 #: Each is the `command` of the module of that name, imported only when it is called.
@@ -20,6 +21,10 @@ _INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with guarded_streams():
+            return super().main(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_COMMANDS]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any
 
 import click
 
+from samestep import credentials
 from samestep.cli.running import ReportedRun, RunArguments, case_options
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun, UsageError
@@ -67,6 +69,7 @@ def command(
     named = {"partition": partition, "gpus-per-node": gpus_per_node, "cpus-per-task": cpus, "mem": mem}
     resources = _sbatch_options([*(f"{name}={value}" for name, value in named.items() if value), *sbatch])
     require_slurm()
+    os.environ.update(credentials.for_children())  # jobs inherit it, whereas their commands are written to files
     folder = _new_folder(folder)
     files = [folder / f"shard-{number}.json" for number in range(1, shards + 1)]
     commands = [[*run, f"--shard={number}/{shards}", f"--json={file}"] for number, file in enumerate(files, 1)]

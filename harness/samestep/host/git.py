@@ -6,6 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from samestep.credentials import reveal
 from samestep.errors import CannotRun, SamestepError
 
 #: git sets these for its hooks and for `git bisect run`, and they would point every command at the user's repository.
@@ -21,9 +22,10 @@ def git(
 ) -> str:
     """Run git in `folder` and return its output. A git that fails raises `error`."""
     environment = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    command = ["git", *map(reveal, arguments)]
     try:
         done = subprocess.run(
-            ["git", *arguments], cwd=folder, env=environment, input=stdin.encode(), capture_output=True, timeout=timeout
+            command, cwd=folder, env=environment, input=stdin.encode(), capture_output=True, timeout=timeout
         )
     except (OSError, subprocess.TimeoutExpired) as problem:
         raise CannotRun(f"cannot run git: {problem}") from None

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import samestep
+from samestep.credentials import reveal
 from samestep.errors import Misconfigured
 from samestep.launch.environment import launch_variables, stack_environment, worker_environment
 from samestep.launch.gpus import real_gpus
@@ -62,6 +63,7 @@ class CommandLauncher:
 
 
 def _filled(text: str, job: Job) -> str:
+    text = reveal(text)  # a replay's words come from a trace, in which credentials are masked
     return text.replace("{gpus}", str(job.layout.gpus)) if job.task == "check" else text
 
 

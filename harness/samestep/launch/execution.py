@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import threading
 
+from samestep.credentials import hide, hide_in_files
 from samestep.errors import CannotRun
 from samestep.launch.command import CommandLauncher
 from samestep.launch.configs import write_configs
@@ -43,7 +44,7 @@ class Executor:
         while True:
             attempts += 1
             try:
-                return self._attempt(stack, job, timeout, folder)
+                return codec.loads(Outcome, hide(codec.dumps(self._attempt(stack, job, timeout, folder))))
             except CannotRun as error:
                 if self._stopping.is_set():
                     raise Interrupted from None  # it was we who ended the launcher
@@ -51,12 +52,15 @@ class Executor:
                 if attempts == _PORT_ATTEMPTS or not isinstance(error, PortTaken):
                     raise
                 shutil.rmtree(folder.path)
+            finally:
+                hide_in_files(file for kind in ("log", "json", "jsonl") for file in folder.path.glob(f"*.{kind}"))
 
     def _attempt(self, stack: Stack, job: Job, timeout: float, folder: RunFolder) -> Outcome:
         with lease_for(job, self._stopping) as gpus:
             folder.scratch.mkdir(parents=True)
             codec.write(folder.job, job)
             if isinstance(job.workload, Command):
+                hide_in_files([folder.job])  # its processes get their words and variables from the launcher
                 launcher: Launcher = CommandLauncher()
             else:
                 write_configs(job, folder)

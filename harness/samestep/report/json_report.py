@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from samestep.credentials import hide
 from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
@@ -62,7 +63,7 @@ def cases_json(
 
 
 def to_json(**keys: Any) -> str:
-    return json.dumps(_finite({"schema": SCHEMA, **keys}), indent=2, allow_nan=False) + "\n"
+    return hide(json.dumps(_finite({"schema": SCHEMA, **keys}), indent=2, allow_nan=False)) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from samestep.report.page_search import search_title
 from samestep.report.search import bisection_json, short
 from samestep.report.stored import BisectReport
 from samestep.report.terminal import printable
-from samestep.report.text import command_arguments, describe_changes, finding_rows, labelled
+from samestep.report.text import command_arguments, describe_changes, finding_rows, labelled, shell_line
 from samestep.scenario.requirements import package_name
 from samestep.search.nightly import Failure
 from samestep.stacks.provider import StackChoice
@@ -109,7 +108,7 @@ def _bisect_command(failure: Failure, head: Options) -> str:
     words += ["--signature", failure.finding.signature]
     words += ["--package", package, *(["--repo", search.repository] if search.repository else [])]
     words += ["--good", good, "--bad", bad, *replace(head, stack=replace(search.stack, packages=others)).as_arguments()]
-    return shlex.join(words if case.file else [*words, *command_arguments(case)])
+    return shell_line(words if case.file else [*words, *command_arguments(case)])
 
 
 def _describe(choice: StackChoice) -> str:

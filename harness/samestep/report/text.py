@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from samestep.credentials import hide
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.records.finding import Finding
@@ -54,7 +55,7 @@ def describe_result(result: CaseResult, rerun: str | None) -> str:
         rows += [row for row in scope_rows(result.checked, {}, result.changed) if row not in rows]
     lines += labelled(rows)
     lines += labelled([(label, str(text)) for label, text in (("logs", result.logs), ("rerun", rerun)) if text])
-    return "\n".join(lines)
+    return hide("\n".join(lines))
 
 
 def command_arguments(case: Case) -> list[str]:
@@ -72,6 +73,10 @@ def command_arguments(case: Case) -> list[str]:
     ]
 
 
+def shell_line(words: Sequence[str]) -> str:
+    return shlex.join(map(hide, words))
+
+
 def rerun_command(
     case: Case, siblings: Sequence[Case], options: Options, command: Sequence[str] = ("run",)
 ) -> str | None:
@@ -83,10 +88,10 @@ def rerun_command(
         if not case.settings.command:
             return None
         subcommand = ["check" if word == "run" else word for word in command]
-        return shlex.join(["samestep", *subcommand, *options.as_arguments(), *command_arguments(case)])
+        return shell_line(["samestep", *subcommand, *options.as_arguments(), *command_arguments(case)])
     is_unique = sum(case.id.lower() in searched_text(other) for other in siblings if other.file == case.file) == 1
     file = case.file.absolute()
     shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
-    return shlex.join(
+    return shell_line(
         ["samestep", *command, str(shown), "-k" if is_unique else "--case", case.id, *options.as_arguments()]
     )

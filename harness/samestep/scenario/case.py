@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from samestep.credentials import hide
 from samestep.records.job import Command
 from samestep.scenario.schema import Expectation
 from samestep.scenario.settings import ABOUT, InId, Settings
@@ -44,7 +45,7 @@ def command_label(words: Sequence[str]) -> str:
     """The name of a command's script or module, or else of its program."""
     modules = (word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module"))
     scripts = (Path(word).stem for word in words if word.endswith((".py", ".sh")))
-    return next(scripts, None) or next(modules, None) or Path(words[0]).name
+    return next(scripts, None) or next(modules, None) or Path(hide(words[0])).name
 
 
 def mode_label(parallelism: str) -> str:
@@ -68,7 +69,7 @@ def case_id(settings: Settings, varying: Collection[str] = ()) -> str:
 
 def variant_labels(settings: Settings, varying: Collection[str] = ()) -> list[str]:
     return [
-        label
+        hide(label)
         for name, about in _IN_ID_ORDER
         if (about.in_id == InId.ALWAYS or name in varying)
         and (value := getattr(settings, name)) != getattr(_DEFAULT, name)

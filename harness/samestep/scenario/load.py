@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from samestep.credentials import hide
 from samestep.errors import UsageError
 from samestep.scenario.case import Case, case_id
 from samestep.scenario.document import Document, Route, read_document
@@ -106,7 +107,7 @@ def _describe(problem: ErrorDetails) -> str:
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
     else:
-        got = repr(problem["input"])[:60]
+        got = hide(repr(problem["input"]))[:60]
         message = _PLAIN_WORDS.get(problem["type"]) or f"{problem['msg'].removeprefix('Input ')}, not {got}"
     keys = ".".join(key for key in problem["loc"] if isinstance(key, str))
     return f"{keys}: {message}" if keys else message

@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from samestep.credentials import hide
+
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 GIT_URL = re.compile(r"git\+(?P<address>\w+://[^/]*/[^@#]*)(?:@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
 COMMIT_SHA = re.compile(r"[0-9a-f]{7,40}")
@@ -18,8 +20,11 @@ _URL = re.compile(r"\w[\w+]*://\S+")
 
 
 def normalize_requirement(text: str, folder: Path) -> str:
-    """Return the one spelling of a requirement. A path, relative to `folder`, becomes a file URL."""
-    text = text.strip()
+    """Return the one spelling of a requirement. A path, relative to `folder`, becomes a file URL.
+
+    Credentials are masked from here on, and revealed only to git and uv.
+    """
+    text = hide(text.strip())
     if _NAMED_URL.fullmatch(text) or _URL.fullmatch(text):
         is_bare_repository = text.endswith(".git") and "git+" not in text and _URL.fullmatch(text)
         return f"git+{text}" if is_bare_repository else text

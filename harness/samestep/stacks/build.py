@@ -16,6 +16,7 @@ import filelock
 import uv
 from packaging.requirements import Requirement
 
+from samestep.credentials import hide, hide_in_files, reveal
 from samestep.errors import CannotRun, UsageError
 from samestep.host.cache import cache_folder, cache_root, keep_in_use
 from samestep.host.process import KeptProcess
@@ -83,6 +84,7 @@ def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> No
     try:
         _uv(["venv", "--no-project", "--python", sys.executable, str(folder)], sources, description, notify)
         _install(recipe, day, folder, sources, description, notify)
+        hide_in_files(folder.glob("lib/*/site-packages/*.dist-info/direct_url.json"))
         share_bytecode(folder)
         manifest = {"schema": 1, "description": description, "packages": recipe.packages, "as_of": day and str(day)}
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
@@ -176,14 +178,14 @@ def _uv(arguments: list[str], sources: Sources, description: str, notify: Notify
     environment = {**os.environ, **sources.uv_environment(), "DS_BUILD_OPS": "0", "NO_COLOR": "1"}
     output: list[str] = []
     process = KeptProcess(
-        [uv.find_uv_bin(), *arguments],
+        [uv.find_uv_bin(), *map(reveal, arguments)],
         environment,
         cwd=cache_folder("stacks"),  # away from the settings of whatever project the user is in
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
     try:
-        for line in (raw.decode(errors="replace") for raw in process.popen.stdout or ()):
+        for line in (hide(raw.decode(errors="replace")) for raw in process.popen.stdout or ()):
             if activity := _UV_ACTIVITIES.get(line.strip().partition(" ")[0]):
                 notify(Progress(activity, f"  {line.strip()}"))
             elif not line.startswith("warning:"):

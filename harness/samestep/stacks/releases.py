@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import functools
-import re
 from dataclasses import dataclass
 
 import pypi_simple
@@ -79,6 +78,5 @@ def _files(package: str, sources: Sources) -> list[pypi_simple.DistributionPacka
         except pypi_simple.NoSuchProjectError:
             continue
         except (OSError, ValueError) as error:
-            shown = re.sub(r"//[^/@]*@", "//", index)  # an index URL can hold a password
-            raise CannotRun(f"cannot reach the package index {shown} ({type(error).__name__})") from None
+            raise CannotRun(f"cannot reach the package index {index} ({type(error).__name__})") from None
     return files

@@ -1,0 +1,108 @@
+"""Credentials in URLs reach the programs that need them, and nothing that is shown or stored."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import samestep
+from samestep import credentials
+from samestep.cli import main
+from samestep.credentials import hide, reveal
+from samestep.errors import CannotRun
+from samestep.stacks.provider import StackProvider
+from support.runs import train_on_paper
+
+TOKEN = "madeUp0Token"
+URL = f"http://me:{TOKEN}@127.0.0.1:9/private"
+REPORTS = ["--json=r.json", "--junit=r.xml", "--html=r.html", "--markdown=r.md"]
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(credentials, "_originals", {})
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden"),
+    [
+        ("trl @ git+https://tok@127.0.0.1/trl@main", "trl @ git+https://***@127.0.0.1/trl@main"),
+        ("--index=HTTP://me@work:p#w@127.0.0.1:80/a", "--index=HTTP://***@127.0.0.1:80/a"),
+        ("https://me:a/b+c@127.0.0.1/trl@main", "https://***@127.0.0.1/trl@main"),
+        ("redis://:a@127.0.0.1 redis://:b@127.0.0.1", "redis://***@127.0.0.1 redis://***1@127.0.0.1"),
+        ("redis://:a@127.0.0.1,redis://:b@127.0.0.2", "redis://***@127.0.0.1,redis://***@127.0.0.2"),
+        ("http://127.0.0.1/a.whl?private_token=tok&x=1", "http://127.0.0.1/a.whl?private_token=***&x=1"),
+        ("git+ssh://git@127.0.0.1/trl@main", None),
+        ("git+http://127.0.0.1:80/trl@main", None),
+        ("git+http://[::1]:80/trl@main", None),
+        ("git+file:///my/trl@main", None),
+    ],
+)
+def test_a_mask_takes_the_place_of_the_secret_alone_and_can_be_undone(text, hidden):
+    assert hide(text) == hide(hide(text)) == (hidden or text)
+    assert reveal(hide(text)) == text
+
+
+def test_a_mask_is_not_filled_with_the_secret_of_another_host():
+    hide(URL)
+    assert reveal("http://***@127.0.0.2/private") == "http://127.0.0.2/private"
+
+
+def test_a_child_samestep_can_reveal_what_its_parent_hid():
+    script = f"from samestep.credentials import reveal; print(reveal({hide(URL)!r}))"
+    environment = os.environ | credentials.for_children()
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() == URL
+
+
+@pytest.mark.parametrize(
+    ("arguments", "scenario"),
+    [
+        (["run", "s.yaml", f"--with=git+{URL}"], {"trainer": "sft"}),
+        (["compare", "s.yaml", f"--base=trl @ git+{URL}", f"--head=git+{URL}@next"], {"trainer": "sft"}),
+        (["run", "s.yaml"], {"matrix": {"stack": [{"packages": [f"git+{URL}"]}, {"packages": ["trl"]}]}}),
+        (["run", "s.yaml"], {"command": ["train", URL], "matrix": {"env": [{"DATA": URL}, {"DATA": "b"}]}}),
+        (["nightly", "s.yaml", f"--head=git+{URL}@{'a' * 40}", "--summary=summary.md"], {"trainer": "sft"}),
+        (["check", "--gpus=2", "--", "train", f"--data={URL}"], {}),
+    ],
+)
+def test_no_report_and_no_terminal_holds_a_token(monkeypatch, arguments, scenario):
+    def refuse(provider, trainer, choice, needs=(), *, cuda=False):
+        raise CannotRun(f"cannot build {' '.join(map(reveal, choice.packages))}")
+
+    monkeypatch.setattr(StackProvider, "for_trainer", refuse)
+    Path("s.yaml").write_text(json.dumps(scenario))
+    done = CliRunner().invoke(main, [arguments[0], *REPORTS, *arguments[1:]])
+    texts = [done.output, *(file.read_text() for file in Path().iterdir() if file.name != "s.yaml")]
+    assert (done.exit_code, len(texts) >= 5) == (3, True), done.output
+    assert [text for text in texts if TOKEN in text] == []
+    assert "***@127.0.0.1:9/private" in Path("r.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments", [["run", URL], ["doctor", URL], ["run", f"--with=trl = {URL}"], ["run", "s.yaml"]]
+)
+def test_a_wrong_call_does_not_repeat_a_token(arguments):
+    Path("s.yaml").write_text(f"steps: http://me:{TOKEN * 8}@127.0.0.1/")
+    done = CliRunner().invoke(main, arguments)
+    assert (done.exit_code, TOKEN in done.output, "***@127.0.0.1" in done.output) == (2, False, True)
+
+
+def test_a_command_gets_its_token_and_the_run_folder_keeps_none(monkeypatch):
+    execute = samestep.Session.execute
+    train_on_paper(monkeypatch)
+    made_up, _ = StackProvider().for_trainer("sft", samestep.Options().stack)
+    stack = dataclasses.replace(made_up, python=Path(sys.executable))
+    monkeypatch.setattr(StackProvider, "for_trainer", lambda *_, **__: (stack, None))
+    monkeypatch.setattr(samestep.Session, "execute", execute)
+    Path("train.py").write_text("import os, sys\nraise KeyError(sys.argv[1] == os.environ['DATA'], sys.argv[1])")
+    result = samestep.run(command=["python", "train.py", URL], env={"DATA": hide(URL)})
+    assert "KeyError: (True, 'http://***@127.0.0.1:9/private')" in result.reason
+    stored = {file.name: file.read_text() for file in result.logs.iterdir() if file.is_file()}
+    assert {"job.json", "launcher.log", "events.jsonl"} <= stored.keys()
+    assert [name for name, text in stored.items() if TOKEN in text] == []
