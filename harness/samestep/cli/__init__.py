@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import signal
 import sys
+import traceback
 from typing import Any
 
 import click
 
+from samestep.cli.outputs import remove_earlier_reports
 from samestep.cli.streams import guarded_streams
-from samestep.errors import SamestepError
+from samestep.errors import CannotRun, SamestepError
 
 #: Each is the `command` of the module of that name, imported only when it is called.
 _COMMANDS = (
@@ -34,8 +36,17 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}_command").command
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            remove_earlier_reports(command, arguments)
+        return name, command, arguments
+
     def invoke(self, ctx: click.Context) -> Any:
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stops = [signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]  # nohup
+        previous = {stop: signal.signal(stop, signal.default_int_handler) for stop in stops}
         try:
             return super().invoke(ctx)
         except SamestepError as error:
@@ -44,8 +55,14 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)
             sys.exit(_INTERRUPTED)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except Exception:  # Python's own status would be 1, which stands for findings
+            click.echo(f"{traceback.format_exc()}error: samestep itself failed, which is no finding", err=True)
+            sys.exit(CannotRun.exit_status)
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for stop, handler in previous.items():
+                signal.signal(stop, handler)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-from samestep.cli.options import report_option, write_report
+from samestep.cli.options import report_option
+from samestep.cli.outputs import write_report
 from samestep.engine.inventory import Entry, list_entries, remove
 from samestep.host.cache import cache_root
 from samestep.report.json_report import to_json

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import click
 
-from samestep.cli.options import shared_options, write_report
+from samestep.cli.options import shared_options
+from samestep.cli.outputs import write_report
 from samestep.engine.diagnosis import Ability, Diagnosis
 from samestep.engine.options import Options, stack_choice
 from samestep.errors import CannotRun

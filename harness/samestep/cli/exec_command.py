@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import Arguments, gpu_memory_option, shared_options, write_report
+from samestep.cli.options import Arguments, gpu_memory_option, shared_options
+from samestep.cli.outputs import write_report
 from samestep.engine.results import CaseResult
 from samestep.engine.session import Session
 from samestep.errors import CannotRun, UsageError

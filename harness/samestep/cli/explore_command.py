@@ -12,7 +12,8 @@ from typing import Any
 import click
 from ruamel.yaml import YAML
 
-from samestep.cli.options import Arguments, launch_options, shared_options, writable, write_report
+from samestep.cli.options import Arguments, launch_options, shared_options
+from samestep.cli.outputs import writable, write_report
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult
 from samestep.engine.session import Session

@@ -1,4 +1,4 @@
-"""The JSON report while cases are still running."""
+"""A report while cases are still running."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from samestep.cli.outputs import is_stream
+
 
 class InterimReport:
-    """Keeps the JSON on disk nearly current, so that even SIGKILL leaves the finished cases."""
+    """Keeps a report on disk nearly current, so that even SIGKILL leaves the finished cases, and word of the rest."""
 
     #: Each writing takes longer than the last, so a long run would otherwise slow down.
     _SHARE_OF_TIME = 0.02
@@ -24,10 +26,10 @@ class InterimReport:
     def update(self) -> None:
         if self._file is None:
             return
-        with self._lock, contextlib.suppress(OSError):  # the last writing reports it
+        with self._lock, contextlib.suppress(Exception):  # the last writing reports it
             started = time.monotonic()
-            is_ordinary = not self._file.is_symlink() and (self._file.is_file() or not self._file.exists())
-            if is_ordinary and started > self._due:
+            if started > self._due and not self._file.is_symlink() and not is_stream(self._file):
+                self._file.parent.mkdir(parents=True, exist_ok=True)
                 partial = self._file.with_name(f".{self._file.name}.partial")
                 try:
                     partial.write_text(self._text(), encoding="utf-8")

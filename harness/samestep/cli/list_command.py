@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import selection_options, shard_option, shared_options, write_report
+from samestep.cli.options import selection_options, shard_option, shared_options
+from samestep.cli.outputs import write_report
 from samestep.report.json_report import to_json
 from samestep.scenario.load import load_cases
 from samestep.scenario.selection import select, shard_of

@@ -12,15 +12,17 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import TakesCommand, command_options, writable, write_report
+from samestep.cli.options import TakesCommand, command_options
+from samestep.cli.outputs import writable, write_report
 from samestep.cli.running import ReportedRun, RunArguments, case_options
 from samestep.engine.options import Options, stack_choice
 from samestep.engine.session import Session
-from samestep.errors import CannotRun, UsageError
+from samestep.errors import UsageError
 from samestep.report.json_report import to_json
 from samestep.report.nightly import failure_entry, failure_text, nightly_markdown
 from samestep.report.search import short
 from samestep.report.terminal import printable
+from samestep.scenario.vocabulary import SUFFIXES
 from samestep.search.nightly import Failure, Investigator, distinct_failures
 from samestep.search.nightly_stacks import HEADS, base_stack, head_stack
 from samestep.search.probe import Probe
@@ -59,6 +61,8 @@ def command(
         raise UsageError("a search builds a stack for each probe, so it cannot take --python")
     if arguments.devices == "both":
         raise UsageError("a search runs on one kind of device; `samestep run --devices both` compares the two")
+    if summary and summary.suffix.lower() in SUFFIXES:
+        raise UsageError(f"--summary: Markdown would be appended to {summary}; name another file")
     shared = stack_choice(arguments.requirements, None, None)
     good = base_stack(shared, stack_choice(base, _checked_date(base_as_of), None, "--base"))
     today = datetime.datetime.now(datetime.timezone.utc).date()
@@ -75,10 +79,11 @@ def command(
         _investigate(failures, good, arguments.options, time.monotonic() + budget)
     finally:  # a job that is cancelled in the middle of a search still tells what it found
         run = json.loads(reported.json())
-        if summary:
-            _append(summary, nightly_markdown(failures, good, arguments.options, run))
-        if arguments.json_file:
-            write_report(arguments.json_file, to_json(**run, culprits=list(map(failure_entry, failures))))
+        try:
+            arguments.write_reports(to_json(**run, culprits=list(map(failure_entry, failures))))
+        finally:
+            if summary:
+                write_report(summary, nightly_markdown(failures, good, arguments.options, run), append=True)
     sys.exit(status)
 
 
@@ -101,12 +106,3 @@ def _investigate(failures: list[Failure], base: StackChoice, head: Options, dead
             )
             investigator.investigate(failure)
             click.echo(printable(f"\n{failure_text(failure, head)}"))
-
-
-def _append(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(text)
-    except OSError as error:
-        raise CannotRun(f"cannot write {path}: {error.strerror}") from None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,8 +10,9 @@ from typing import Any, TypeVar
 
 import click
 
+from samestep.cli.outputs import Output, from_json, report_file, write_all
 from samestep.engine.options import Options
-from samestep.errors import CannotRun, UsageError
+from samestep.errors import UsageError
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases, make_case
 from samestep.scenario.settings import MAX_RANKS
@@ -32,40 +31,9 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Refuses now what would otherwise fail after the whole run."""
-    if path is not None:
-        nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
-        if not os.access(nearest, os.W_OK) or (nearest != path.absolute() and not nearest.is_dir()):
-            raise UsageError(f"{option.opts[0]}: cannot write to {path}")
-    return path
-
-
 def report_option(name: str, what: str) -> Callable[[Function], Function]:
     kind = click.Path(dir_okay=False, path_type=Path)
-    return click.option(f"--{name}", f"{name}_file", type=kind, callback=writable, help=f"Write {what} here.")
-
-
-def write_report(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise CannotRun(f"cannot write {path}: {error.strerror}") from None
-
-
-def write_reports(text: str, json_file: Path | None, html_file: Path | None, markdown_file: Path | None) -> None:
-    """The pages are made from the JSON `text`."""
-    if json_file:
-        write_report(json_file, text)
-    if html_file:
-        from samestep.report.html import html_page  # slow to import
-
-        write_report(html_file, html_page(json.loads(text)))
-    if markdown_file:
-        from samestep.report.markdown import markdown_page
-
-        write_report(markdown_file, markdown_page(json.loads(text)))
+    return click.option(f"--{name}", f"{name}_file", type=kind, callback=report_file, help=f"Write {what} here.")
 
 
 def _shard(context: click.Context, option: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -153,8 +121,11 @@ class Arguments:
     def options(self) -> Options:
         return Options.parse(self.requirements, self.as_of, self.python, self.devices, self.launcher, not self.no_cache)
 
-    def write_reports(self, text: str) -> None:
-        write_reports(text, self.json_file, self.html_file, self.markdown_file)
+    def outputs(self, json: Callable[[], str]) -> list[Output]:
+        return from_json(json, self.json_file, self.html_file, self.markdown_file)
+
+    def write_reports(self, json: str) -> None:
+        write_all(self.outputs(lambda: json))
 
 
 class TakesCommand(click.Command):

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import TakesCommand, write_report
+from samestep.cli.options import TakesCommand
+from samestep.cli.outputs import write_report
 from samestep.cli.searching import SearchArguments, ShownSearch, subject_options
 from samestep.errors import UsageError
 from samestep.report.json_report import to_json

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from pathlib import Path
 
 import click
 
-from samestep.cli.options import report_option, write_reports
+from samestep.cli.options import report_option
+from samestep.cli.outputs import from_json, write_all
 from samestep.report import page_run, page_search
 from samestep.report.json_report import to_json
 from samestep.report.merge import merge_reports, report_status
@@ -27,7 +29,7 @@ def command(
     Exit status: that of the merged run, and 3 if it has no findings but a shard is missing or was cut short.
     """
     merged = merge_reports([(file, read_report(file)) for file in files])
-    write_reports(to_json(**merged), json_file, html_file, markdown_file)
+    write_all(from_json(functools.cache(lambda: to_json(**merged)), json_file, html_file, markdown_file))
     report = parse_report(merged)
     click.echo("\n".join(_summary(report)))
     sys.exit(report_status(report))

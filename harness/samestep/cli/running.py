@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +20,8 @@ from samestep.cli.options import (
     shard_option,
     shared_options_with,
     together,
-    write_report,
 )
+from samestep.cli.outputs import Output, write_all
 from samestep.engine.results import CaseResult, exit_status
 from samestep.engine.session import Session
 from samestep.errors import UsageError
@@ -88,16 +89,13 @@ class ReportedRun:
         self._selection = selection_digest(cases)
         self.cases = shard_of(cases, *arguments.shard) if arguments.shard else cases
         self._finished: dict[int, CaseResult] = {}
-        self._reruns: dict[int, str | None] = {}
 
     @property
     def results(self) -> list[CaseResult]:
-        return [self._finished[index] for index in sorted(self._finished)]
+        return [result for _, result in sorted(self._finished.copy().items())]
 
     def rerun(self, case: Case) -> str | None:
-        if id(case) not in self._reruns:
-            self._reruns[id(case)] = rerun_command(case, self._every_case, self.options, self._command)
-        return self._reruns[id(case)]
+        return rerun_command(case, self._every_case, self.options, self._command)
 
     def json(self) -> str:
         shard = self._arguments.shard
@@ -106,15 +104,20 @@ class ReportedRun:
     def run(self, stack: StackChoice | None = None, base: StackChoice | None = None) -> int:
         """Run the cases, report on them, and return the exit status."""
         arguments, terminal = self._arguments, Terminal(len(self.cases))
-        interim = InterimReport(arguments.json_file, self.json)
-        interim.update()  # an earlier run's report must not pass for this one's
+        outputs = self._outputs(lambda: self.results, self.json)
+        interims = [InterimReport(*output) for output in outputs]
+
+        def update_reports() -> None:
+            for interim in interims:
+                interim.update()
 
         def keep(index: int, result: CaseResult) -> None:
             self._finished[index] = result
+            update_reports()
             terminal.case_finished(result)
-            interim.update()
 
         try:
+            update_reports()
             with terminal, Session(self.options, terminal.notify) as session:
                 session.run_cases(
                     self.cases, stack, base, jobs=arguments.jobs, on_start=terminal.case_started, on_result=keep
@@ -124,13 +127,17 @@ class ReportedRun:
         return self.exit_status(self.results)
 
     def report(self, terminal: Terminal, results: Sequence[CaseResult], json: Callable[[], str]) -> None:
-        arguments = self._arguments
-        if results:
-            terminal.summary(results, self.rerun)
-        if arguments.json_file or arguments.html_file or arguments.markdown_file:  # the JSON takes long to make
-            arguments.write_reports(json())
-        if arguments.junit_file:
-            write_report(arguments.junit_file, junit_xml(results, self.rerun))
+        try:
+            write_all(self._outputs(lambda: results, functools.cache(json)))
+        finally:
+            if results:
+                terminal.summary(results, self.rerun)
+
+    def _outputs(self, results: Callable[[], Sequence[CaseResult]], json: Callable[[], str]) -> list[Output]:
+        def junit() -> str:
+            return junit_xml(results(), self.rerun, self.cases)
+
+        return [(self._arguments.junit_file, junit), *self._arguments.outputs(json)]
 
     def exit_status(self, results: Sequence[CaseResult]) -> int:
         if misconfigured := next((result for result in results if result.is_misconfigured), None):

@@ -107,6 +107,9 @@ class Terminal:
         devices = " and ".join(sorted({result.devices for result in results if result.devices}))
         where = f" on {devices} devices" if devices else ""
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")
+        if unfinished := self._total - len(results):
+            message = f"The run was cut short: {unfinished} of {self._total} cases did not finish."
+            self._console.print(message, style=_STYLES["error"])
 
     def _grids(self, results: Sequence[CaseResult]) -> Iterator[Table]:
         """Yield the grid of results, cut into as many tables as it takes to fit the screen."""

@@ -14,6 +14,9 @@ from samestep.scenario.case import Case
 from samestep.scenario.selection import searched_text
 from samestep.stacks.stack import PackageChanges
 
+#: Holding each case against all others takes quadratic time, so a larger run names its cases with `--case`.
+_MOST_SIBLINGS_SEARCHED = 200
+
 
 def finding_rows(finding: Finding) -> list[tuple[str, str]]:
     """The labelled lines under a finding's headline."""
@@ -89,7 +92,9 @@ def rerun_command(
             return None
         subcommand = ["check" if word == "run" else word for word in command]
         return shell_line(["samestep", *subcommand, *options.as_arguments(), *command_arguments(case)])
-    is_unique = sum(case.id.lower() in searched_text(other) for other in siblings if other.file == case.file) == 1
+    is_unique = len(siblings) <= _MOST_SIBLINGS_SEARCHED and (
+        sum(case.id.lower() in searched_text(other) for other in siblings if other.file == case.file) == 1
+    )
     file = case.file.absolute()
     shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
     return shell_line(
