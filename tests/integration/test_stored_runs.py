@@ -1,5 +1,6 @@
 """Runs are made once and reused, but never when they may be stale or damaged."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -43,30 +44,19 @@ def own_cache(default_stack, tmp_path, monkeypatch):
     return cache
 
 
-def test_a_stored_run_is_reused_until_a_file_that_it_read_changes(tmp_path):
+def test_a_session_shares_a_run_until_a_file_that_it_read_changes(tmp_path):
     (tmp_path / "driver.py").write_text("import helper\ndef go(run):\n    return helper.build(run)\n")
     (tmp_path / "helper.py").write_text("def build(run):\n    return run.build('causal_lm')\n")
     (tmp_path / "native.bin").write_text("read by no Python")
     case = make_case({"trainer": "driver.py:go", "steps": 1, "params": {"f": str(tmp_path / "native.bin")}}, tmp_path)
-    with Session(Options()) as first, Session(Options()) as second:
-        made, reused = first.run_case(case), second.run_case(case)
-        assert (made.status, made.cached, reused.cached, reused.curves) == ("passed", False, True, made.curves)
+    case = dataclasses.replace(case, file=tmp_path / "s.yaml")
+    with Session(Options()) as first:
+        made = first.run_case(case)
+        assert (made.status, first.run_case(case).logs) == ("passed", made.logs)
         (tmp_path / "native.bin").write_text("changed")
         assert first.run_case(case).logs != made.logs
         (tmp_path / "helper.py").write_text("def build(run):\n    raise KeyError\n")
         assert first.run_case(case).status == "failed"
-
-
-def test_a_folder_that_takes_the_place_of_another_is_noticed(in_new_session, warm_session, tmp_path):
-    for name, body in (("current", "return run.build('causal_lm')"), ("next", "raise KeyError")):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "driver.py").write_text(f"def go(run):\n    {body}\n")
-    warm_session._executor._launcher.close()  # so that both files are older than the server
-    assert in_new_session(trainer="current/driver.py:go").status == "passed"
-    assert in_new_session(trainer="current/driver.py:go").cached
-    (tmp_path / "current").rename(tmp_path / "former")
-    (tmp_path / "next").rename(tmp_path / "current")
-    assert in_new_session(trainer="current/driver.py:go").status == "failed"
 
 
 @pytest.mark.parametrize("damaged", ["rank-0.json", "rank-0.safetensors"])

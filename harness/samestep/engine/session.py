@@ -108,6 +108,8 @@ class Session:
         """Run one case, on `stack` instead of the session's own. With a `base`, their numbers are compared too."""
         started, choice = time.monotonic(), stack or self.options.stack
         result, cleanup = CaseResult(case, "skipped"), contextlib.ExitStack()
+        if case.file is None:
+            self._store.forget_functions()
         try:
             self._skip_if_impossible(case)
             target = self.target(case, choice)

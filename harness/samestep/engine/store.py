@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 import uuid
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from samestep.host.cache import cache_folder, keep_in_use
 from samestep.launch.environment import environment_state
 from samestep.records import codec
 from samestep.records.events import Outcome
-from samestep.records.job import Command, Job, RunFolder
+from samestep.records.job import BuiltInTrainer, Command, Job, RunFolder, UserFunction
 from samestep.records.source import file_state
 from samestep.stacks.stack import Stack
 
@@ -40,39 +41,57 @@ class StoredRun:
     folder: str
     session: str
     outcome: Outcome
+    #: Of each file that a check or a further run may read.
+    checksums: dict[str, int]
 
 
 Execute = Callable[[RunFolder], Outcome]
 
 
 class RunStore:
-    """Gives a session the run of each job, from the cache if a stored one still holds."""
+    """Gives a session the run of each job, from the cache if a stored one still holds.
+
+    Any run is shared within its session. A later session gets only those whose inputs are all known.
+    """
 
     def __init__(self, session: str, *, use_stored: bool) -> None:
         self._session = session
         self._use_stored = use_stored
+        self._tree_state = functools.cache(_tree_state)
+        self._functions_since = 0
+
+    def forget_functions(self) -> None:
+        """Run users' functions afresh from now on, because the caller may have changed what they read."""
+        self._functions_since = time.time_ns()
 
     def get(self, stack: Stack, job: Job, launcher: str, execute: Execute) -> FinishedRun:
         root = cache_folder("runs")
         keep_in_use(root)
         if isinstance(job.workload, Command):
             return _make(root, job, execute)  # nobody knows all that a command reads
-        key = _key(stack, job, launcher)
+        key = _key(stack, job, launcher, self._tree_state)
         entry = root / f"{key}.json"
         with filelock.FileLock(root / f"{key}.lock"):
-            if stored := self._stored(entry, job):
+            if stored := self._stored(entry, stack, job):
                 return stored
             run = _make(root, job, execute)
-            codec.write(entry, StoredRun(run.folder.path.name, self._session, run.outcome))
+            codec.write(entry, StoredRun(run.folder.path.name, self._owner(job), run.outcome, _checksums(run.folder)))
             return run
 
-    def _stored(self, entry: Path, job: Job) -> FinishedRun | None:
+    def _owner(self, job: Job) -> str:
+        return f"{self._session} {self._functions_since}" if isinstance(job.workload, UserFunction) else self._session
+
+    def _stored(self, entry: Path, stack: Stack, job: Job) -> FinishedRun | None:
         try:
             stored = codec.read(StoredRun, entry)
-            is_ours, outcome = stored.session == self._session, stored.outcome
-            if not (is_ours or self._use_stored):
+            is_ours, outcome = stored.session == self._owner(job), stored.outcome
+            folder, may_reuse = (
+                RunFolder(entry.parent / stored.folder),
+                self._use_stored and _has_known_inputs(stack, job),
+            )
+            if not (is_ours or may_reuse) or not stored.checksums.items() <= _checksums(folder).items():
                 return None
-            run = FinishedRun.read(job, RunFolder(entry.parent / stored.folder), outcome, not is_ours)
+            run = FinishedRun.read(job, folder, outcome, not is_ours)
             sources = {source for trace in run.traces for source in trace.sources.items()}
             # A run that failed is tried again: the cause may have been the machine's.
             is_current = outcome.completed or (is_ours and run.failure is not None and run.failure.check != "timeout")
@@ -114,18 +133,28 @@ def _changed(path: str, state: str, since: float) -> bool:
     return file_state(path) != state or (Path(path).exists() and Path(path).stat().st_ctime >= since)
 
 
-def _key(stack: Stack, job: Job, launcher: str) -> str:
-    code = [_tree_state(folder) for folder in (Path(samestep.__file__).parent, *stack.folders.values())]
+def _has_known_inputs(stack: Stack, job: Job) -> bool:
+    """Whether the key covers all that the run can read. Users' code can read anything, and so can a path or a hub id."""
+    return isinstance(job.workload, BuiltInTrainer) and not stack.has_own_code and "/" not in json.dumps(job.settings)
+
+
+def _checksums(folder: RunFolder) -> dict[str, int]:
+    """A file can keep its size and its format, and still have lost blocks in a crash of the machine."""
+    files = (file for file in folder.path.rglob("*") if file.suffix != ".log" and file.is_file())
+    return {str(file.relative_to(folder.path)): zlib.crc32(file.read_bytes()) for file in files}
+
+
+def _key(stack: Stack, job: Job, launcher: str, tree_state: Callable[[Path], str]) -> str:
+    code = [tree_state(folder) for folder in (Path(samestep.__file__).parent, *stack.sites)]
     parts = [codec.dumps(job), launcher, str(stack.python), sorted(stack.packages.items()), code, environment_state()]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
-@functools.cache
 def _tree_state(folder: Path) -> str:
-    """Changes with any Python file in the folder. People edit installed libraries while they hunt a bug."""
+    """Changes with any file in the folder. People edit installed packages while they hunt a bug."""
     digest = hashlib.sha256()
     for parent, children, names in os.walk(folder):
         children[:] = sorted(child for child in children if child not in ("__pycache__", "include"))
-        for name in sorted(name for name in names if name.endswith(".py")):
-            digest.update(f"{parent}/{name} {file_state(f'{parent}/{name}')}".encode())
+        for name in sorted(names):
+            digest.update(os.fsencode(f"{parent}/{name} {file_state(f'{parent}/{name}')}"))
     return digest.hexdigest()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+import samestep
 from samestep.errors import CannotRun
 
 LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "datasets", "deepspeed", "bitsandbytes")
@@ -18,13 +19,20 @@ PackageChanges = dict[str, tuple[str | None, str | None]]
 
 # Imports none of the libraries, which would take seconds.
 _SURVEY = """
-import importlib.metadata, importlib.util, json, sys
+import importlib.metadata, importlib.util, json, os, site, sys, sysconfig
 sys.path[:] = [entry for entry in sys.path if entry]
 specs = {name: importlib.util.find_spec(name) for name in sys.argv[1:]}
-found = [(dist.metadata["Name"], dist.version) for dist in importlib.metadata.distributions()]
+installed = [(dist.metadata["Name"], dist) for dist in importlib.metadata.distributions()]
+found = [(name, dist.version) for name, dist in installed]
+origins = [(name, json.loads(dist.read_text("direct_url.json") or "{}")) for name, dist in installed]
+sites = [entry for entry in sys.path if entry in (*site.getsitepackages(), site.getusersitepackages())]
+standard = (sysconfig.get_path("stdlib"), *sites)
 print(json.dumps({
     "python": sys.version_info[:3],
     "packages": {name: version for name, version in reversed(found) if name},
+    "sites": sites,
+    "elsewhere": [entry for entry in sys.path if os.path.exists(entry) and not entry.startswith(standard)],
+    "editable": [name for name, origin in origins if origin.get("dir_info", {}).get("editable")],
     "folders": {name: list(spec.submodule_search_locations)[0] for name, spec in specs.items() if spec},
 }))
 """
@@ -41,6 +49,10 @@ class Stack:
     packages: dict[str, str]
     #: Where each of the libraries is installed.
     folders: dict[str, Path]
+    #: The `site-packages` folders.
+    sites: tuple[Path, ...] = ()
+    #: Whether code can be imported from elsewhere too, as from a checkout or through PYTHONPATH.
+    has_own_code: bool = False
 
     @property
     def bin(self) -> Path:
@@ -80,4 +92,7 @@ def survey(python: Path, description: str) -> Stack:
         raise CannotRun(f"{python} is Python {version}; stacks need 3.10 or later")
     packages: dict[str, str] = {canonicalize_name(name): release for name, release in found["packages"].items()}
     folders = {name: Path(folder) for name, folder in found["folders"].items()}
-    return Stack(python, description, {**packages, "python": version}, folders)
+    own_paths = {Path(entry).resolve() for entry in found["elsewhere"]} - {Path(samestep.__file__).resolve().parents[1]}
+    has_own_code = bool(own_paths or set(found["editable"]) - {"samestep"})
+    sites = tuple(map(Path, found["sites"]))
+    return Stack(python, description, {**packages, "python": version}, folders, sites, has_own_code)
