@@ -99,12 +99,16 @@ class ScenarioFile(pytest.File):
     def collect(self) -> Iterator[CaseItem]:
         from samestep.scenario.load import load_scenario
 
+        warnings: list[str] = []
         try:
-            cases = load_scenario(self.path)
+            cases = load_scenario(self.path, warnings.append)
         except UsageError as error:
             raise self.CollectError(str(error)) from None
         for case in cases:
-            yield CaseItem.from_parent(self, name=case.id, case=case, siblings=cases)
+            item = CaseItem.from_parent(self, name=case.id, case=case, siblings=cases)
+            # As notes, because a project that turns warnings into errors would otherwise lose the whole file.
+            item.user_properties += [("note", f"warning: {text}") for text in warnings]
+            yield item
 
 
 class CaseItem(pytest.Item):

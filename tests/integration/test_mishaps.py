@@ -58,8 +58,9 @@ def test_a_rank_that_prints_without_end_cannot_fill_the_disk(samestep):
 
 
 def test_the_session_outlives_its_fork_server(samestep):
-    finding, _ = only_finding(samestep, "kills_its_server", parallelism="single")
-    assert "the fork server ended with status 137" in finding.message
+    result = samestep.run(trainer=f"{MISHAPS}:kills_its_server")
+    assert (exit_status([result]), result.findings) == (3, [])
+    assert "the fork server was killed" in result.reason
     samestep.check(trainer="causal_lm")
 
 

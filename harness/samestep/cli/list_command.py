@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import selection_options, shard_option, shared_options
+from samestep.cli.options import selection_options, shard_option, shared_options, warn
 from samestep.cli.outputs import write_report
 from samestep.report.json_report import to_json
 from samestep.scenario.load import load_cases
@@ -28,7 +28,7 @@ def command(
     **_: Any,
 ) -> None:
     """Print the id of each case, without running any. The stack options do not change the list."""
-    cases = select(load_cases(files), expression, ids)
+    cases = select(load_cases(files, warn), expression, ids)
     cases = shard_of(cases, *shard) if shard else cases
     reasons = [case.settings.why_impossible() for case in cases]
     lines = (

@@ -13,6 +13,7 @@ import click
 from samestep.cli.outputs import Output, from_json, report_file, write_all
 from samestep.engine.options import Options
 from samestep.errors import UsageError
+from samestep.report.terminal import printable
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_cases, make_case
 from samestep.scenario.settings import MAX_RANKS
@@ -29,6 +30,10 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
         return function
 
     return decorate
+
+
+def warn(text: str) -> None:
+    click.echo(f"warning: {printable(text)}", err=True)
 
 
 def report_option(name: str, what: str) -> Callable[[Function], Function]:
@@ -109,7 +114,7 @@ class Arguments:
     def every_case(self) -> list[Case]:
         """The cases of the files, or the one case that checks the command."""
         if not self.words:
-            return load_cases(self.files)
+            return load_cases(self.files, warn)
         if self.files:
             raise UsageError("give either a scenario or, after --, a command")
         given = {name: getattr(self, name) for name in ("gpus", "steps", "full_size", "timeout", "gpu_memory")}

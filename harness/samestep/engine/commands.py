@@ -11,6 +11,10 @@ from samestep.errors import CannotRun
 from samestep.launch.supervisor import tail
 from samestep.stacks.stack import Stack
 
+MISSING_PACKAGE_ADVICE = (
+    "add the package with --with NAME (or --with . for your own), or test your own environment with --python PATH"
+)
+
 
 def require_training(run: FinishedRun, stack: Stack) -> list[str]:
     """Raise CannotRun for a command that never came to train, which is no finding. Returns notes on one that did."""
@@ -18,10 +22,7 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
     if outcome.unsupported:
         raise CannotRun(outcome.unsupported)
     if failure and failure.is_import_error:
-        raise CannotRun(
-            f"{failure.message} in {stack.description}; add the package with --with NAME (or --with . for your own), "
-            "or test your own environment with --python PATH"
-        )
+        raise CannotRun(f"{failure.message} in {stack.description}; {MISSING_PACKAGE_ADVICE}")
     if failure and failure.check == "crash" and not outcome.began_training and failure.kind != "rank died":
         is_distributed = outcome.had_ranks and not failure.kind.startswith(("FileNotFoundError", "OSError"))
         if not is_distributed:

@@ -113,6 +113,7 @@ class Session:
         try:
             self._skip_if_impossible(case)
             target = self.target(case, choice)
+            base_target = None if self.options.devices == "both" else self._base_target(case, choice, base)
             result = target.described_in(result)
             result, evidence = self._check(result, target, cleanup)
             if self.options.devices == "both":
@@ -125,7 +126,7 @@ class Session:
                 result = result.compared(
                     [*verdicts, *found.findings], notes, Comparison({}, found.gaps, found.base_curves)
                 )
-            elif base_target := self._base_target(case, choice, base):
+            elif base_target:
                 found = self._compare(case, evidence, base_target, "the base stack", cleanup)
                 result = _with_base(result, found, target, base_target, is_asked_for=base is not None)
             status, reason = judge(result.findings, case.expectations, target.stack.packages)
@@ -186,6 +187,8 @@ class Session:
         # A default check that has nothing to compare, as in one process, is no news.
         told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
         notes = [*(not_checked_note(name, str(why)) for name, why in told.items()), *dict.fromkeys(evidence.notes)]
+        if run.failure and run.failure.is_import_error and "No module named" in run.failure.message:
+            notes.append(commands.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)
         checked = dataclasses.replace(
             result,

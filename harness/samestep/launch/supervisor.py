@@ -25,6 +25,8 @@ _JOURNAL_SECONDS = 0.25
 #: After the first sign of trouble, the time that the other ranks get to report. One of them may have failed first.
 _GRACE_SECONDS = 1.5
 MAX_LOG_BYTES = 4 << 20
+#: The statuses of a launcher that something outside the run has ended, or whose keeper it has.
+_KILLED = (128 + signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGHUP, -signal.SIGKILL)
 
 
 class Interrupted(Exception):
@@ -178,6 +180,8 @@ class Supervisor:
                 raise problem(f"cannot run on this machine: {processes.finding_of(error).message}")
             if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):
                 return processes.finding_of(error)
+        if status in _KILLED and not self._is_command:
+            raise CannotRun(f"{self._launch.name} was killed (status {status}), perhaps for want of memory")
         leaving = (rank.last_event for rank in ranks)
         if departure and any(event and event.kind != "failed" and event.cause != "peer" for event in leaving):
             return departure

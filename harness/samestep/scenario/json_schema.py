@@ -11,6 +11,7 @@ from samestep.scenario.settings import ABOUT, Settings
 Schema = dict[str, Any]
 
 _TEXT: Schema = {"type": ["string", "number"]}
+_ANY_TEXT: Schema = {"type": ["string", "number", "null"]}
 
 
 def scenario_schema() -> Schema:
@@ -21,14 +22,14 @@ def scenario_schema() -> Schema:
         {
             "check": _names((*vocabulary.CHECKS, "crash", "timeout")),
             "reason": _TEXT,
-            "match": _TEXT,
+            "match": _ANY_TEXT,
             "when": {"$ref": "#/definitions/choices"},
             "versions": _requirements(),
         }
     )
     own = {
-        "name": _TEXT,
-        "description": _TEXT,
+        "name": _ANY_TEXT,
+        "description": _ANY_TEXT,
         "coverage": _names(vocabulary.COVERAGES),
         "matrix": {"$ref": "#/definitions/choices"},
         "exclude": _one_or_more({"$ref": "#/definitions/choices"}),

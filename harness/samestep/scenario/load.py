@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from samestep.credentials import hide
 from samestep.errors import UsageError
 from samestep.scenario.case import Case, case_id
 from samestep.scenario.document import Document, Route, read_document
-from samestep.scenario.matrix import expand, why_too_large
+from samestep.scenario.matrix import expand, idle_entries, why_too_large
 from samestep.scenario.names import known_name, unknown_name
 from samestep.scenario.recognize import looks_like_scenario
 from samestep.scenario.schema import ScenarioFile, written
@@ -35,15 +35,16 @@ def shipped_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else package.parents[1] / "scenarios"
 
 
-def load_cases(names: Sequence[str]) -> list[Case]:
+def load_cases(names: Sequence[str], warn: Callable[[str], None] | None = None) -> list[Case]:
     """The cases of files, folders and shipped scenarios. With none named, those of the smoke scenario."""
     if not names:
-        return load_scenario(shipped_folder() / "smoke.yaml")
+        return load_scenario(shipped_folder() / "smoke.yaml", warn)
     files = {file.resolve(): file for name in names for file in _files(name)}
-    return [case for file in files.values() for case in load_scenario(file)]
+    return [case for file in files.values() for case in load_scenario(file, warn)]
 
 
-def load_scenario(path: Path) -> list[Case]:
+def load_scenario(path: Path, warn: Callable[[str], None] | None = None) -> list[Case]:
+    """`warn` is told of each entry that has no effect, with its file and line."""
     document = read_document(path)
     if not isinstance(document.data, dict) or not document.data:
         raise document.error((), "expected a scenario: a mapping with keys such as trainer, parallelism and matrix")
@@ -64,6 +65,9 @@ def load_scenario(path: Path) -> list[Case]:
         raise document.error(_as_typed(document, ("exclude",)), "the exclusions leave no case")
     for problem in filter(None, (case.settings.why_misplaced() for case in cases)):
         raise document.error(_as_typed(document, (problem.split()[0],)), problem)
+    if warn:
+        for route, sentence in idle_entries(scenario, cases):
+            warn(str(document.error(_as_typed(document, route), sentence)))
     return cases
 
 

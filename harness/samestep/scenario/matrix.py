@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from samestep.scenario.case import Case, case_id
+from samestep.scenario.document import Route
+from samestep.scenario.points import Points
 from samestep.scenario.schema import ScenarioFile, written
 from samestep.scenario.settings import FEASIBILITY, IMPLYING, Settings
 
@@ -43,9 +45,27 @@ def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
     return list(cases.values())
 
 
-def _points(scenario: ScenarioFile) -> Iterator[Settings]:
-    fixed = Settings().model_copy(update={k: v for k, v in written(scenario).items() if k in Settings.model_fields})
+def idle_entries(scenario: ScenarioFile, cases: Sequence[Case]) -> Iterator[tuple[Route, str]]:
+    """The place of each exclusion and expectation that has no effect, and a sentence that says so."""
     axes = written(scenario.matrix)
+    points = Points(_fixed(scenario), axes)
+
+    def removes_a_case(exclusion: dict[str, Any]) -> bool:
+        found = points.find({}, [lambda as_written, point: _excludes(exclusion, point, as_written, axes)])
+        return found is not None and bool(axes or not scenario.include)
+
+    for index, exclusion in enumerate(scenario.exclude):
+        if not removes_a_case(written(exclusion)):
+            remark = "; cases under `include` are never excluded" if scenario.include else ""
+            yield ("exclude", index), f"this exclusion matches no case of the matrix, so it has no effect{remark}"
+    used = {id(expectation) for case in cases for expectation in case.expectations}
+    for index, expectation in enumerate(scenario.expect):
+        if id(expectation) not in used:
+            yield ("expect", index), "the `when` of this expectation matches no case, so it has no effect"
+
+
+def _points(scenario: ScenarioFile) -> Iterator[Settings]:
+    fixed, axes = _fixed(scenario), written(scenario.matrix)
     exclusions = [written(exclusion) for exclusion in scenario.exclude]
     if scenario.coverage == "pairwise" and axes:
         chosen: Iterable[dict[str, Any]] = _pairwise(fixed, axes, exclusions)
@@ -60,21 +80,20 @@ def _points(scenario: ScenarioFile) -> Iterator[Settings]:
         yield fixed.model_copy(update=written(extra)).with_implications()
 
 
+def _fixed(scenario: ScenarioFile) -> Settings:
+    return Settings().model_copy(update={k: v for k, v in written(scenario).items() if k in Settings.model_fields})
+
+
 def _pairwise(fixed: Settings, axes: dict[str, list[Any]], exclusions: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """No pair is spent on a case that would be excluded or skipped."""
     from samestep.scenario.pairwise import Rule, covering_points  # rarely needed, and slow to import
 
     def outside(exclusion: dict[str, Any]) -> Rule:
-        def allows(values: dict[str, Any]) -> bool:
-            as_written = fixed.model_copy(update=values)
-            return not _excludes(exclusion, as_written.with_implications(), as_written, axes)
+        names = {*exclusion, *(IMPLYING[name] for name in exclusion if name in IMPLYING)}
+        return names, lambda as_written, point: not _excludes(exclusion, point, as_written, axes)
 
-        return {*exclusion, *(IMPLYING[name] for name in exclusion if name in IMPLYING)}, allows
-
-    def is_possible(values: dict[str, Any]) -> bool:
-        return fixed.model_copy(update=values).with_implications().why_impossible() is None
-
-    return covering_points(axes, [(FEASIBILITY, is_possible), *map(outside, exclusions)])
+    is_possible: Rule = (FEASIBILITY, lambda _, point: point.why_impossible() is None)
+    return covering_points(Points(fixed, axes), [is_possible, *map(outside, exclusions)])
 
 
 def _matches(choices: dict[str, list[Any]], point: Settings) -> bool:

@@ -11,7 +11,7 @@ from samestep.scenario import vocabulary
 from samestep.scenario.settings import Settings
 from samestep.scenario.values import Requirements, Section, as_list, as_text, one_of
 
-Text = Annotated[str, BeforeValidator(as_text)]
+Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else as_text(value))]
 
 if TYPE_CHECKING:
     Choices = Section
