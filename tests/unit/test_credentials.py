@@ -15,6 +15,7 @@ from samestep import credentials
 from samestep.cli import main
 from samestep.credentials import hide, reveal
 from samestep.errors import CannotRun
+from samestep.host.cache import cache_root
 from samestep.stacks.provider import StackProvider
 from support.runs import train_on_paper
 
@@ -103,6 +104,6 @@ def test_a_command_gets_its_token_and_the_run_folder_keeps_none(monkeypatch):
     Path("train.py").write_text("import os, sys\nraise KeyError(sys.argv[1] == os.environ['DATA'], sys.argv[1])")
     result = samestep.run(command=["python", "train.py", URL], env={"DATA": hide(URL)})
     assert "KeyError: (True, 'http://***@127.0.0.1:9/private')" in result.reason
-    stored = {file.name: file.read_text() for file in result.logs.iterdir() if file.is_file()}
+    stored = {file.name: file.read_text() for file in cache_root().glob("runs/*/*") if file.is_file()}
     assert {"job.json", "launcher.log", "events.jsonl"} <= stored.keys()
     assert [name for name, text in stored.items() if TOKEN in text] == []

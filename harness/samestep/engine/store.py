@@ -134,7 +134,7 @@ def _changed(path: str, state: str, since: float) -> bool:
 
 
 def _has_known_inputs(stack: Stack, job: Job) -> bool:
-    """Whether the key covers all that the run can read. Users' code can read anything, and so can a path or a hub id."""
+    """Whether the key covers all that the run can read. Users' code, a path or a hub id can lead anywhere."""
     return isinstance(job.workload, BuiltInTrainer) and not stack.has_own_code and "/" not in json.dumps(job.settings)
 
 
