@@ -43,8 +43,8 @@ def test_run_returns_a_failure_and_prints_nothing(capsys):
 
 
 def test_a_wrong_setting_raises_with_the_nearest_name():
-    with pytest.raises(samestep.UsageError, match="did you mean 'ddp'"):
-        samestep.run(parallelism="dpp")
+    with pytest.raises(samestep.UsageError, match="did you mean 'zero3'"):
+        samestep.run(parallelism="zeor3")
 
 
 def test_what_the_machine_cannot_run_is_a_result():

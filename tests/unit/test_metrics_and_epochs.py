@@ -1,4 +1,4 @@
-"""The rules of `metrics`, of a trainer's `data`, and of `parity` for schedules, clipping, routers and shared samples."""
+"""The rules of `metrics`, of a trainer's `data`, and of `parity` for schedules, clipping, routers and samples."""
 
 import dataclasses
 from pathlib import Path

@@ -38,6 +38,9 @@ def in_own_folder(tmp_path, monkeypatch):
 def test_flags_keys_and_case_ids_remain():
     then, now = released("interfaces.json"), describe()
     commands = {key.removeprefix("flags of ") for key in then}
+    (checks,) = (entry for entry in then["default settings"] if entry.startswith("checks="))
+    then["default settings"].remove(checks)  # further checks may come to be on by default
+    assert set(json.loads(checks.removeprefix("checks="))) <= set(DEFAULT_CHECKS)
     assert {flag for flag in now["required flags"] if flag.split()[0] in commands} <= set(then.pop("required flags"))
     assert {key: lost for key, names in then.items() if (lost := set(names) - set(now.get(key, ())))} == {}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from samestep.records.layout import MODES
 from samestep.scenario import user_config, vocabulary
 from samestep.scenario.document import WrittenFloat
-from samestep.scenario.names import known_name, unknown_name
+from samestep.scenario.names import known_name, nearest_name, unknown_name
 from samestep.scenario.requirements import normalize_requirement
 from samestep.scenario.user_config import read_user_config
 
@@ -127,6 +128,9 @@ def as_model(value: Any, info: ValidationInfo) -> str:
         raise ValueError(f"there is no config.json in {folder}")
     if value.count("/") == 1:
         return value
+    # Real architectures add to the built-in names, as gemma3 does. One that only lacks letters is a slip.
+    if (nearest := nearest_name(value, vocabulary.MODELS, 0.8)) and not Counter(value.lower()) - Counter(nearest):
+        raise ValueError(f"unknown model {value!r}; did you mean {nearest!r}?")
     if re.fullmatch(r"[\w-]+", value):
         return value.lower()  # only the stack knows its architectures
     raise ValueError(f"expected a model_type such as qwen3_moe, a folder, or a hub id as owner/name, not {value!r}")

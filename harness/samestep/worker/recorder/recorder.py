@@ -221,7 +221,7 @@ class Recorder:
 
     def _note_router_loss(self, model: Any, inputs: Any, output: Any) -> None:
         balance = getattr(output, "aux_loss", None)
-        if torch.is_tensor(balance) and torch.is_grad_enabled():
+        if balance is not None and torch.is_tensor(balance) and torch.is_grad_enabled():
             config = getattr(model, "config", None)
             own = getattr(getattr(config, "text_config", config), "router_aux_loss_coef", 0.0)
             coefficient = own if self.router_coefficient is None else self.router_coefficient
