@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._library import custom_ops
 
 from samestep.virtual.core.known_devices import CPU, Device
 from samestep.virtual.core.labels import Tensor
@@ -86,6 +87,12 @@ class Operator:
         )
         #: Whether a call whose tensors share one device needs nothing but its results labelled.
         self.is_plain = self.namespace == "aten" and not (self.resizes or self.is_random or self.takes_device)
+        #: The dispatch key of the Python function that a `torch.library.custom_op` runs on a GPU. An operator with a
+        #: kernel of its own for the CPU has None here, since that kernel needs no Triton and no compiled code.
+        self.python_key = None
+        if schema.name in custom_ops.OPDEFS and not self.has_kernel(_Key.CPU):
+            self.python_key = _Key.CUDA if self.has_kernel(_Key.CUDA) else self.composite_key
+            self.is_inert = False
 
     def has_kernel(self, key: Any) -> bool:
         name = self.overload.name()

@@ -27,6 +27,7 @@ class _Plumbing(dict[str, bool]):
         torch_folder = f"{sys.modules['torch'].__path__[0]}/"
         standard = filename.startswith(_STANDARD_LIBRARY) and "-packages/" not in filename
         standard = standard or filename.endswith("/typing_extensions.py")  # torch's deprecated functions go through it
+        standard = standard or "/triton/runtime/" in filename  # it only passes a launch on
         self[filename] = standard or filename.startswith((torch_folder, _SAMESTEP, "<frozen "))
         return self[filename]
 

@@ -92,6 +92,8 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         if operator.family == "set":
             return _set(operator, args, kwargs, operands)
         present = {operand.device for operand in operands}
+        if operator.python_key is not None and present - {CPU} and META not in present:
+            return self._run_in_view(operator, operator.python_key, args, kwargs)
         device = next(iter(present), None)
         if len(present) > 1:
             if META in present:
@@ -160,19 +162,25 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         gradients.route_back(operands, device)
         return device
 
+    def _run_in_view(self, operator: Operator, key: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run one kernel of an operator with this mode on, so that the tensors which it makes get their devices."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return operator.overload._op_dk(key, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
     def _decompose(self, operator: Operator, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> Any:
         """Run a composite operator with its parts in view, since on CUDA it is they that check devices."""
         outer, self._decomposing = self._decomposing, True
-        torch._C._push_on_torch_dispatch_stack(self)
         try:
-            result = operator.overload._op_dk(operator.composite_key, *args, **kwargs)
+            result = self._run_in_view(operator, operator.composite_key, args, kwargs)
             failure = None
         except Broken as broken:
             if outer:
                 raise
             failure = broken
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
             self._decomposing = outer
         if failure is not None:
             if not _is_artefact_of_backward(operator, operands):

@@ -129,3 +129,28 @@ def check_a_traced_graph_keeps_its_devices():
 
     for mode in ("fake", "symbolic", "real"):
         torch.testing.assert_close(make_fx(shifted, tracing_mode=mode)(rows())(rows()), shifted(rows()))
+
+
+def check_the_body_of_a_custom_operator_runs_on_its_gpu():
+    def shift(values: torch.Tensor, where: str) -> torch.Tensor:
+        doubled = values * 2
+        assert doubled.device == values.device
+        return doubled + torch.ones(2, device=where)
+
+    def clear(values: torch.Tensor) -> None:
+        assert (values + 1).is_cuda
+        values.zero_()
+
+    for name, kinds in (("anywhere", None), ("only_cuda", "cuda")):
+        shifted = torch.library.custom_op(f"own::shift_{name}", shift, mutates_args=(), device_types=kinds)
+        shifted.register_autograd(lambda context, gradient: (gradient * 2, None))
+        values = torch.ones(2, device="cuda:1", requires_grad=True)
+        result = shifted(values, "cuda:1")
+        result.sum().backward()
+        assert (result.tolist(), str(result.device), values.grad.tolist()) == ([3, 3], "cuda:1", [2, 2])
+        with raises(RuntimeError, "found at least two devices, cuda:1 and cuda:0"):
+            shifted(values, "cuda:0")
+        torch.library.custom_op(f"own::clear_{name}", clear, mutates_args=["values"], device_types=kinds)(values.grad)
+        assert not values.grad.any()
+    with raises(NotImplementedError, "'CPU' backend"):
+        shifted(torch.ones(2), "cpu")

@@ -62,6 +62,7 @@ def check_a_cpu_pointer_is_a_finding_and_a_gap_of_the_interpreter_a_refusal():
     with raises(ValueError, "cannot be accessed from Triton (cpu tensor?)") as caught:
         unusual[(1,)](torch.ones(1))
     assert virtual.finding_for(caught[0]).message == "the Triton kernel unusual got values on the CPU"
+    assert virtual.finding_for(caught[0]).source == "unusual[(1,)](torch.ones(1))"
     with raises(NotImplementedError, "unusual, on which Triton's interpreter fails"):
         unusual[(1,)](torch.ones(1, device=GPU))
     assert importlib.util.find_spec("triton") is None

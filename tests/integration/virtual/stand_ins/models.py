@@ -106,6 +106,20 @@ def check_deepspeed_s_adam_and_adagrad_step_as_torch_s():
     torch.testing.assert_close(narrow, wide.bfloat16())
 
 
+def check_deepspeed_s_cpu_adam_scales_the_gradient_and_writes_a_16_bit_copy():
+    options = {"lr": 0.1, "eps": 0.5, "weight_decay": 0.3}  # with a small epsilon, Adam would hide the scale
+    for copies in (False, True):
+        weight, gradient, copy = torch.nn.Parameter(torch.randn(12)), torch.randn(12), torch.zeros(12).bfloat16()
+        expected = torch.nn.Parameter(weight.detach().clone())
+        weight.grad, expected.grad = gradient.clone(), gradient / 4
+        pieces = (5, lambda _, start, count, copy=copy: copy[start : start + count], lambda *args: None)
+        DeepSpeedCPUAdam([weight], **options).step(grad_scale=0.25, bf16_copy=pieces if copies else None)
+        torch.optim.AdamW([expected], **options).step()
+        torch.testing.assert_close(weight, expected)
+        assert torch.equal(weight.grad, gradient)
+    assert torch.equal(copy, weight.bfloat16())
+
+
 def check_deepspeed_s_lion_steps_as_that_of_bitsandbytes():
     options = {"lr": 0.1, "betas": (0.5, 0.9), "weight_decay": 0.3}
     expected = trained(lambda weights: bitsandbytes.optim.Lion(weights, **options), "cpu")
@@ -118,6 +132,24 @@ def check_deepspeed_s_lamb_moves_a_weight_by_the_rate_times_its_norm():
     direction = trained(torch.optim.SGD, "cpu", steps=1).sub(start).sign() / len(start) ** 0.5
     moved = trained(lambda weights: FusedLamb(weights, lr=0.1, bias_correction=False), GPU, steps=1)
     torch.testing.assert_close(moved, start + 0.1 * start.norm() * direction)
+
+
+def check_deepspeed_s_lamb_takes_the_direction_of_adam_and_bounds_its_trust():
+    adam = {"betas": (0.8, 0.9), "eps": 1e-12}
+    for most in (10.0, 0.5):
+        weight, probe = (torch.nn.Parameter(torch.randn(12, device=GPU)) for _ in range(2))
+        lamb = FusedLamb([weight], lr=0.1, weight_decay=0.3, max_coeff=most, **adam)
+        reference = torch.optim.Adam([probe], **adam)
+        for step in (1, 2, 3):
+            weight.grad = probe.grad = torch.randn(12, device=GPU)
+            reference.step()
+            start, state = weight.detach().clone(), reference.state[probe]
+            direction = state["exp_avg"] / state["exp_avg_sq"].sqrt() + 0.3 * start
+            trust = (start.norm() / direction.norm()).clamp(max=most)
+            lamb.step()
+            torch.testing.assert_close(
+                weight, start - 0.1 * (1 - 0.9**step) ** 0.5 / (1 - 0.8**step) * trust * direction
+            )
 
 
 def check_deepspeed_s_rules_and_refusals():
