@@ -54,7 +54,8 @@ def command(
 ) -> None:
     """Run scenarios, and trace each failure that the base does not have to a release or a commit.
 
-    The base is the pinned default stack unless you name another. The exit status is that of `run`.
+    The base is the pinned default stack. If you name another, the numbers are also compared with it, as by `compare`.
+    The exit status is that of the run.
     """
     arguments = RunArguments(**options)
     if arguments.python:
@@ -67,23 +68,27 @@ def command(
     good = base_stack(shared, stack_choice(base, _checked_date(base_as_of), None, "--base"))
     today = datetime.datetime.now(datetime.timezone.utc).date()
     tested = head_stack(stack, shared, stack_choice(head, arguments.as_of, None, "--head"), today)
-    arguments = dataclasses.replace(
-        arguments, requirements=tested.packages, as_of=str(tested.as_of) if tested.as_of else None
-    )
+    on_head = dataclasses.replace(arguments.options, stack=tested)
+    compares = bool(base or base_as_of) and good != tested
+    if compares:
+        own = {"--stack": [stack], "--head": head, "--base": base, "--base-as-of": [base_as_of]}
+        rerun = [f"{option}={text}" for option, texts in own.items() for text in texts if text]
+        reported = ReportedRun(arguments, ["nightly", *rerun, "--budget=0"])
+    else:
+        reported = ReportedRun(arguments, ["run"], on_head)
 
     failures: list[Failure] = []
-    reported = ReportedRun(arguments, ["run"])
     try:
-        status = reported.run()
+        status = reported.run(tested, good) if compares else reported.run()
         failures = distinct_failures(sorted(reported.results, key=lambda result: result.case.id))
-        _investigate(failures, good, arguments.options, time.monotonic() + budget)
+        _investigate(failures, good, on_head, time.monotonic() + budget)
     finally:  # a job that is cancelled in the middle of a search still tells what it found
         run = json.loads(reported.json())
         try:
             arguments.write_reports(to_json(**run, culprits=list(map(failure_entry, failures))))
         finally:
             if summary:
-                write_report(summary, nightly_markdown(failures, good, arguments.options, run), append=True)
+                write_report(summary, nightly_markdown(failures, good, on_head, run), append=True)
     sys.exit(status)
 
 

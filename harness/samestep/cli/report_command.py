@@ -43,5 +43,6 @@ def _summary(report: Report) -> list[str]:
         for case in page_run.worst_first(report.cases)
         if not case.as_expected
     ]
+    failures += [f"{culprit.conclusion}: {culprit.finding.headline}" for culprit in report.culprits]
     facts = ", ".join(page_run.run_facts(report))
     return [*failures, *page_run.shortfalls(report), page_run.run_title(report) + (f" ({facts})" if facts else "")]

@@ -22,6 +22,7 @@ from samestep.cli.options import (
     together,
 )
 from samestep.cli.outputs import Output, write_all
+from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, exit_status
 from samestep.engine.session import Session
 from samestep.errors import UsageError
@@ -75,9 +76,9 @@ class RunArguments(Arguments):
 class ReportedRun:
     """The selected cases of one call, run with live progress. Its reports are written even if it is interrupted."""
 
-    def __init__(self, arguments: RunArguments, command: Sequence[str]) -> None:
+    def __init__(self, arguments: RunArguments, command: Sequence[str], options: Options | None = None) -> None:
         """`command` is the subcommand with its own options, for the line that reruns a case."""
-        self._arguments, self.options = arguments, arguments.options
+        self._arguments, self.options = arguments, options or arguments.options
         self._command = command
         if not arguments.words and (arguments.gpus or arguments.steps or arguments.full_size or arguments.timeout):
             raise UsageError(

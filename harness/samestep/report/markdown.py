@@ -19,6 +19,7 @@ from samestep.report.stored import (
     RunReport,
     ScanReport,
     StoredCase,
+    StoredCulprit,
     parse_report,
 )
 from samestep.report.text import finding_rows, labelled, scope_rows
@@ -49,6 +50,7 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
     yield " · ".join(page_run.run_facts(report))
     if isinstance(report, ExploreReport):
         yield _list(f"{code_span(found.file)}: {code_span(found.finding.headline)}" for found in report.failures)
+    yield from _fitting(map(_culprit, report.culprits), _DETAIL_BYTES)
     if report.cases:
         yield _grid(report.cases)
     failures = [case for case in page_run.worst_first(report.cases) if not case.as_expected]
@@ -83,6 +85,11 @@ def _grid(cases: Sequence[StoredCase]) -> str:
 
     rows = ([code_span(mode), *(cell(trainer, mode) for trainer in grid.trainers)] for mode in grid.modes)
     return _table(["", *map(code_span, grid.trainers)], rows)
+
+
+def _culprit(culprit: StoredCulprit) -> str:
+    lines = [*_finding_lines(culprit.finding), *labelled(page_run.culprit_rows(culprit))]
+    return f"### {code_span(culprit.conclusion)}\n\n" + code_block("\n".join(lines))
 
 
 def _failure(case: StoredCase) -> str:

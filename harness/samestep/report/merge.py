@@ -30,6 +30,7 @@ def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, A
         first, second, *_ = selections.values()
         raise UsageError(f"{first} and {second} are shards of different selections of cases")
     in_order = sorted(range(len(runs)), key=lambda index: runs[index][1].shards)
+    nightlies = [report for index in in_order if "culprits" in (report := reports[index][1])]
     return {
         "schema": SCHEMA,
         "shard": None,
@@ -37,6 +38,7 @@ def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, A
         "selection": next(iter(selections), None),
         "selected": sum(len(run.cases) + run.unfinished for _, run in runs),
         "cases": [case for index in in_order for case in reports[index][1]["cases"]],
+        **({"culprits": [culprit for report in nightlies for culprit in report["culprits"]]} if nightlies else {}),
     }
 
 

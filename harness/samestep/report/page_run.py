@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from samestep.engine.results import Status
 from samestep.records.layout import MODES
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
-from samestep.report.stored import RunReport, StoredCase
+from samestep.report.stored import RunReport, StoredCase, StoredCulprit
 from samestep.report.text import describe_changes, scope_rows
 from samestep.scenario.settings import Settings
 
@@ -54,6 +54,11 @@ def shortfalls(report: RunReport) -> list[str]:
     if not report.shard and all(case.status == "skipped" for case in report.cases):
         sentences.append("Nothing ran.")
     return sentences
+
+
+def culprit_rows(culprit: StoredCulprit) -> list[tuple[str, str]]:
+    rows = [("cases", ", ".join(culprit.cases)), ("stopped", culprit.obstacle)]
+    return [(label, text) for label, text in rows if text]
 
 
 def device_words(devices: str) -> str:

@@ -85,14 +85,24 @@ class StoredCase(BaseModel):
         return self.status in ("passed", "xfailed", "skipped")
 
 
+class StoredCulprit(BaseModel):
+    """What `nightly` learnt about the cause of one failure."""
+
+    conclusion: str
+    finding: StoredFinding
+    cases: list[str] = []
+    obstacle: str | None = None
+
+
 class RunReport(BaseModel):
-    """The report of `run` or `compare`, or several of them merged."""
+    """The report of `run`, `compare` or `nightly`, or several of them merged."""
 
     cases: list[StoredCase]
     shard: Shard | None = None
     merged_shards: list[Shard] = []
     selection: str | None = None
     selected: int = Field(default=0, ge=0)
+    culprits: list[StoredCulprit] = []
 
     @model_validator(mode="after")
     def _shards_exist(self) -> RunReport:

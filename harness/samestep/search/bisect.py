@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from samestep.errors import CannotRun, UsageError
 from samestep.search.candidates import Candidate, Line, pinned
 from samestep.search.halving import find_boundary
-from samestep.search.probe import Observation, Probe, Verdict, judge
+from samestep.search.probe import Observation, Probe, Verdict, is_followed, judge
 from samestep.search.prober import Listener, Prober
 from samestep.stacks.stack import LIBRARIES, PackageChanges, package_changes
 
@@ -40,12 +40,15 @@ class Bisection:
 class Bisector:
     """Bisects a line of candidates, from its good end to its bad one, following one finding."""
 
-    def __init__(self, prober: Prober, listener: Listener, *, signature: str | None, numbers: bool) -> None:
+    def __init__(
+        self, prober: Prober, listener: Listener, *, signature: str | None, numbers: bool, whole: bool = False
+    ) -> None:
+        """`signature` is a prefix, unless it is said to be `whole`."""
         self._prober = prober
         self._listener = listener
         self._signature = signature
         #: Without a prefix from the user, the whole signature of a finding at the bad end is followed.
-        self._is_whole = signature is None
+        self._is_whole = whole or signature is None
         self._line = prober.line
         #: With `numbers`, every probe is compared with the good end.
         self._base = self._line.candidates[0] if numbers else None
@@ -77,15 +80,13 @@ class Bisector:
                 (case, f)
                 for case, found in differing.items()
                 for f in found
-                if f.signature.startswith(self._signature or "")
+                if not self._signature or is_followed(f, self._signature, whole=self._is_whole)
             ),
             None,
         )
         if followed is None:
             self._prober.finish()
-            raise self._why_no_search(
-                judge(first.name, at_good, self._signature), judge(last.name, at_bad, self._signature)
-            )
+            raise self._why_no_search(self._judge(first, at_good), self._judge(last, at_bad))
         self._case, self._signature = followed[0], self._signature or followed[1].signature
         ends = (
             Probe(first.name, "good", packages=at_good.packages, devices=at_good.devices),

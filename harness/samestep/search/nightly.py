@@ -62,6 +62,11 @@ class Failure:
     #: Why there is no culprit.
     obstacle: str | None = "the search did not finish"
 
+    @property
+    def is_change_of_numbers(self) -> bool:
+        """The finding shows only in a comparison of two stacks."""
+        return self.finding.signature.startswith("parity:changed ")
+
 
 def distinct_failures(results: Sequence[CaseResult]) -> list[Failure]:
     """Group results by finding. Failures of the most cases come first, to be searched while there is time."""
@@ -188,10 +193,12 @@ class Investigator:
             self.listener(probe)
 
         prober = Prober(self._subject(failure), line, stack, ignore, resume=False)
-        search.result = Bisector(prober, record, signature=failure.finding.signature, numbers=False).run()
+        signature, numbers = failure.finding.signature, failure.is_change_of_numbers
+        search.result = Bisector(prober, record, signature=signature, numbers=numbers, whole=True).run()
 
     def _probe(self, failure: Failure, label: str, stack: StackChoice) -> Probe:
-        probe = judge(label, self._subject(failure).observe(stack), failure.finding.signature)
+        base = self.base if failure.is_change_of_numbers and stack != self.base else None
+        probe = judge(label, self._subject(failure).observe(stack, base=base), failure.finding.signature, whole=True)
         self.listener(probe)
         return probe
 

@@ -48,6 +48,10 @@ class Probe:
         return ": ".join(filter(None, [reason, self.finding.headline if self.finding else ""]))
 
 
+def is_followed(finding: Finding, signature: str, *, whole: bool) -> bool:
+    return finding.signature == signature if whole else finding.signature.startswith(signature)
+
+
 def judge(version: str, seen: Observation, signature: str | None, *, whole: bool = False) -> Probe:
     """Give the verdict on an observation.
 
@@ -57,8 +61,7 @@ def judge(version: str, seen: Observation, signature: str | None, *, whole: bool
     probe = functools.partial(Probe, version, packages=seen.packages, devices=seen.devices)
     found = [(case, finding) for case, findings in seen.findings.items() for finding in findings]
     for case, finding in found:
-        is_followed = finding.signature == signature if whole else finding.signature.startswith(signature or "")
-        if is_followed if signature else not finding.is_import_error:
+        if is_followed(finding, signature, whole=whole) if signature else not finding.is_import_error:
             return probe("bad", finding, case)
     if found:
         case, finding = found[0]

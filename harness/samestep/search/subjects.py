@@ -57,7 +57,8 @@ class Cases:
         trainers = {Path(case.settings.trainer.rpartition(":")[0]) for case in self._cases}
         configs = {Path(case.settings.parallelism) for case in self._cases}
         scripts = {case.folder / word for case in self._cases for word in case.settings.command or ()}
-        return _digest([case.settings.model_dump_json() for case in self._cases], sorted(trainers | configs | scripts))
+        settings = [case.settings.model_dump_json() for case in self._cases]
+        return _digest(self._session, settings, sorted(trainers | configs | scripts))
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:
         # A scenario that lists a bad and a good stack has cases that become one under the probe's pin.
@@ -89,7 +90,7 @@ class UnalteredCommand:
         self._case = unaltered_case(Command(tuple(words), str(Path.cwd())), gpus, timeout)
 
     def identity(self) -> str:
-        return _digest([repr(self._case), self._session.options.devices], [Path(word) for word in self._words])
+        return _digest(self._session, [repr(self._case)], [Path(word) for word in self._words])
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:
         result = self._session.run_case(self._case, stack)
@@ -105,7 +106,8 @@ class UnalteredCommand:
         return Observation({self._case.id: findings}, None, result.packages, result.devices)
 
 
-def _digest(texts: Sequence[str], files: Sequence[Path]) -> str:
+def _digest(session: Session, texts: Sequence[str], files: Sequence[Path]) -> str:
     # os.path, because a command's word may be too long for pathlib to ask about.
     contents = [file.read_bytes() for file in files if os.path.isfile(file)]  # noqa: PTH113
-    return hashlib.sha256(repr((texts, contents)).encode()).hexdigest()
+    how = (session.options.devices, session.options.launcher)
+    return hashlib.sha256(repr((how, texts, contents)).encode()).hexdigest()
