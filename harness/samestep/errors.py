@@ -26,5 +26,11 @@ class CannotRun(SamestepError):
     exit_status = 3
 
 
+class NoSuitablePython(SamestepError):
+    """A stack needs a Python that this machine lacks. Unlike `CannotRun`, it ends the run, so that it is said once."""
+
+    exit_status = 3
+
+
 class Misconfigured(CannotRun):
     """A case's own settings are wrong, in a way that showed only when it was started."""

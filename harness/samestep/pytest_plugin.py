@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from samestep import pytest_suites
-from samestep.errors import UsageError
+from samestep.errors import NoSuitablePython, UsageError
 from samestep.records.layout import MODES
 from samestep.scenario import vocabulary
 
@@ -41,7 +41,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--samestep-gpu-memory", type=pytest_suites.gpu_size, metavar="SIZE", help="the memory of each, such as 8GiB"
     )
-    group.addoption("--samestep-with", action="append", default=[], metavar="REQ", help="a pin, git URL or checkout")
+    group.addoption("--samestep-with", action="append", default=[], metavar="REQ", help="a pin, URL, checkout or file")
     group.addoption("--samestep-as-of", metavar="DATE", help="resolve the other packages as of this day")
     group.addoption("--samestep-python", metavar="PATH", help="test an existing environment as it is")
     group.addoption("--samestep-devices", choices=vocabulary.DEVICES, default="auto")
@@ -128,6 +128,9 @@ class CaseItem(pytest.Item):
         try:
             self.result = _session(self.config).run_case(self.case)
         except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        except NoSuitablePython as error:
+            self.session.shouldstop = "no stack can be built"
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.user_properties += properties_of(self.result)
         self.user_properties += [("note", note) for note in self.result.notes]

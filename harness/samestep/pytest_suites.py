@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from samestep.errors import CannotRun, UsageError
+from samestep.errors import CannotRun, NoSuitablePython, UsageError
 from samestep.records import codec
 from samestep.records.job import RUN_FOLDER_VARIABLE, Job, RunFolder
 from samestep.records.layout import MAX_GPUS
@@ -82,7 +82,7 @@ class SupervisingPlugin:
                 result = run_suite(session, list(_joined(call.args)), call.dir, self._gpus, self._memory)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
-        except CannotRun as error:
+        except (CannotRun, NoSuitablePython) as error:
             _say(f"error: {error}")
             return pytest.ExitCode.INTERNAL_ERROR
         except KeyboardInterrupt:

@@ -2,15 +2,22 @@
 
 import datetime
 import os
+import platform
 import signal
 import subprocess
 import sys
+import sysconfig
 
 import pytest
+from click.testing import CliRunner
+from packaging.specifiers import SpecifierSet
 
+from samestep import Options
+from samestep.cli import main
 from samestep.errors import CannotRun, UsageError
 from samestep.launch.environment import stack_environment
 from samestep.scenario.requirements import normalize_requirement, overlay, package_name
+from samestep.stacks import build as stack_building
 from samestep.stacks.build import MANIFEST
 from samestep.stacks.index import pip_sources
 from samestep.stacks.provider import StackChoice, StackProvider
@@ -178,3 +185,37 @@ def test_no_dependency_of_the_controller_leaks_into_a_stack(default_stack):
         [default_stack.python, "-c", probe], env=stack_environment(default_stack), text=True
     )
     assert found.strip() == "[None, None]"
+
+
+def test_a_stack_is_built_from_a_file_with_its_index_and_constraints(history, tmp_path, monkeypatch):
+    history.publish("trl", "0.3", "2026-03-10", requires=["fsspec"])
+    for version in ("1.0", "2.0"):
+        history.publish("fsspec", version, "2026-03-01")
+    (tmp_path / "limits.txt").write_text("fsspec<2\n")
+    lines = [f"-i {os.environ['PIP_INDEX_URL']}", "-c limits.txt", "trl==0.3", "torch==2.13.0+cu130", "xformers==1"]
+    (tmp_path / "frozen.txt").write_text("\n".join(lines))
+    monkeypatch.setenv("PIP_INDEX_URL", "http://127.0.0.1:9/simple/")
+    stack = StackProvider().get(Options.parse([str(tmp_path / "frozen.txt")]).stack)
+    assert stack.description == "the stack of frozen.txt"
+    assert [stack.packages.get(name) for name in ("trl", "fsspec", "xformers")] == ["0.3", "1.0", None]
+
+
+@pytest.mark.parametrize("own", ["3.10.13", "3.15.0rc1"])
+def test_uv_chooses_the_python_where_samesteps_own_does_not_suit(index, monkeypatch, own):
+    monkeypatch.setenv("PATH", os.pathsep.join([sysconfig.get_config_var("BINDIR"), os.environ["PATH"]]))
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
+    monkeypatch.setattr(platform, "python_version", lambda: own)
+    requests, run_uv = [], stack_building._uv
+    monkeypatch.setattr(stack_building, "_uv", lambda words, *rest: (requests.append(words), run_uv(words, *rest)))
+    assert build("trl==0.1").versions["python"] in SpecifierSet(">=3.11,<3.15")
+    assert [words[2] for words in requests if words[0] == "venv"] == ["--python=>=3.11,<3.15"]
+
+
+def test_without_a_suitable_python_the_run_says_once_what_is_needed(index, monkeypatch):
+    index.publish("trl", "0.2", "2026-03-10")
+    index.pages["trl"][-1]["requires-python"] = ">=3.99"
+    monkeypatch.setattr(platform, "python_version", lambda: "3.10.13")
+    monkeypatch.setattr(stack_building, "_OTHER_PYTHONS", [("--python=3.99", "--no-python-downloads")])
+    assert build("trl==0.1").versions["trl"] == "0.1"  # a stack that installs on samestep's own Python still does
+    done = CliRunner().invoke(main, ["run", "--with=trl==0.2", "-j1"])
+    assert (done.exit_code, done.output.count("Python >=3.11,<3.15")) == (3, 1), done.output

@@ -56,7 +56,7 @@ def command(gpus: int, keep_going: bool, timeout: float | None, words: tuple[str
         raise (UsageError if result.is_misconfigured else CannotRun)(result.reason)
     for finding in result.findings:
         click.echo("\n".join(["", f"FAILED {finding.headline}", *labelled(finding_rows(finding))]), err=True)
-    for sentence in result.changed:
+    for sentence in (*result.notes, *result.changed):
         _say(sentence)
     for python in (python for python in result.interpreters if Path(python).parent != target.stack.bin):
         _say(f"the command ran {python}, which is not the Python of {target.stack.description}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -70,7 +71,11 @@ selection_options = together(
 def shared_options_with(devices: Sequence[str]) -> Callable[[Function], Function]:
     return together(
         click.option(
-            "--with", "requirements", metavar="REQ", multiple=True, help="A pin, git URL or checkout. Repeatable."
+            "--with",
+            "requirements",
+            metavar="REQ",
+            multiple=True,
+            help="A pin, git URL, checkout or requirements file. Repeatable.",
         ),
         click.option("--as-of", metavar="DATE", help="Resolve the other packages as of this day."),
         click.option("--python", metavar="PATH", help="Test an existing environment as it is."),
@@ -122,7 +127,7 @@ class Arguments:
             make_case({"command": self.words, **{name: value for name, value in given.items() if value}}, Path.cwd())
         ]
 
-    @property
+    @functools.cached_property
     def options(self) -> Options:
         return Options.parse(self.requirements, self.as_of, self.python, self.devices, self.launcher, not self.no_cache)
 

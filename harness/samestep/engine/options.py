@@ -12,6 +12,7 @@ from samestep.errors import UsageError
 from samestep.scenario.names import unknown_name
 from samestep.scenario.requirements import normalize_requirement, overlay
 from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
+from samestep.stacks.files import names_a_file, read_requirements_file
 from samestep.stacks.provider import StackChoice
 
 
@@ -43,7 +44,8 @@ class Options:
 
     def as_arguments(self) -> list[str]:
         """The command-line options that give the same choices."""
-        arguments = [word for requirement in self.stack.packages for word in ("--with", requirement)]
+        requirements = [*(str(file.path) for file in self.stack.files), *self.stack.loose_packages]
+        arguments = [word for requirement in requirements for word in ("--with", requirement)]
         for option, value, default in (
             ("--as-of", self.stack.as_of, None),
             ("--python", self.stack.python, None),
@@ -61,15 +63,22 @@ def stack_choice(
     requirements = [requirements] if isinstance(requirements, str) else requirements
     if python and (requirements or as_of):
         raise UsageError("--python tests an environment as it is, so it cannot be combined with --with or --as-of")
+    packages: tuple[str, ...] = ()
+    files = []
     try:
-        packages = overlay((), (normalize_requirement(requirement, Path.cwd()) for requirement in requirements))
-    except ValueError as error:
+        for text in requirements:
+            if names_a_file(text):
+                files.append(read_requirements_file(Path(text).expanduser().absolute()))
+                packages = overlay(packages, files[-1].packages)
+            else:
+                packages = overlay(packages, [normalize_requirement(text, Path.cwd())])
+    except (ValueError, UsageError) as error:
         raise UsageError(f"{option}: {error}") from None
     try:
         day = datetime.date.fromisoformat(as_of) if as_of else None
     except ValueError:
         raise UsageError(f"--as-of: expected a date written YYYY-MM-DD, not {as_of!r}") from None
-    return StackChoice(packages, day, _interpreter(python) if python else None)
+    return StackChoice(packages, day, _interpreter(python) if python else None, files=tuple(files))
 
 
 def sides_to_compare(options: Options, base: Sequence[str], head: Sequence[str]) -> tuple[StackChoice, StackChoice]:
@@ -80,7 +89,7 @@ def sides_to_compare(options: Options, base: Sequence[str], head: Sequence[str])
         raise UsageError("give --base or --head, or there is nothing to compare")
     own = options.stack
     base_stack, head_stack = (
-        stack_choice(side, None, None, option).over(own.packages, own.as_of) if side else own
+        stack_choice(side, None, None, option).over(own.packages, own.as_of, own.files) if side else own
         for option, side in (("--base", base), ("--head", head))
     )
     if base_stack == head_stack:

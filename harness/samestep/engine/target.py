@@ -64,6 +64,7 @@ def choose_target(case: Case, choice: StackChoice, stacks: StackProvider, device
             raise CannotRun(f"real GPUs were asked for: {obstacle}")
     shares_gpu = not obstacle and available < _gpus_needed(settings)
     notes = [note] if note else []
+    notes += [sentence for file in choice.files for sentence in file.notes(cuda=available > 0)]
     notes += [f"ran on virtual devices: {obstacle}"] if obstacle and available else []
     notes += ["the ranks shared one GPU, which cannot show a tensor on another rank's"] if shares_gpu else []
     notes += [f"{settings.nodes} nodes ran as torchrun agents on this machine"] if settings.nodes > 1 else []

@@ -68,14 +68,14 @@ def read_document(path: Path) -> Document:
     return document
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(limit + 1)
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise UsageError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KiB")
+    if len(content) > limit:
+        raise UsageError(f"{path}: larger than the limit of {limit // 1024} KiB")
     encoding = _encoding(content)
     try:
         return content.decode(encoding)

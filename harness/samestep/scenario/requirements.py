@@ -77,4 +77,14 @@ def requirement_label(requirement: str) -> str:
 
 def overlay(base: Iterable[str], overrides: Iterable[str]) -> tuple[str, ...]:
     """Join two sets of requirements. Where both name a package, `overrides` wins."""
-    return tuple({package_name(requirement): requirement for requirement in (*base, *overrides)}.values())
+    return tuple(item for items in (_by_package(base) | _by_package(overrides)).values() for item in items)
+
+
+def _by_package(requirements: Iterable[str]) -> dict[str, list[str]]:
+    """The last requirement of a package counts, but those with markers are alternatives, as in a lock file."""
+    groups: dict[str, list[str]] = {}
+    for requirement in requirements:
+        name = package_name(requirement)
+        alternatives = [other for other in groups.get(name, ()) if ";" in other and ";" in requirement]
+        groups[name] = list(dict.fromkeys([*alternatives, requirement]))
+    return groups

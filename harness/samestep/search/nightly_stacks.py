@@ -28,13 +28,13 @@ _UPGRADE_ORDER = ("torch", "datasets", "bitsandbytes", "deepspeed", "accelerate"
 
 def base_stack(shared: StackChoice, own: StackChoice) -> StackChoice:
     """Return the stack that is known to be good. `shared` holds the choices that apply to the head too."""
-    changes = own.over(shared.packages, None)
+    changes = own.over(shared.packages, None, shared.files)
     return _at_current_commits(_pinned(changes) if own == StackChoice() else changes)
 
 
 def head_stack(name: str | None, shared: StackChoice, own: StackChoice, today: datetime.date) -> StackChoice:
     """Return one of `HEADS` with the user's changes. With no name, the head's own pins date it, as for `run`."""
-    changes = own.over(shared.packages, None)
+    changes = own.over(shared.packages, None, shared.files)
     if name == "pinned":
         return _at_current_commits(_pinned(changes))
     if name is None and Recipe(own.packages).pins:
@@ -105,7 +105,10 @@ class Upgrade:
     day: datetime.date | None
 
     def stage(self, moved: int) -> StackChoice:
-        return StackChoice(overlay(self.good.pins(self.held), self.bad.pins(self.moving[:moved])), self.day)
+        packages = overlay(self.good.pins(self.held), self.bad.pins(self.moving[:moved]))
+        # A file's indexes are still needed, but its constraints would keep packages from moving.
+        files = tuple(dataclasses.replace(file, constraints=()) for file in self.bad.choice.files)
+        return StackChoice(packages, self.day, files=files)
 
 
 def library_upgrade(base: Side, head: Side) -> Upgrade:

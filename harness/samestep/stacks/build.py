@@ -6,22 +6,26 @@ import contextlib
 import datetime
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
 import uv
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from samestep.credentials import hide, hide_in_files, reveal
-from samestep.errors import CannotRun, UsageError
+from samestep.errors import CannotRun, NoSuitablePython, UsageError
 from samestep.host.cache import cache_folder, cache_root, keep_in_use
 from samestep.host.process import KeptProcess
 from samestep.progress import Activity, Notify, Progress
-from samestep.scenario.requirements import local_path
+from samestep.scenario.requirements import local_path, package_name
 from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
@@ -31,6 +35,10 @@ from samestep.stacks.stack import LIBRARIES, Stack, survey
 #: The file that a build writes last. A folder without it was left by an interrupted build, and is built again.
 MANIFEST = "samestep-stack.json"
 
+#: The Pythons on which the pinned stacks install.
+_PYTHONS = ">=3.11,<3.15"
+#: Any that is installed, or else a download of one for which old releases have wheels too.
+_OTHER_PYTHONS = ((f"--python={_PYTHONS}", "--no-python-downloads"), ("--python=3.12",))
 #: A torch that is newer than the stack's date needs newer releases of these.
 _TORCH_NEEDS = ("torch", "typing-extensions", "sympy", "setuptools", "triton")
 _OLDEST_UNPINNED = datetime.timedelta(days=365)
@@ -77,13 +85,16 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> None:
-    started, sources = time.monotonic(), pip_sources()
+    started, sources = time.monotonic(), pip_sources().adding(recipe.sources)
     day = _date(recipe, sources)
     notify(Progress("building", f"building {description}; this happens once"))
-    shutil.rmtree(folder, ignore_errors=True)
+
+    def create(*python: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        _uv(["venv", "--no-project", *python, str(folder)], sources, description, notify)
+
     try:
-        _uv(["venv", "--no-project", "--python", sys.executable, str(folder)], sources, description, notify)
-        _install(recipe, day, folder, sources, description, notify)
+        _on_suitable_python(create, lambda: _install(recipe, day, folder, sources, description, notify))
         hide_in_files(folder.glob("lib/*/site-packages/*.dist-info/direct_url.json"))
         share_bytecode(folder)
         manifest = {"schema": 1, "description": description, "packages": recipe.packages, "as_of": day and str(day)}
@@ -94,11 +105,38 @@ def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> No
     notify(Progress("building", f"built {description} in {time.monotonic() - started:.0f} s"))
 
 
+def _on_suitable_python(create: Callable[..., None], install: Callable[[], None]) -> None:
+    """Create an environment and install into it. If samestep's own Python is too old or too new, uv looks for another."""
+    own = platform.python_version()
+    suits, failure = SpecifierSet(_PYTHONS).contains(".".join(own.split(".")[:2])), None
+    for request in () if suits else _OTHER_PYTHONS:
+        try:
+            create(*request)
+        except BuildFailed:
+            continue
+        try:
+            return install()
+        except BuildFailed as error:  # a wheel of the user's may be for their own Python alone
+            failure = error
+            break
+    try:
+        create(f"--python={sys.executable}")
+        install()
+    except BuildFailed as error:
+        if suits or failure or "Python" not in str(error):
+            raise failure or error from None
+        raise NoSuitablePython(
+            f"{error}\nsamestep runs on Python {own}, and uv could neither find nor download a Python {_PYTHONS}, "
+            "which today's libraries need. Put one on PATH, or give an environment with --python"
+        ) from None
+
+
 def _date(recipe: Recipe, sources: Sources) -> datetime.date | None:
     """Return the day to resolve as of, or None if nothing dates the recipe or the index keeps no dates."""
     if sources.no_index:
         return None
-    days = [_day_of(pin, sources) for pin in recipe.pins]
+    with ThreadPoolExecutor(8) as pool:  # a frozen environment has hundreds of pins
+        days = list(pool.map(lambda pin: _day_of(pin, sources), recipe.pins))
     if not recipe.as_of:
         return max(filter(None, days), default=None)
     if any(days) or any(release.day for release in list_releases("transformers", sources)):
@@ -124,7 +162,10 @@ def _install(
     for requirement in recipe.packages:
         checkout = local_path(requirement)
         arguments += ["--editable", str(checkout)] if checkout and checkout.is_dir() else [requirement]
-    undated = {pin.name for pin in recipe.pins}
+    if recipe.constraints:
+        (folder / "constraints.txt").write_text("\n".join(recipe.constraints), encoding="utf-8")
+        arguments.append(f"--constraints={folder.name}/constraints.txt")  # uv would split a path at its spaces
+    undated = {*(pin.name for pin in recipe.pins), *map(package_name, recipe.constraints)}
     if "torch" not in recipe.names or "torch" in undated:
         undated.update(_TORCH_NEEDS)
     if "torch" not in recipe.names:

@@ -6,7 +6,7 @@ import configparser
 import contextlib
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -25,6 +25,15 @@ class Sources:
     trusted_hosts: tuple[str, ...] = ()
     certificates: str | None = None
     no_index: bool = False
+
+    def adding(self, other: Sources) -> Sources:
+        """These sources with those that a requirements file names."""
+        return replace(
+            self,
+            index=other.index or self.index,
+            extra_indexes=(*self.extra_indexes, *other.extra_indexes),
+            find_links=(*self.find_links, *other.find_links),
+        )
 
     def uv_arguments(self) -> list[str]:
         arguments = [f"--default-index={self.index}"] if self.index else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import importlib.util
 import sys
 import threading
@@ -14,6 +15,8 @@ from samestep.errors import CannotRun
 from samestep.progress import Notify, Progress, ignore
 from samestep.scenario.requirements import overlay, package_name
 from samestep.stacks.build import ensure_built, is_built
+from samestep.stacks.files import RequirementsFile
+from samestep.stacks.index import Sources
 from samestep.stacks.recipe import CORE, DEFAULT, FALLBACKS, Recipe
 from samestep.stacks.stack import Stack, survey
 
@@ -28,10 +31,21 @@ class StackChoice:
     python: Path | None = None
     #: Whether a trainer that this stack lacks may run on a pinned stack that has it.
     may_fall_back: bool = True
+    #: The requirements files that were given. Their packages are among `packages`, unless others replaced them.
+    files: tuple[RequirementsFile, ...] = ()
 
-    def over(self, packages: Sequence[str], as_of: datetime.date | None) -> StackChoice:
+    @property
+    def loose_packages(self) -> list[str]:
+        """Those that no file lists."""
+        listed = overlay((), (requirement for file in self.files for requirement in file.packages))
+        return [requirement for requirement in self.packages if requirement not in listed]
+
+    def over(
+        self, packages: Sequence[str], as_of: datetime.date | None, files: Sequence[RequirementsFile] = ()
+    ) -> StackChoice:
         """Return this choice laid over a scenario's own packages and date."""
-        return replace(self, packages=overlay(packages, self.packages), as_of=self.as_of or as_of)
+        packages, as_of = overlay(packages, self.packages), self.as_of or as_of
+        return replace(self, packages=packages, as_of=as_of, files=(*files, *self.files))
 
 
 class NotBuilt(Exception):
@@ -67,21 +81,30 @@ class StackProvider:
         kept = () if choice.python else tuple(item for item in choice.packages if package_name(item) != "trl")
         if any(item != package_name(item) for item in kept):
             kept += tuple(item for item in pinned.packages if package_name(item) == "trl")
-        fallback = self._built(StackChoice(kept), needs, cuda, pinned, f"the pinned {trainer} stack")
+        fallback = self._built(
+            StackChoice(kept, files=choice.files), needs, cuda, pinned, f"the pinned {trainer} stack"
+        )
         return fallback, (
             f"trl {stack.packages['trl']} has no {trainer} trainer; "
             f"ran on {fallback.description} (trl {fallback.packages['trl']})"
         )
 
     def _built(self, choice: StackChoice, needs: Sequence[str], cuda: bool, pinned: Recipe, name: str) -> Stack:
+        described = Recipe(tuple(choice.loose_packages), choice.as_of).describe()
+        choice = choice.over([item for file in choice.files for item in file.for_real_gpus if cuda], None)
         recipe = Recipe(choice.packages, choice.as_of, cuda)
         if not choice.as_of and all(item == package_name(item) != "torch" for item in choice.packages):
             recipe = replace(pinned, cuda=cuda).adding(*choice.packages)
         elif set(choice.packages) == set(pinned.packages) and not choice.as_of:
             recipe = replace(pinned, cuda=cuda)
         else:
-            name = f"the stack of {recipe.describe()}".replace("of as of", "as of")
+            words = [*(file.path.name for file in choice.files), described]
+            name = f"the stack of {' '.join(filter(None, words)) or 'the newest releases'}".replace("of as of", "as of")
             recipe = recipe.adding(*CORE, *needs)
+        decided = {package_name(item) for item in recipe.packages if item != package_name(item)}
+        limits = (item for file in choice.files for item in file.constraints if package_name(item) not in decided)
+        sources = functools.reduce(Sources.adding, (file.sources for file in choice.files), Sources())
+        recipe = replace(recipe, constraints=tuple(limits), sources=sources)
         if not self._may_build and not is_built(recipe):
             raise NotBuilt(name)
         return self._once(recipe, lambda: ensure_built(recipe, name, self._notify))

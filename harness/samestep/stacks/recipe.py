@@ -21,6 +21,7 @@ from samestep.scenario.requirements import (
     package_name,
     requirement_url,
 )
+from samestep.stacks.index import Sources
 
 DEFAULT_TORCH = "2.13.0"
 #: The libraries of every stack. DeepSpeed and bitsandbytes come on demand: old ones break imports by being there.
@@ -37,6 +38,9 @@ class Recipe:
     as_of: datetime.date | None = None
     #: Real GPUs need a CUDA build of torch; virtual ones prefer the much smaller CPU build.
     cuda: bool = False
+    #: The limits on other packages, and the further sources, that requirements files give.
+    constraints: tuple[str, ...] = ()
+    sources: Sources = Sources()  # noqa: RUF009 - frozen
 
     @property
     def names(self) -> set[str]:
@@ -54,12 +58,14 @@ class Recipe:
 
     def describe(self) -> str:
         chosen = [requirement for requirement in self.packages if requirement != package_name(requirement)]
-        return " ".join([*chosen, *([f"as of {self.as_of}"] if self.as_of else [])]) or "the newest releases"
+        return " ".join([*chosen, *([f"as of {self.as_of}"] if self.as_of else [])])
 
     def key(self) -> str:
         """Return the name of the stack's folder, which is equal for recipes that give the same environment."""
         packages = sorted((requirement, _revision(requirement)) for requirement in self.packages)
         parts = [packages, str(self.as_of), self.cuda, DEFAULT_TORCH, sys.version, sys.base_prefix]
+        if self.constraints or self.sources != Sources():
+            parts += [self.constraints, repr(self.sources)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

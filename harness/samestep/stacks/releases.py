@@ -11,6 +11,7 @@ import requests
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+from samestep.credentials import reveal
 from samestep.errors import CannotRun, UsageError
 from samestep.stacks.index import Sources
 
@@ -73,7 +74,7 @@ def _files(package: str, sources: Sources) -> list[pypi_simple.DistributionPacka
         session = requests.Session()
         session.verify = sources.certificates or True
         try:
-            with pypi_simple.PyPISimple(index, session=session) as client:
+            with pypi_simple.PyPISimple(reveal(index), session=session) as client:
                 files += client.get_project_page(package, timeout=30).packages
         except pypi_simple.NoSuchProjectError:
             continue
