@@ -17,6 +17,7 @@ from samestep.host.cache import cache_root
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.scenario.load import load_cases
+from samestep.scenario.vocabulary import DEFAULT_CHECKS
 from samestep.stacks.recipe import CORE, DEFAULT, FALLBACKS, Recipe
 from support.interfaces import RELEASED, describe
 from support.runs import healthy, train_on_paper
