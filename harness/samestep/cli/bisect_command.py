@@ -24,9 +24,11 @@ from samestep.search.candidates import line_between
 def command(package: str | None, good: str, bad: str, repo: str | None, numbers: bool, **options: Any) -> None:
     """Find the release, commit or day at which a scenario or a command changed."""
     options["checks_command"] |= numbers
-    search = ShownSearch(arguments := SearchArguments(**options))
+    search = ShownSearch(arguments := SearchArguments(**options), numbers=numbers)
     with search.session:
         prober = search.prober(line_between(package, good, bad, repo))
-        result = Bisector(prober, search.show_probe, signature=arguments.signature, numbers=numbers).run()
+        result = Bisector(
+            prober, search.show_probe, signature=arguments.signature, numbers=numbers, needs_base=search.needs_base
+        ).run()
     search.conclude(bisection_text(result))
     arguments.write_reports(bisection_json(result))

@@ -42,6 +42,8 @@ def command(**options: Any) -> None:
     try:
         search = ShownSearch(arguments := SearchArguments(**options))
         with search.session:
+            if search.needs_base and arguments.signature:
+                raise UsageError(f"{arguments.signature} shows only between two stacks; use `samestep bisect --repo`")
             probe = judge("", search.subject.observe(search.session.options.stack), arguments.signature)
     except UsageError as error:
         error.exit_status = _ABORT_STATUS

@@ -25,7 +25,8 @@ def command(package: str, start: str, end: str, **options: Any) -> None:
     """Try every release in a range, and print the good and the bad stretches. Exits with 1 if any is bad."""
     search = ShownSearch(arguments := SearchArguments(**options))
     with search.session:
-        result = scan(search.prober(release_line(package, start, end)), search.show_probe, arguments.signature)
+        prober = search.prober(release_line(package, start, end))
+        result = scan(prober, search.show_probe, arguments.signature, needs_base=search.needs_base)
     search.conclude(scan_text(result))
     arguments.write_reports(scan_json(result))
     verdicts = {probe.verdict for probe in result.probes}

@@ -24,7 +24,9 @@ from samestep.progress import Progress
 from samestep.report.search import short
 from samestep.report.terminal import make_console, printable
 from samestep.scenario.selection import select
+from samestep.scenario.vocabulary import USAGE_CHECKS
 from samestep.search.candidates import Line
+from samestep.search.following import following
 from samestep.search.probe import Probe
 from samestep.search.prober import Prober
 from samestep.search.subjects import Cases, Subject, UnalteredCommand
@@ -57,23 +59,27 @@ class SearchArguments(Arguments):
     @property
     def runs_unaltered(self) -> bool:
         """A command runs as it is, unless the call asks for something that only a checked one has."""
-        is_silent = (self.signature or "").startswith(("parity", "data"))
+        is_silent = (self.signature or "").startswith(("parity", "data", *USAGE_CHECKS))
         return bool(self.words) and not (self.checks_command or self.steps or self.full_size or is_silent)
 
 
 class ShownSearch:
     """The session and the subject of one search, with its progress in the terminal."""
 
-    def __init__(self, arguments: SearchArguments) -> None:
+    def __init__(self, arguments: SearchArguments, *, numbers: bool = False) -> None:
         if bool(arguments.files) == bool(arguments.words):
             raise UsageError("give either a scenario or, after --, a command")
         self._console = make_console()
         self._last_probe = time.monotonic()
         self.session = Session(arguments.options, self._notify)
+        cases = [] if arguments.runs_unaltered else select(arguments.every_case(), arguments.expression, arguments.ids)
+        cases = following(cases, arguments.signature, numbers=numbers)
+        #: Whether the finding that is followed shows only against another stack.
+        self.needs_base = any(case.compares for case in cases)
         self.subject: Subject = (
             UnalteredCommand(self.session, arguments.words, arguments.gpus or 2, arguments.timeout or 1800)
             if arguments.runs_unaltered
-            else Cases(self.session, select(arguments.every_case(), arguments.expression, arguments.ids))
+            else Cases(self.session, cases)
         )
 
     def prober(self, line: Line) -> Prober:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from samestep.checks.defaults import ConfigChanges
 from samestep.checks.run import Curves
+from samestep.checks.usage import MeasuredUsage, Usage
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 
@@ -62,6 +64,11 @@ class CaseResult:
     exit_status: int | None = None
     crash: Finding | None = None
     interpreters: list[str] = field(default_factory=list)
+    #: The memory and the collectives of each rank.
+    usage: Usage = field(default_factory=Usage)
+    #: Only a comparison of stacks has these two.
+    measured_usage: MeasuredUsage | None = None
+    config_changes: ConfigChanges | None = None
 
     @property
     def as_expected(self) -> bool:

@@ -18,12 +18,14 @@ from samestep.checks.commands import stacks as command_stacks
 from samestep.checks.comparison import Compared
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
+from samestep.checks.usage import Usage
 from samestep.engine import commands
 from samestep.engine.expectations import judge
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.engine.store import RunStore, prune_runs
 from samestep.engine.target import Target, choose_target, why_not_on_real_gpus
+from samestep.engine.upgrades import with_usage_and_defaults
 from samestep.errors import CannotRun, Misconfigured
 from samestep.host.cache import explain
 from samestep.launch.capacity import cases_at_once
@@ -127,6 +129,9 @@ class Session:
                     [*verdicts, *found.findings], notes, Comparison({}, found.gaps, found.base_curves)
                 )
             elif base_target:
+                executing_on = functools.partial(self._executing_on, case=case, cleanup=cleanup)
+                result = with_usage_and_defaults(result, evidence, target, base_target, executing_on)
+            if base_target and case.compares_numbers:
                 found = self._compare(case, evidence, base_target, "the base stack", cleanup)
                 result = _with_base(result, found, target, base_target, is_asked_for=base is not None)
             status, reason = judge(result.findings, case.expectations, target.stack.packages)
@@ -200,6 +205,7 @@ class Session:
             curves=subject.curves,
             reference_curves=reference.curves if reference else None,
             modules=[trace.modules for trace in run.traces],
+            usage=Usage.of(run),
         )
         return checked, evidence
 

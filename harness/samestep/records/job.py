@@ -115,6 +115,11 @@ class Job:
         return {key: value for key, value in (self.user_config or {}).items() if key in ("optimizer", "scheduler")}
 
     @property
+    def is_measuring(self) -> bool:
+        """Whether the run is made for `memory` and `traffic`, and so records lines instead of weights."""
+        return bool(self.task_input.get("measures"))
+
+    @property
     def ranks(self) -> int:
         """The world size, under the name that users' functions know it by."""
         return self.layout.world_size

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from samestep.records.recording import Recording, StepFacts
+from samestep.records.usage import Defaults, RankUsage
 
 #: The run that a trainer's result is mathematically equal to:
 #: one process that takes each step's rows at once; one process that accumulates the same micro-batches;
@@ -115,6 +116,9 @@ class Trace:
     #: Files from outside the stack that the run looked for, each with its `source.file_state`.
     sources: dict[str, str] = field(default_factory=dict)
     started: bool = False
+    usage: RankUsage = field(default_factory=RankUsage)
+    #: Only a run that is asked for the defaults of config classes has them.
+    defaults: Defaults = field(default_factory=dict)
     #: Only a command's ranks have one.
     recording: Recording | None = None
     #: The numbers that a Trainer logged, by name and then by step.

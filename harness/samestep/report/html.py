@@ -9,6 +9,7 @@ import jinja2
 
 from samestep.report import charts, page_run, page_search
 from samestep.report.page_devices import device_map
+from samestep.report.page_memory import memory_charts
 from samestep.report.search import short
 from samestep.report.stored import BisectReport, RunReport, parse_report
 
@@ -54,4 +55,5 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         runs=page_run, searches=page_search, charts=charts, device_map=device_map, short=short, marks=_MARKS
     )
+    environment.globals["memory_charts"] = memory_charts
     return environment

@@ -41,6 +41,9 @@ def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
         "reference_curves": result.reference_curves and dataclasses.asdict(result.reference_curves),
         "comparison": result.comparison and dataclasses.asdict(result.comparison),
         "modules": result.modules,
+        "usage": dataclasses.asdict(result.usage),
+        "measured_usage": result.measured_usage and dataclasses.asdict(result.measured_usage),
+        **(dataclasses.asdict(result.config_changes) if result.config_changes else {}),
         "rerun": rerun,
         "logs": result.logs and str(result.logs),
         "misconfigured": result.is_misconfigured,
@@ -59,7 +62,17 @@ def cases_json(
 ) -> str:
     """Return the JSON of `run`. `selected` counts the cases that were to run, also those that an interruption cut."""
     cases = [case_entry(result, rerun(result.case)) for result in results]
-    return to_json(shard=shard, selection=selection, selected=len(cases) if selected is None else selected, cases=cases)
+    count = len(cases) if selected is None else selected
+    return to_json(shard=shard, selection=selection, selected=count, **config_changes_of(cases), cases=cases)
+
+
+def config_changes_of(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the changed defaults and removed arguments of all compared cases, each once."""
+    return {
+        key: list({repr(entry): entry for case in cases for entry in case.get(key, ())}.values())
+        for key in ("changed_defaults", "removed_arguments")
+        if any(key in case for case in cases)
+    }
 
 
 def to_json(**keys: Any) -> str:

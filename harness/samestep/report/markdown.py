@@ -65,6 +65,13 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
     if stacks := page_run.stacks_used(report.cases):
         yield "### Stacks"
         yield _list(f"{code_span(stack)}: {page_run.counted(count, 'case')}" for stack, count in stacks)
+    changes = (change for case in report.cases for change in case.changed_defaults)
+    if rows := dict.fromkeys((f"{c.config}.{c.name}", repr(c.base), repr(c.head)) for c in changes):
+        yield "### Changed defaults"
+        yield _table(["Argument", "Base", "Head"], (list(map(code_span, row)) for row in rows))
+    if removed := dict.fromkeys(f"{gone.config}.{gone.name}" for c in report.cases for gone in c.removed_arguments):
+        listed = _list(map(code_span, removed))
+        yield f"<details><summary>Removed arguments: {len(removed)}</summary>\n\n{listed}\n\n</details>"
     if notes := dict.fromkeys(note for case in report.cases for note in case.notes):
         yield "### Notes"
         yield _list(map(code_span, notes))

@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep.engine.results import exit_status_for
 from samestep.errors import CannotRun, UsageError
-from samestep.report.json_report import SCHEMA
+from samestep.report.json_report import SCHEMA, config_changes_of
 from samestep.report.stored import BisectReport, ExploreReport, Report, RunReport, Shard, parse_report
 
 
@@ -31,13 +31,15 @@ def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, A
         raise UsageError(f"{first} and {second} are shards of different selections of cases")
     in_order = sorted(range(len(runs)), key=lambda index: runs[index][1].shards)
     nightlies = [report for index in in_order if "culprits" in (report := reports[index][1])]
+    cases = [case for index in in_order for case in reports[index][1]["cases"]]
     return {
         "schema": SCHEMA,
         "shard": None,
         "merged_shards": [list(shard) for shard in shards],
         "selection": next(iter(selections), None),
         "selected": sum(len(run.cases) + run.unfinished for _, run in runs),
-        "cases": [case for index in in_order for case in reports[index][1]["cases"]],
+        **config_changes_of(cases),
+        "cases": cases,
         **({"culprits": [culprit for report in nightlies for culprit in report["culprits"]]} if nightlies else {}),
     }
 

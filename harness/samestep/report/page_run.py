@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 from samestep.engine.results import Status
 from samestep.records.layout import MODES
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
+from samestep.report.page_memory import usage_rows
 from samestep.report.stored import RunReport, StoredCase, StoredCulprit
 from samestep.report.text import describe_changes, scope_rows
 from samestep.scenario.settings import Settings
@@ -96,6 +97,7 @@ def case_rows(case: StoredCase) -> list[tuple[str, str]]:
             ("changed", describe_changes(case.comparison.changed_packages)),
             ("gaps", ", ".join(f"{name} {'not finite' if gap is None else f'{gap:.1e}'}" for name, gap in gaps)),
         ]
+    rows += usage_rows(case)
     if case.devices:
         rows.append(("devices", device_words(case.devices) + (", from a stored run" if case.cached else "")))
     rows.append(("stack", describe_versions(case.versions)))

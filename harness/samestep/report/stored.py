@@ -31,6 +31,7 @@ def _without_numbers(entry: Any) -> Any:
 StoredFinding = Annotated[Finding, BeforeValidator(_without_numbers)]
 #: A curve, in which None stands for a number that was not finite.
 Numbers = list[FiniteFloat | None]
+Size = Annotated[int, Field(ge=0, lt=2**63)]
 ShardNumber = Annotated[int, Field(ge=1, le=MAX_SHARDS)]
 #: A shard's index, counted from 1, and the number of shards.
 Shard = tuple[ShardNumber, ShardNumber]
@@ -53,6 +54,44 @@ class StoredComparison(BaseModel):
     base_curves: StoredCurves | None = None
 
 
+class StoredTimeline(BaseModel):
+    """A rank's memory over a step, as a report holds it."""
+
+    phases: list[str]
+    bytes: dict[str, list[Size]]
+
+    @model_validator(mode="after")
+    def _moments_agree(self) -> StoredTimeline:
+        if any(len(sizes) != len(self.phases) for sizes in self.bytes.values()):
+            raise ValueError("each kind of memory needs one size for each entry of phases")
+        return self
+
+
+class StoredUsage(BaseModel):
+    """The memory and the collectives of a run by rank, as a report holds them."""
+
+    peak_bytes: list[Size] = []
+    collective_bytes: list[Size] = []
+    collectives: list[Size] = []
+    timelines: list[StoredTimeline] = []
+
+
+class StoredMeasuredUsage(BaseModel):
+    """The usage of a comparison's measuring runs, as a report holds it."""
+
+    base: StoredUsage
+    head: StoredUsage
+
+
+class StoredArgument(BaseModel):
+    """An argument of a config class that was removed, or whose default changed from `base` to `head`."""
+
+    config: str
+    name: str
+    base: Any = None
+    head: Any = None
+
+
 class StoredCase(BaseModel):
     """The result of one case, as a report holds it."""
 
@@ -73,6 +112,10 @@ class StoredCase(BaseModel):
     reference_curves: StoredCurves | None = None
     comparison: StoredComparison | None = None
     modules: list[Placement] = []
+    usage: StoredUsage = StoredUsage()
+    measured_usage: StoredMeasuredUsage | None = None
+    changed_defaults: list[StoredArgument] = []
+    removed_arguments: list[StoredArgument] = []
     logs: str | None = None
     rerun: str | None = None
     cached: bool = False

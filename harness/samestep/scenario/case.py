@@ -35,6 +35,12 @@ class Case:
     folder: Path = Path()
     #: A command to run as it is, in place of a trainer. Only its devices and its collectives are watched.
     unaltered: Command | None = None
+    #: A search names the checks that hold the case against a base. With None, the case's settings decide.
+    compares: tuple[str, ...] | None = None
+
+    @property
+    def compares_numbers(self) -> bool:
+        return self.compares is None or "parity" in self.compares
 
 
 def trainer_label(trainer: str) -> str:

@@ -16,7 +16,9 @@ GPU_CHOICES = ("visible_devices", "index")
 #: Each check is the module of that name in `checks`.
 DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives", "data", "metrics")
 COMMAND_CHECKS = ("placement", "parity", "collectives", "data")
-CHECKS = (*DEFAULT_CHECKS, "oracle", "resume", "export")
+#: These checks are also on by default where two stacks are compared.
+USAGE_CHECKS = ("memory", "traffic")
+CHECKS = (*DEFAULT_CHECKS, "oracle", "resume", "export", *USAGE_CHECKS)
 LOADERS = ("instance", "path")
 COVERAGES = ("full", "pairwise")
 LAUNCHERS = ("warm", "accelerate", "torchrun", "deepspeed")

@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from samestep.errors import CannotRun, UsageError
+from samestep.scenario.vocabulary import USAGE_CHECKS
 from samestep.search.candidates import Candidate, Line, pinned
 from samestep.search.halving import find_boundary
 from samestep.search.probe import Observation, Probe, Verdict, is_followed, judge
@@ -41,7 +42,14 @@ class Bisector:
     """Bisects a line of candidates, from its good end to its bad one, following one finding."""
 
     def __init__(
-        self, prober: Prober, listener: Listener, *, signature: str | None, numbers: bool, whole: bool = False
+        self,
+        prober: Prober,
+        listener: Listener,
+        *,
+        signature: str | None,
+        numbers: bool,
+        whole: bool = False,
+        needs_base: bool = False,
     ) -> None:
         """`signature` is a prefix, unless it is said to be `whole`."""
         self._prober = prober
@@ -50,8 +58,9 @@ class Bisector:
         #: Without a prefix from the user, the whole signature of a finding at the bad end is followed.
         self._is_whole = whole or signature is None
         self._line = prober.line
-        #: With `numbers`, every probe is compared with the good end.
-        self._base = self._line.candidates[0] if numbers else None
+        #: With `numbers` or `needs_base`, every probe is compared with the good end.
+        self._base = self._line.candidates[0] if numbers or needs_base else None
+        self._numbers = numbers
         self._case: str | None = None
         self._probes: list[Probe] = []
 
@@ -73,8 +82,9 @@ class Bisector:
         at_good, at_bad = self._prober.observe(first), self._prober.observe(last, base=self._base)
         clean = [case for case, findings in at_good.findings.items() if not findings]
         differing = {case: at_bad.findings[case] for case in clean if at_bad.findings.get(case)}
-        if self._base:
-            differing = {case: [f for f in found if f.check == "parity"] for case, found in differing.items()}
+        if self._numbers:
+            compared = ("parity", *USAGE_CHECKS)
+            differing = {case: [f for f in found if f.check in compared] for case, found in differing.items()}
         followed = next(
             (
                 (case, f)
@@ -106,6 +116,7 @@ class Bisector:
                 return CannotRun(f"{option} {probe.version} gives no verdict, so choose another end: {describe(probe)}")
         if bad.verdict == "good" and good.verdict == "good":
             hint = "" if self._base else "; to find where the numbers moved, add --numbers"
+            hint += "" if self._signature else "; to follow memory or traffic, name it with --signature"
             return UsageError(f"both ends are good: {good.version} and {bad.version} agree{hint}")
         if bad.verdict == "good":
             return UsageError(

@@ -14,6 +14,7 @@ from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 from samestep.search.bisect import Bisection, Bisector
 from samestep.search.candidates import Line, commit_line, release_line
+from samestep.search.following import following
 from samestep.search.halving import find_boundary
 from samestep.search.nightly_git import fork_point, git_source
 from samestep.search.nightly_stacks import Side, Upgrade, dependency_upgrade, library_upgrade
@@ -65,7 +66,7 @@ class Failure:
     @property
     def is_change_of_numbers(self) -> bool:
         """The finding shows only in a comparison of two stacks."""
-        return self.finding.signature.startswith("parity:changed ")
+        return self.finding.signature.startswith(("parity:changed ", "memory:changed ", "traffic:changed "))
 
 
 def distinct_failures(results: Sequence[CaseResult]) -> list[Failure]:
@@ -204,7 +205,8 @@ class Investigator:
 
     def _subject(self, failure: Failure) -> Subject:
         assert failure.case
-        return _SubjectWithDeadline(self.subject_for(failure.case), self.deadline)
+        (case,) = following([failure.case], failure.finding.signature, numbers=failure.is_change_of_numbers)
+        return _SubjectWithDeadline(self.subject_for(case), self.deadline)
 
 
 def _line(name: str, good: Side, bad: Side) -> tuple[Line, str | None]:

@@ -35,12 +35,16 @@ class Scan:
         return self.package + ",".join(f"!={probe.version}" for probe in self.probes if probe.verdict == "bad")
 
 
-def scan(prober: Prober, listener: Listener, signature: str | None) -> Scan:
+def scan(prober: Prober, listener: Listener, signature: str | None, *, needs_base: bool = False) -> Scan:
+    """With `needs_base`, each release is compared with the first one that ran without a finding."""
     line = prober.line
     candidates = line.candidates[::-1] if line.is_backwards else line.candidates
     probes: list[Probe] = []
+    base = None
     for candidate in candidates:
-        probes.append(judge(candidate.name, prober.observe(candidate), signature))
+        probes.append(judge(candidate.name, prober.observe(candidate, base=base), signature))
+        if needs_base and base is None and probes[-1].verdict == "good":
+            base = candidate
         listener(probes[-1], len(candidates) - len(probes))
     prober.finish()
     return Scan(line.package or "", probes)

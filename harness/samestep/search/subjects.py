@@ -57,7 +57,7 @@ class Cases:
         trainers = {Path(case.settings.trainer.rpartition(":")[0]) for case in self._cases}
         configs = {Path(case.settings.parallelism) for case in self._cases}
         scripts = {case.folder / word for case in self._cases for word in case.settings.command or ()}
-        settings = [case.settings.model_dump_json() for case in self._cases]
+        settings = [f"{case.settings.model_dump_json()} {case.compares}" for case in self._cases]
         return _digest(self._session, settings, sorted(trainers | configs | scripts))
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:

@@ -75,11 +75,13 @@ def _train(folder: RunFolder, job: Job, trace: Trace, models: dict[str, object],
     from samestep.virtual.distributed import journal
     from samestep.worker import tasks, trainers
     from samestep.worker.compat import accelerate_api
+    from samestep.worker.recorder.meter import meter
     from samestep.worker.run import Run
 
     devices.require_gpus(len(job.layout.visible_gpus))
     accelerate_api.require_support(job.layout.mode, job.layout.mesh)
     journal.start(folder.journals)
+    meter.start(trace.usage, is_measuring=job.is_measuring)
     if not configured:
         os.environ.update(accelerate_api.launch_environment(folder.accelerate_config))
     tasks.perform(Run(job, folder, trace, models, trainers.built_in))

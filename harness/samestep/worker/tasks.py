@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from samestep.worker import oracle, trainers
+from samestep.worker import config_defaults, oracle, trainers
 from samestep.worker.compat import accepts
 from samestep.worker.models import data
 from samestep.worker.refusals import Misconfigured, Unsupported
@@ -18,7 +18,7 @@ from samestep.worker.run import Run
 
 def perform(run: Run) -> None:
     _TASKS[run.job.task](run)
-    run.probe.finish()
+    run.probe.finish(with_tensors=not run.job.is_measuring)
 
 
 def _train(run: Run) -> None:
@@ -79,6 +79,10 @@ def _reload(run: Run) -> None:
     run.probe.add_logits(_logits(model, next(model.parameters()).device))
 
 
+def _defaults(run: Run) -> None:
+    run.probe.add_defaults(config_defaults.read_defaults(run.job.task_input["classes"], str(run.output_dir)))
+
+
 def _logits(model: Any, device: Any) -> Any:
     tokens = torch.arange(data.UNKNOWN + 1, len(data.VOCABULARY), device=device).view(4, -1)
     model.eval()  # DeepSpeed's `eval` returns nothing, so the call cannot be chained
@@ -95,4 +99,5 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "resume": _resume,
     "export": _export,
     "reload": _reload,
+    "defaults": _defaults,
 }

@@ -64,11 +64,11 @@ def mark(storage: Storage, label: Label) -> None:
     storage.virtual_memory = None
     account = ledger.accounts.get(label.device or label.presumed)
     if account is not None:
-        storage.virtual_memory = account.allocate(storage.nbytes())
+        storage.virtual_memory = account.allocate(storage.nbytes(), label.site)
     storage.virtual_label = label
 
 
-def rebook(storage: Storage, size: int) -> None:
+def rebook(storage: Storage, size: int, kind: str = "") -> None:
     """Book the new size of a storage. As on CUDA, the new block is taken before the old one is released."""
     label = storage_label(storage)
     account = ledger.accounts.get(label.device or label.presumed)
@@ -78,7 +78,7 @@ def rebook(storage: Storage, size: int) -> None:
         and hasattr(storage, "virtual_memory")
         and not ledger.is_size_of(storage.virtual_memory, size)
     ):
-        storage.virtual_memory = account.allocate(size)
+        storage.virtual_memory = account.allocate(size, caller(), kind)
 
 
 def holder(tensor: Tensor) -> Storage | None:

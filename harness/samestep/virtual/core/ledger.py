@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 
 from samestep.virtual.core.known_devices import CUDA, Device
+from samestep.virtual.core.sites import Site
 
 DEFAULT_CAPACITY = 80 << 30
 _BLOCK = 512  # CUDA's allocator rounds every size up to a multiple of this
@@ -21,10 +24,22 @@ class Tally:
         self.blocks = self.peak_blocks = self.total_blocks = 0
 
 
+class Booking:
+    """A note of one block that outlives it: its size, the line that made it, and what it was used for."""
+
+    __slots__ = ("kind", "site", "size")
+    #: Once this is a list, each booking is appended to it twice: when its block is taken, and when that is released.
+    history: ClassVar[list[Booking | str] | None] = None
+
+    def __init__(self, size: int, site: Site | None, kind: str) -> None:
+        self.size, self.site, self.kind = size, site, kind
+
+
 class Block:
     """The memory of one storage. The storage holds the only reference, so both die together."""
 
-    __slots__ = ("size", "tallies")
+    __slots__ = ("booking", "size", "tallies")
+    booking: Booking | None
     size: int
     tallies: tuple[Tally, Tally]
 
@@ -32,6 +47,8 @@ class Block:
         for tally in self.tallies:
             tally.bytes -= self.size
             tally.blocks -= 1
+        if self.booking is not None and self.booking.history is not None:
+            self.booking.history.append(self.booking)
 
 
 class Account:
@@ -70,7 +87,7 @@ class Account:
         #: What was live at the reset. Its release counts as freed, although its allocation no longer counts.
         self.carried_over = {name: (tally.bytes, tally.blocks) for name, tally in self.pools.items()}
 
-    def allocate(self, size: int) -> Block | None:
+    def allocate(self, size: int, site: Site | None = None, kind: str = "") -> Block | None:
         """Book `size` bytes until the returned block dies. This is on the hot path."""
         if not size:
             return None
@@ -78,7 +95,10 @@ class Account:
         if self.all.bytes + size > self.limit:
             self.require(size)
         block = Block()
-        block.size = size
+        block.size, block.booking = size, None
+        if Booking.history is not None:
+            block.booking = Booking(size, site, kind)
+            Booking.history.append(block.booking)
         block.tallies = tallies = self._small if size <= _LARGEST_SMALL_BLOCK else self._large
         for tally in tallies:
             tally.total_bytes += size

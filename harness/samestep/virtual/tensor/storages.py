@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from samestep.records.usage import PARAMETERS
 from samestep.virtual.core import devices, labels
 from samestep.virtual.core.known_devices import CPU, Device
 from samestep.virtual.core.labels import Label, Storage, Tensor
@@ -31,7 +32,7 @@ def _device(storage: Storage) -> Device:
 
 def _resize(storage: Storage, size: int, *args: Any, **kwargs: Any) -> Storage:
     """FSDP frees and restores parameters this way."""
-    labels.rebook(storage, size if storage.resizable() and size >= 0 else storage.nbytes())
+    labels.rebook(storage, size if storage.resizable() and size >= 0 else storage.nbytes(), PARAMETERS)
     return _StorageBase.resize_(storage, size, *args, **kwargs)
 
 

@@ -16,6 +16,7 @@ from samestep.worker.command import epochs, plain
 from samestep.worker.command.loaders import Iteration
 from samestep.worker.command.models import WeightReader, WeightWriter
 from samestep.worker.command.steps import Steps
+from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.reporter import Reporter
 
@@ -37,6 +38,7 @@ class CheckedProcess:
         self._recording = Recording(entry=entry)
         self._trace = Trace(0, [], recording=self._recording)
         self._recorder = Recorder(reporter.folder, self._trace, {})
+        meter.start(self._trace.usage, is_measuring=job.is_measuring)
         replay = self._replay
         weights = WeightReader(Path(replay.source)) if replay else WeightWriter(reporter.folder.recording)
         self._steps = Steps(self._recorder, self._recording, weights, replay, self._after_step)

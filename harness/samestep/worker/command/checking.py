@@ -48,7 +48,9 @@ class Checking:
         loopback.use_private_ports(folder.scratch)
         if not job.full_size:
             # Another stack may not read the configs that this one writes.
-            shrinking.install(recording / f"models-{zlib.crc32(sys.prefix.encode())}")
+            shrinking.install(
+                recording / f"models-{zlib.crc32(sys.prefix.encode())}", enlarged="enlarged" in job.settings
+            )
         shrinking.guard_memory(job.task_input["memory_bytes"])
 
     def equip(self, torch: ModuleType) -> None:

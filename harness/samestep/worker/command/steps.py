@@ -20,6 +20,7 @@ from samestep.worker.command import rows
 from samestep.worker.command.hooks import after, around
 from samestep.worker.command.loaders import Loaders
 from samestep.worker.command.models import Models, WeightReader, WeightWriter
+from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.parts import Part, gradients_of
 from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.refusals import Unsupported
@@ -309,7 +310,7 @@ class Steps:
 def _reading_weights() -> Iterator[None]:
     """What goes wrong in here is samestep's fault, and must not pass for a crash of the script."""
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), meter.paused():
             yield
     except Exception as error:
         raise Unsupported(f"samestep cannot read this model's weights: {type(error).__name__}: {error}") from error

@@ -18,9 +18,11 @@ from samestep.records import codec
 from samestep.records.job import UNREACHED_NORM, RunFolder
 from samestep.records.recording import StepFacts
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
+from samestep.records.usage import Defaults
 from samestep.worker.compat import torch_api
 from samestep.worker.recorder.audit import Audit, module_devices
 from samestep.worker.recorder.engagement import EngagementWatch
+from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.wrappers import find_wrapper, local_part, plain_name
 from samestep.worker.refusals import Misconfigured
 
@@ -81,6 +83,7 @@ class Recorder:
     def _recorded_step(self) -> int:
         return len(self._trace.steps) + 1
 
+    @meter.paused()
     def begin(self, model: Any, **roles: Any) -> None:
         """Call once `model` is wrapped and placed. `roles` name the models that `load_model` did not make."""
         self._models.update((role, module) for role, module in roles.items() if isinstance(module, torch.nn.Module))
@@ -104,6 +107,7 @@ class Recorder:
         self._now.audit.note("policy", "loss", "loss", loss)
         self._now.losses.append(float(loss.detach()))
 
+    @meter.paused()
     def add_local_gradient(self, loss: Any, loss_scale: float = 1.0) -> None:
         """Call before `backward`, with the same loss. Differentiating it apart shows what this rank contributes."""
         if not self._is_own_reference() or self._now.stepped:
@@ -152,6 +156,11 @@ class Recorder:
         """Call on every rank after each optimizer step."""
         if not self.started:
             raise Misconfigured("run.probe.end_step was called before run.probe.begin")
+        meter.end_step()
+        self._record_step()
+
+    @meter.paused()
+    def _record_step(self) -> None:
         engine = self._wrapper.model
         if hasattr(type(engine), "get_global_grad_norm") and 0 < engine.gradient_clipping() < UNREACHED_NORM:
             self.clips_to(engine.gradient_clipping())  # DeepSpeed clips by itself
@@ -181,6 +190,7 @@ class Recorder:
 
     def add_step(self, facts: StepFacts) -> None:
         """End a step whose weights and gradients the caller has kept, as for a command, whose models have no roles."""
+        meter.end_step()
         now, self._now = self._now, _StepSoFar()
         self._trace.steps.append(Step(sum(now.losses) if now.losses else None, 0.0, [], [], facts=facts))
 
@@ -193,8 +203,11 @@ class Recorder:
     def add_logits(self, logits: Any) -> None:
         self.keep("logits", 0, {"": logits.detach().cpu().contiguous()})
 
-    def finish(self) -> None:
-        safetensors.torch.save_file(self._tensors, self._folder.tensors(self._trace.rank))
+    def add_defaults(self, defaults: Defaults) -> None:
+        self._trace.defaults = defaults
+
+    def finish(self, *, with_tensors: bool = True) -> None:
+        safetensors.torch.save_file(self._tensors if with_tensors else {}, self._folder.tensors(self._trace.rank))
 
     def _is_own_reference(self) -> bool:
         return self._trace.reference == "same_ranks" and self._wrapper.name in ("none", "ddp")
@@ -227,6 +240,7 @@ class Recorder:
             coefficient = own if self.router_coefficient is None else self.router_coefficient
             self._now.router_losses.append(coefficient * float(balance.detach().mean()))
 
+    @meter.paused()
     def _note_gradients(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         now = self._now
         now.optimizers[id(optimizer)] = optimizer

@@ -1,0 +1,123 @@
+"""The measuring runs behind `memory` and `traffic`, and finding the lines at which one uses more than another."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from samestep.checks.commands.replays import Replays
+from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
+from samestep.errors import Misconfigured
+from samestep.records.finding import Finding
+from samestep.records.job import Command, Job
+from samestep.records.usage import MEASURED_LAYERS, MEASURED_WIDTH, RankUsage, Share, readable_bytes
+
+Execute = Callable[[Job], FinishedRun]
+
+#: A figure that changes by more than this share between two stacks is a finding, or a saving.
+TOLERANCE = 0.15
+#: Optimizers make their state in the first step, and DDP rebuilds its buckets in the second.
+_STEPS = 3
+_ROWS_PER_MICRO_BATCH = 2
+_LINES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Difference:
+    """What one check makes of a measuring run on the head and the same on the base."""
+
+    findings: list[Finding] = field(default_factory=list)
+    savings: list[str] = field(default_factory=list)
+
+
+def measure(execute: Execute, job: Job, where: str = "") -> FinishedRun:
+    """Run the job as a measuring run. Raises NothingToCompare if it does not train."""
+    try:
+        run = execute(replace(job, task_input={**job.task_input, "measures": True}))
+    except Misconfigured as error:
+        raise NothingToCompare(f"its measuring run{where} was refused: {error}") from None
+    if not run.outcome.completed or not run.traces or not all(usage.steps for usage in usages(run)):
+        problem = run.failure.message if run.failure else run.outcome.unsupported or "it took no step"
+        raise NothingToCompare(f"its measuring run{where} did not finish: {problem}; see {run.folder.path}")
+    return run
+
+
+def usages(run: FinishedRun) -> list[RankUsage]:
+    return [trace.usage for trace in run.traces]
+
+
+def for_steps(job: Job, steps: int) -> Job:
+    """Return the job with another number of steps, which for a trainer are whole batches of one epoch."""
+    if isinstance(job.workload, Command):
+        return job.with_settings(steps=steps)
+    return job.with_settings(steps=steps, steps_per_epoch=None, epochs=None, rows=None, padded_rows=None)
+
+
+def enlarged(job: Job) -> Job:
+    """Return the job with models that are large enough for a layer's bytes to show."""
+    if isinstance(job.workload, Command):
+        # A limit on memory was meant for the size that the command is checked at.
+        return replace(job.with_settings(enlarged=True), layout=replace(job.layout, gpu_memory=None))
+    sizes = {"width": max(job.width, MEASURED_WIDTH), "layers": max(job.layers, MEASURED_LAYERS)}
+    return for_steps(job, _STEPS).with_settings(**sizes)
+
+
+def with_few_rows(job: Job) -> Job:
+    """Return a trainer's job with small micro-batches, whose activations cannot hide the weights."""
+    micro_batches = job.layout.data_parallel_size * job.grad_accum
+    return job.with_settings(batch_size=min(job.batch_size, _ROWS_PER_MICRO_BATCH * micro_batches))
+
+
+def on_recorded_rows(evidence: Evidence) -> Iterator[Job]:
+    """Yield the jobs that give a command the rows of its run: collated by each stack, and then as they were."""
+    replays = Replays(evidence, in_fp32=False)
+    for collates in (True, False):
+        yield enlarged(replays.same_ranks(collates=collates))
+
+
+def read_same_rows(head: FinishedRun, base: FinishedRun) -> bool:
+    """Whether a command began each step with the same input on both stacks."""
+    own, other = ([step.facts and step.facts.inputs for t in run.traces for step in t.steps] for run in (head, base))
+    return own == other
+
+
+def has_grown(value: int, base: int, least: int) -> bool:
+    return value - base > max(TOLERANCE * base, least)
+
+
+def describe_change(value: int, base: int) -> str:
+    share = f" ({value / base - 1:+.0%})" if base else ""
+    return f"from {readable_bytes(base)} to {readable_bytes(value)}{share}"
+
+
+def extra_shares(shares: Sequence[Share], base: Sequence[Share], by: str = "bytes") -> list[Share]:
+    """Return what each function has in `shares` beyond what it has in `base`, most first, as its line that adds most.
+
+    Lines are matched by their code, because their numbers change between releases.
+    """
+    by_function: dict[tuple[str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
+    by_code: collections.Counter[tuple[str, str, str | None]] = collections.Counter()
+    for sign, side in ((1, shares), (-1, base)):
+        for share in side:
+            by_function[share.kind, share.function][0] += sign * share.bytes
+            by_function[share.kind, share.function][1] += sign * share.count
+            by_code[share.kind, share.function, share.source] += sign * getattr(share, by)
+    extra: dict[tuple[str, str], Share] = {}
+    for share in sorted(shares, key=lambda share: -by_code[share.kind, share.function, share.source]):
+        size, count = by_function[key := (share.kind, share.function)]
+        extra.setdefault(key, replace(share, bytes=size, count=count))
+    ranked = sorted((share for share in extra.values() if getattr(share, by) > 0), key=lambda s: -getattr(s, by))
+    return [share for share in ranked[:_LINES_SHOWN] if getattr(share, by) * 10 >= getattr(ranked[0], by)]
+
+
+def with_lines(finding: Finding, extra: Sequence[Share], describe: Callable[[Share], str]) -> Finding:
+    """Place a finding at the line that adds most, and list what each of the lines adds."""
+    if not extra:
+        return finding
+    first, *others = extra
+    details = [("adds", describe(first))]
+    details += [
+        ("also", f"{describe(s)} at {s.location or 'no known line'}   {s.source or ''}".strip()) for s in others
+    ]
+    return replace(finding, location=first.location or None, source=first.source, details=(*details, *finding.details))
