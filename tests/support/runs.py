@@ -11,9 +11,12 @@ from samestep.engine.session import Session
 from samestep.records.events import Outcome
 from samestep.records.job import RunFolder
 from samestep.records.trace import Engagement, Placement, Step, Trace, tensor_key
+from samestep.records.usage import Level, RankUsage, Share, StepUsage, Timeline
 from samestep.scenario.load import make_case
 from samestep.stacks.provider import StackProvider
 from samestep.stacks.stack import LIBRARIES, Stack
+
+MIB = 1 << 20
 
 
 def healthy(**keys):
@@ -46,11 +49,21 @@ def healthy_run_of(job):
         )
         steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(job.steps)]
         homes = ["cuda:0", "cuda:1"] if mode.splits_layers else [home]
-        traces.append(Trace(rank, homes, steps=steps, engagement=engagement))
+        traces.append(Trace(rank, homes, steps=steps, engagement=engagement, usage=healthy_usage(job)))
         tensors.append(
             {tensor_key("weights", s, name): numpy.full(4, 1.0 + s) for s in range(job.steps + 1) for name in "ab"}
         )
     return FinishedRun(job, RunFolder(Path()), traces, tensors)
+
+
+def healthy_usage(job):
+    weights = Share("parameters", "model.py:5", "model.cuda()", "model.py:load", MIB, 2)
+    hidden = Share("activations", "model.py:9", "layer(x)", "model.py:forward", 3 * MIB, 6)
+    senders = [Share("all_reduce", "loop.py:7", "loss.backward()", "loop.py:train", MIB, 1)] * (job.ranks > 1)
+    kept = Level(MIB, "optimizer", [weights])
+    step = StepUsage(Level(4 * MIB, "forward", [hidden, weights]), kept, MIB * len(senders), len(senders), senders)
+    timeline = Timeline(["forward", "backward"], {"parameters": [MIB, MIB], "activations": [3 * MIB, 0]})
+    return RankUsage(Level(MIB, "loading", [weights]), [step] * job.steps, timeline)
 
 
 def change_step(run, rank, step, **changes):

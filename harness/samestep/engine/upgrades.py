@@ -74,9 +74,10 @@ def _with_usage(result: CaseResult, compared: ComparedUsage, run: FinishedRun) -
 
 
 def _with_defaults(result: CaseResult, run: FinishedRun, on_head: Execute, on_base: Execute) -> CaseResult:
-    # A head that fails before its first step, perhaps for an argument that is gone, has named no classes.
-    classes = _config_classes(run) or (_config_classes(on_base(run.job)) if run.failure else [])
     try:
+        # A head that crashes before its first step, perhaps for an argument that is gone, has named no classes.
+        has_crashed = run.failure is not None and run.failure.check == "crash"
+        classes = _config_classes(run) or (_config_classes(on_base(run.job)) if has_crashed else [])
         sides = [_defaults(execute, classes) if classes else {} for execute in (on_base, on_head)]
     except CannotRun as error:
         return replace(result, notes=[*result.notes, f"the defaults of the config classes were not compared: {error}"])

@@ -134,7 +134,8 @@ class Meter:
     def _note_collective(self, call: interception.CollectiveCall) -> None:
         """A collective counts with its whole buffer: the result of a gather, and the input of a scatter."""
         if not self._pauses:
-            size = max(sum(tensor.nbytes for tensor in tensors_in(value)) for value in call.arguments.values())
+            buffers = map(tensors_in, call.arguments.values())
+            size = max(sum(tensor.numel() * tensor.element_size() for tensor in buffer) for buffer in buffers)
             site = sites.caller() if self._is_measuring else None
             self._sent.append((call.public_name, site, 0 if "barrier" in call.name else size))
 
