@@ -48,8 +48,8 @@ def test_ddp_holds_and_sends_the_bytes_of_its_parameters(samestep):
         *(getattr(result.usage, name) for name in ("timelines", "peak_bytes", "collective_bytes")), strict=True
     ):
         assert sent == pytest.approx(PARAMETER_BYTES, rel=0.01)
-        for kind in ("parameters", "gradients", "optimizer state", "buffers"):
-            assert max(timeline.bytes[kind]) == pytest.approx(PARAMETER_BYTES, rel=0.02), kind
+        for kind, copies in (("parameters", 1), ("optimizer state", 1), ("gradients", 2)):  # DDP's buckets are a copy
+            assert max(timeline.bytes[kind]) == pytest.approx(copies * PARAMETER_BYTES, rel=0.02), kind
         assert max(timeline.bytes["activations"]) > PARAMETER_BYTES
         assert max(map(sum, zip(*timeline.bytes.values(), strict=True))) <= peak
         assert {"forward", "backward", "optimizer"} == set(timeline.phases)

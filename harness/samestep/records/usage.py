@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-#: `backward` lasts until the optimizer is called, so it includes the reduction and the clipping of gradients.
+#: `forward` includes fetching the batch. `backward` lasts until the optimizer is called, so it includes clipping.
 Phase = Literal["loading", "forward", "backward", "optimizer"]
 
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS = "parameters", "gradients", "optimizer state", "activations"
-#: Whatever else outlives a step, such as DDP's buckets.
+#: Whatever else outlives a step, such as DeepSpeed's buckets.
 BUFFERS = "buffers"
 #: The kinds of memory, in the order in which a drawing stacks them.
 KINDS = (PARAMETERS, BUFFERS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS)

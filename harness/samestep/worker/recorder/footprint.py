@@ -64,12 +64,13 @@ class Footprint:
 
         What a backward pass makes and leaves is a gradient. What lives through a whole step is a buffer.
         """
-        live, at_backward = dict(self._live), None
+        live = dict(self._live)
+        at_backward: set[Booking] | None = None
         for entry in (*history, "end"):
             if not isinstance(entry, str):
                 _toggle(live, entry)
             elif entry not in (PAUSE, RESUME):
-                for booking in () if at_backward is None else live.keys() - at_backward:
+                for booking in live.keys() - (live.keys() if at_backward is None else at_backward):
                     booking.kind = booking.kind or GRADIENTS
                 at_backward = set(live) if entry == "backward" else None
         for booking in live.keys() & self._live.keys():
@@ -95,7 +96,7 @@ def shares_of(items: Iterable[tuple[str, sites.Site | None, int]]) -> list[Share
     by_site = collections.defaultdict(list)
     for kind, site, size in items:
         by_site[kind, site].append(size)
-    by_line = collections.defaultdict(list)
+    by_line: dict[tuple[str, str, str | None, str], list[int]] = collections.defaultdict(list)
     for (kind, site), sizes in by_site.items():
         by_line[(kind, *_line_of(site))] += sizes
     shares = (Share(*line, sum(sizes), len(sizes)) for line, sizes in by_line.items())

@@ -75,6 +75,7 @@ class Meter:
             if not usage.steps:
                 usage.loading = self._footprint.read(self._loading or ())[0]
             peak, kept, usage.timeline = self._footprint.read(self._take_history())
+            self._history.append("forward")
         else:
             gpus = range(torch.cuda.device_count())
             peak = Level(sum(map(torch.cuda.max_memory_allocated, gpus)))
@@ -153,7 +154,8 @@ class Meter:
 
 def _name(tensor: Any, kind: str) -> None:
     block = None if tensor is None else getattr(labels.holder(tensor), "virtual_memory", None)
-    if block is not None and block.booking is not None:
+    # In fp32, what an optimizer steps may be the parameters' own memory.
+    if block is not None and block.booking is not None and block.booking.kind != PARAMETERS:
         block.booking.kind = kind
 
 
