@@ -7,8 +7,11 @@ import math
 
 from samestep.checks.bounds import bounds_for
 from samestep.checks.differences import not_training
+from samestep.checks.explain import stages, trainers
+from samestep.checks.explain.difference import ratio_of
+from samestep.checks.explain.trainers import Named
 from samestep.checks.gaps import Gap, norm
-from samestep.checks.run import Evidence, Tensors
+from samestep.checks.run import Evidence, FinishedRun, Tensors
 from samestep.records.finding import Finding
 from samestep.records.job import UNREACHED_NORM
 
@@ -34,7 +37,8 @@ def router_findings(evidence: Evidence) -> list[Finding]:
         f"the router's loss is counted {1 + (loss - expected) / term:.2g} times: the loss is {loss:.7g}, "
         f"against {expected:.7g} with the router's {term:.4g} in it once, as in one process"
     )
-    return [Finding("parity", message, kind=gap.quantity, step=1, numbers=gap.numbers)]
+    finding = Finding("parity", message, kind=gap.quantity, step=1, numbers=gap.numbers)
+    return _explained(finding, evidence, run, whole, 1 + (loss - expected) / term)
 
 
 def window_findings(evidence: Evidence) -> list[Finding]:
@@ -64,4 +68,13 @@ def window_findings(evidence: Evidence) -> list[Finding]:
         f"the gradient depends on how many steps share their samples: over {steps} such steps, the norm of its mean "
         f"is {size:.7g}, against {expected:.7g} in one step on all of them"
     )
-    return [Finding("parity", message, kind="sampling window", step=1, numbers=gap.numbers)]
+    finding = Finding("parity", message, kind="sampling window", step=1, numbers=gap.numbers)
+    return _explained(finding, evidence, apart, whole, ratio_of(size, expected))
+
+
+def _explained(
+    finding: Finding, evidence: Evidence, run: FinishedRun, whole: FinishedRun, ratio: float
+) -> list[Finding]:
+    sides = Named("this run", run, evidence.execute), Named("one full batch", whole, evidence.execute)
+    placed = trainers.miscounted(finding, *sides, ratio)
+    return stages.blamed([placed], "run", "this run: one full batch is as plain as a run can be")

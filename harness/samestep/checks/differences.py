@@ -20,13 +20,16 @@ def differences(run: FinishedRun, reference: FinishedRun, bounds: Bounds, name: 
     if start := different_start(run, reference, name):
         return [start]
     for step in range(1, run.job.steps + 1):
-        if data := _different_rows(run, reference, step, name):
-            return [data]
-        if rate := _different_rate(run, reference, step, name):
-            return [rate]
+        if inputs := different_inputs(run, reference, step, name):
+            return [inputs]
         if findings := beyond_bounds(step_gaps(run, reference, step, bounds), f"in {name}", run.job):
             return _with_clipping_named(findings, run, reference, step)
     return []
+
+
+def different_inputs(run: FinishedRun, reference: FinishedRun, step: int, name: str) -> Finding | None:
+    """A step's rows and its learning rate do not depend on the numbers of the steps before it."""
+    return _different_rows(run, reference, step, name) or _different_rate(run, reference, step, name)
 
 
 def not_training(run: FinishedRun) -> Iterator[Finding]:

@@ -19,7 +19,8 @@ def check(evidence: Evidence) -> list[Finding]:
     source = {"folder": str(saved.folder.output), "is_scorer": expected.shape[-1] == 1}
     reloaded = evidence.run_of(dataclasses.replace(job.in_one_process(), task="reload", task_input=source))
     if reloaded.failure:
-        return [_ended(reloaded, "what save_model wrote does not load")]
+        unloadable = _ended(reloaded, "what save_model wrote does not load")
+        return [dataclasses.replace(unloadable, side="run", stage="weights")]
     (logits,) = reloaded.tensors("logits", 0).values()
     # An adapter that was trained in 16 bits is loaded in 32.
     share = max(bounds_for(job).gradient_norm, saved.traces[0].weight_rounding)
@@ -30,8 +31,9 @@ def check(evidence: Evidence) -> list[Finding]:
         f"the reloaded model's logits have norm {gap.value:.7g}, against {gap.expected:.7g} in the trained model; "
         f"they differ by {gap.gap:.2g} and the bound is {gap.bound:.2g}"
     )
+    details = (("saved", str(saved.folder.output)),)
     return [
-        Finding("export", message, kind="logits", details=(("saved", str(saved.folder.output)),), numbers=gap.numbers)
+        Finding("export", message, kind="logits", details=details, numbers=gap.numbers, side="run", stage="weights")
     ]
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from samestep.checks.bounds import bounds_for
 from samestep.checks.differences import not_training
+from samestep.checks.explain import stages, trainers
+from samestep.checks.explain.trainers import Named
 from samestep.checks.gaps import Gap
 from samestep.checks.parity import describe_run
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
@@ -36,8 +38,10 @@ def check(evidence: Evidence) -> list[Finding]:
             # A mean of means trains otherwise on other micro-batches, so only its first step can be compared.
             last = None if evidence.reference_kind == "full_batch" else 1
             differing = {name: gap for name, gap in differing.items() if _first_gap(run, other, name, last)}
+    if not differing:
+        return []
     where = describe_run(evidence.reference)
-    return [
+    findings = [
         Finding(
             "metrics",
             f"the logged {name} is {gap.value:.7g}, against {gap.expected:.7g} in {where}",
@@ -47,6 +51,8 @@ def check(evidence: Evidence) -> list[Finding]:
         )
         for name, gap in list(differing.items())[:_MOST_FINDINGS]
     ]
+    sides = Named("this run", run, evidence.execute), Named(where, evidence.reference, evidence.execute)
+    return stages.blamed(trainers.misreported(findings, *sides), "run", "this run: no plainer run logs what it logs")
 
 
 def _other_equals(evidence: Evidence) -> Iterator[Job]:

@@ -13,6 +13,8 @@ from samestep.checks import decomposition
 from samestep.checks.bounds import bounds_for
 from samestep.checks.commands import parity as commands_parity
 from samestep.checks.differences import beyond_bounds, differences, gap_finding, not_training
+from samestep.checks.explain import sides, stages, trainers
+from samestep.checks.explain.trainers import Named
 from samestep.checks.gaps import Gap, norm, tensor_gaps
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToCompare, Tensors
 from samestep.records.finding import Finding
@@ -21,8 +23,10 @@ from samestep.records.finding import Finding
 def check(evidence: Evidence) -> list[Finding]:
     run = evidence.run
     if broken := list(not_training(run)):
-        return broken
-    findings = list(_inconsistent(run)) or decomposition.window_findings(evidence)
+        return trainers.own_faults(broken, run, evidence.execute)
+    findings = trainers.own_faults(list(_inconsistent(run)), run, evidence.execute) or decomposition.window_findings(
+        evidence
+    )
     if not findings and run.job.trainer_args.get("neftune_noise_alpha"):
         raise NotApplicable("NEFTune draws noise for each micro-batch, so no other run equals this one")
     reference = evidence.reference
@@ -36,18 +40,19 @@ def check(evidence: Evidence) -> list[Finding]:
             raise NothingToCompare("the weights move and stay finite, but no run is simpler than one process")
         return findings
     name, evidence.compared = describe_run(reference), (run, reference)
-    faults = (
-        [reference.failure] if reference.failure else list(not_training(reference)) or list(_inconsistent(reference))
-    )
-    if faults:
+    if faults := _faults_of(reference, evidence):
         log = ("its log", str(reference.folder.path))
         faults = [dataclasses.replace(fault, details=(*fault.details, log)) for fault in faults]
         blamed = [
             dataclasses.replace(fault, message=f"in the reference run ({name}): {fault.message}") for fault in faults
         ]
         return findings or blamed
-    findings += [*_frozen_but_moved(run, reference), *differences(run, reference, bounds_for(run.job), name)]
-    return findings or decomposition.router_findings(evidence)
+    findings += trainers.own_faults(list(_frozen_but_moved(run, reference)), run, evidence.execute)
+    apart = differences(run, reference, bounds_for(run.job), name)
+    if findings:  # a run that is wrong in itself differs from its reference for that reason
+        shared = {key: getattr(findings[0], key) for key in ("side", "stage", "location", "source", "function")}
+        return [*findings, *(dataclasses.replace(finding, **shared) for finding in apart)]
+    return _explained(apart, evidence) if apart else decomposition.router_findings(evidence)
 
 
 check_command = commands_parity.check
@@ -57,6 +62,24 @@ def describe_run(run: FinishedRun) -> str:
     job = run.job
     where = "one process" if job.ranks == 1 else f"{job.parallelism} on {job.ranks} ranks"
     return where + (f" with {job.grad_accum} micro-batches" if job.grad_accum > 1 else "")
+
+
+def _faults_of(reference: FinishedRun, evidence: Evidence) -> list[Finding]:
+    if reference.failure:
+        return [dataclasses.replace(reference.failure, side="reference")]
+    faults = list(not_training(reference)) or list(_inconsistent(reference))
+    return trainers.own_faults(faults, reference, evidence.execute, "reference")
+
+
+def _explained(findings: list[Finding], evidence: Evidence) -> list[Finding]:
+    side, words = sides.wrong_side(evidence, findings[0])
+    wrong = Named("this run", evidence.run, evidence.execute)
+    right = Named(describe_run(evidence.reference), evidence.reference, evidence.execute)
+    if side == "reference":
+        wrong, right = right, wrong
+        turned = differences(wrong.run, right.run, bounds_for(right.run.job), right.name) or findings
+        findings = [dataclasses.replace(f, message=f"in the reference run ({wrong.name}): {f.message}") for f in turned]
+    return stages.blamed(trainers.differing(findings, wrong, right), side, words)
 
 
 def _frozen_but_moved(run: FinishedRun, reference: FinishedRun) -> Iterator[Finding]:

@@ -6,6 +6,9 @@ import dataclasses
 
 from samestep.checks.bounds import bounds_for
 from samestep.checks.differences import differences, not_training
+from samestep.checks.explain import stages, trainers
+from samestep.checks.explain.difference import Inspected
+from samestep.checks.explain.trainers import Named
 from samestep.checks.run import Evidence
 from samestep.records.finding import Finding
 
@@ -24,8 +27,13 @@ def check(evidence: Evidence) -> list[Finding]:
     source = {"step": step, "folder": str(whole.folder.output)}
     resumed = evidence.run_of(dataclasses.replace(job, task="resume", task_input=source))
     resumed = dataclasses.replace(resumed, job=job.with_settings(steps=STEPS_AFTER))
-    findings = [resumed.failure] if resumed.failure else list(not_training(resumed))
-    findings = findings or differences(resumed, whole.after(step), bounds_for(job), "the uninterrupted run")
+    if resumed.failure:
+        findings = [resumed.failure]
+    elif faults := list(not_training(resumed)):
+        findings = [stages.within_one_run(fault, Inspected("")) for fault in faults]
+    elif findings := differences(resumed, rest := whole.after(step), bounds_for(job), "the uninterrupted run"):
+        findings = trainers.differing(findings, Named("the resumed run", resumed, None), Named("", rest, None))
+    findings = stages.blamed(findings, "run", "the resumed run: the uninterrupted one read no checkpoint")
     return [_as_resume_finding(finding, f"after resuming from step {step}", step) for finding in findings]
 
 

@@ -72,8 +72,7 @@ class FinishedRun:
 
     def _gradient_norm(self, step: int) -> float:
         if not isinstance(self.job.workload, Command):
-            unclipped = self.traces[0].steps[step - 1].unclipped_norm
-            return self.applied_norm(step) if unclipped is None or self.sets_clipping else unclipped
+            return self.applied_norm(step) if self.sets_clipping else self.unclipped_norm(step)
         ranks = range(len(self.stored_tensors))
         parts = {key: part for rank in ranks for key, part in self.tensors("applied_gradient", step, rank).items()}
         return math.sqrt(sum(float(part @ part) for part in parts.values()))
@@ -86,6 +85,10 @@ class FinishedRun:
     def applied_norm(self, step: int) -> float:
         """The norm of the gradient that a trainer's optimizer was given."""
         return math.sqrt(sum(trace.steps[step - 1].gradient_squares for trace in self.traces))
+
+    def unclipped_norm(self, step: int) -> float:
+        measured = self.traces[0].steps[step - 1].unclipped_norm
+        return self.applied_norm(step) if measured is None else measured
 
     def router_loss(self, step: int) -> float:
         return sum(trace.steps[step - 1].router_loss for trace in self.traces) / len(self.traces)

@@ -16,7 +16,7 @@ from samestep.errors import CannotRun, SamestepError
 
 #: Each is the `command` of the module of that name, imported only when it is called.
 _COMMANDS = (
-    *("check", "run", "list", "exec", "compare", "bisect", "scan", "probe", "explore"),
+    *("check", "run", "list", "exec", "compare", "bisect", "scan", "probe", "explain", "explore"),
     *("nightly", "submit", "report", "doctor", "schema", "cache"),
 )
 _INTERRUPTED = 130

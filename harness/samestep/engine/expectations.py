@@ -18,12 +18,12 @@ def judge(
     """The case's status, with its reason where an expectation decided it."""
     due = [expectation for expectation in expectations if _covers(expectation, versions)]
     if not due:
-        return ("failed" if findings else "passed"), None
+        return ("passed" if all(finding.is_fixed for finding in findings) else "failed"), None
     missed = [expectation for expectation in due if not any(_shows(expectation, finding) for finding in findings)]
     if missed:
         wanted = "; ".join(map(_describe, missed))
         return ("failed", f"expected instead {wanted}") if findings else ("xpassed", f"expected {wanted}")
-    if {finding.check for finding in findings} - {expectation.check for expectation in due}:
+    if {finding.check for finding in findings if not finding.is_fixed} - {expectation.check for expectation in due}:
         return "failed", f"expected only {'; '.join(map(_describe, due))}"
     return "xfailed", "; ".join(expectation.reason for expectation in due)
 

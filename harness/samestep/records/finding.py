@@ -3,6 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+from samestep.records.inspection import Parting
+
+#: The stages of a step, in their order.
+Stage = Literal["data", "weights", "forward", "loss", "backward", "reduction", "clipping", "optimizer", "schedule"]
+#: `run` and `reference` are the sides within one stack, and `base` and `head` those of a comparison of stacks.
+Side = Literal["run", "reference", "base", "head", "both", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,23 @@ class Finding:
     numbers: dict[str, float] = field(default_factory=dict)
     #: The code did not even load, which says nothing about how it trains.
     is_import_error: bool = False
+    #: Where two runs differ: the side that is wrong, the first stage at which they part, and the first such module.
+    side: Side | None = None
+    stage: Stage | None = None
+    module: str | None = None
+    #: The function that holds `location`, where an inspection found that line.
+    function: str | None = None
+    parting: Parting | None = None
+
+    @property
+    def is_change(self) -> bool:
+        """Whether this shows only in a comparison of two stacks, or of two kinds of device."""
+        return self.kind.startswith("changed ")
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether this is a fault of the base stack, which the stack under test no longer has."""
+        return self.side == "base"
 
     @property
     def signature(self) -> str:

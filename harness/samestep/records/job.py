@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from samestep.records.inspection import Purpose
 from samestep.records.layout import MODES, Layout
 from samestep.records.recording import Replay
 from samestep.records.trace import Reference
@@ -75,6 +76,8 @@ class Job:
     #: For a trainer, a key of `worker.tasks`. A command has `check`, or `exec` if it runs unaltered.
     task: str = "train"
     task_input: dict[str, Any] = field(default_factory=dict)
+    #: Set in a further run that is to explain a finding.
+    inspection: Purpose | None = None
 
     def __getattr__(self, name: str) -> Any:
         own = vars(self)  # empty while a copy is being made

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from samestep.records.inspection import InspectedStep
 from samestep.records.recording import Recording, StepFacts
 
 #: The run that a trainer's result is mathematically equal to:
@@ -123,3 +124,5 @@ class Trace:
     promised_rows: list[list[str]] = field(default_factory=list)
     #: The number of steps among which each rank shuffles one batch of samples, where they add up to one larger step.
     steps_per_sample: int = 1
+    #: Only an inspected run has these. The last holds what followed the last step.
+    inspection: list[InspectedStep] = field(default_factory=list)

@@ -7,10 +7,11 @@ from typing import Any
 
 import jinja2
 
-from samestep.report import charts, page_run, page_search
+from samestep.report import charts, page_parting, page_run, page_search
 from samestep.report.page_devices import device_map
 from samestep.report.search import short
 from samestep.report.stored import BisectReport, RunReport, parse_report
+from samestep.report.text import next_command
 
 #: A shape for each status and verdict, so that none is told by its colour alone.
 _MARKS = {
@@ -54,4 +55,5 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         runs=page_run, searches=page_search, charts=charts, device_map=device_map, short=short, marks=_MARKS
     )
+    environment.globals.update(partings=page_parting, next_command=next_command)
     return environment

@@ -22,7 +22,7 @@ from samestep.report.stored import (
     StoredCulprit,
     parse_report,
 )
-from samestep.report.text import finding_rows, labelled, scope_rows
+from samestep.report.text import finding_rows, labelled, next_command, scope_rows
 
 #: GitHub drops a step's summary beyond 1 MiB, and a step may write more than one page.
 _PAGE_BYTES = 400_000
@@ -103,6 +103,8 @@ def _failure(case: StoredCase) -> str:
         blocks += ["As a scenario:", code_block(scenario, "yaml")]
     if case.rerun:
         blocks += ["To rerun:", code_block(case.rerun, "sh")]
+    if case.status == "failed" and (following := next_command(case.rerun)):
+        blocks += ["To learn more:", code_block(following, "sh")]
     return "\n\n".join(blocks)
 
 

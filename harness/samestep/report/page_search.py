@@ -129,4 +129,5 @@ def stretches(report: ProbeReport) -> list[list[StoredProbe]]:
 
 
 def probe_remark(probe: StoredProbe) -> str:
-    return ": ".join(filter(None, [probe.reason, probe.finding.headline if probe.finding else None]))
+    own = ": ".join(filter(None, [probe.reason, probe.finding.headline if probe.finding else None]))
+    return "; ".join(filter(None, [own, *(f"also {other.headline}" for other in probe.other_findings)]))

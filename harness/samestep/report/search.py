@@ -34,6 +34,7 @@ def bisection_text(result: Bisection) -> str:
             f"{short(older.version)} is the last {older.verdict} one."
         )
     assert bad.finding
+    verdict += " This release fixes it." * (line.is_backwards and line.unit == "release" and not unknown)
     subject = next(candidate.remark for candidate in line.candidates if candidate.name == newer.version)
     blamed = {name: result.changes[name] for name in result.blamed}
     others = {name: change for name, change in result.changes.items() if name != line.package and name not in blamed}
@@ -44,6 +45,7 @@ def bisection_text(result: Bisection) -> str:
         ("devices", bad.devices or ""),
         ("finding", bad.finding.headline),
         *finding_rows(bad.finding),
+        *(("also", f"on {short(probe.version)}, {f.headline}") for probe in (good, bad) for f in probe.others),
         ("also", f"changed: {describe_changes(others)}" if others else "nothing else changed"),
     ]
     return "\n".join([verdict, *labelled([row for row in rows if row[1]])])
@@ -70,8 +72,10 @@ def scan_text(scan: Scan) -> str:
     spans = [" to ".join(dict.fromkeys([probes[0].version, probes[-1].version])) for probes in scan.stretches]
     width = max(map(len, spans))
     lines = []
-    for span, (first, *rest) in zip(spans, scan.stretches, strict=True):
-        lines.append(f"{first.verdict:<7} {span:<{width}}  {first.story}".rstrip())
+    before = [None, *(probe.verdict for probe, *_ in scan.stretches)]
+    for span, (first, *rest), earlier in zip(spans, scan.stretches, before, strict=False):
+        fix = f"{first.version}: this release fixes it" * ((earlier, first.verdict) == ("bad", "good"))
+        lines.append(f"{first.verdict:<7} {span:<{width}}  {'; '.join(filter(None, [fix, first.story]))}".rstrip())
         unlike = (probe for probe in rest if probe.cause != first.cause)
         lines += [f"{'':<7} {'':<{width}}  but {probe.version}: {probe.story}" for probe in unlike]
     if devices := sorted({probe.devices for probe in scan.probes if probe.devices}):
@@ -106,5 +110,6 @@ def probe_entry(probe: Probe) -> dict[str, Any]:
         "case": probe.case,
         "devices": probe.devices,
         "finding": probe.finding and finding_entry(probe.finding),
+        "other_findings": [finding_entry(finding) for finding in probe.others],
         "versions": {name: probe.packages[name] for name in LIBRARIES if name in probe.packages},
     }

@@ -148,6 +148,7 @@ class StoredProbe(BaseModel):
     reason: str | None = None
     case: str | None = None
     finding: StoredFinding | None = None
+    other_findings: list[StoredFinding] = []
     devices: str | None = None
     versions: dict[str, str] = {}
 

@@ -90,7 +90,11 @@ class Terminal:
 
     def summary(self, results: Sequence[CaseResult], rerun: Callable[[Case], str | None]) -> None:
         for result in results:
-            if not result.as_expected or (result.case.settings.command and len(results) == 1):
+            if (
+                not result.as_expected
+                or (result.findings and result.status == "passed")
+                or (result.case.settings.command and len(results) == 1)
+            ):
                 text = Text(
                     "\n" + printable(describe_result(result, None if result.as_expected else rerun(result.case)))
                 )

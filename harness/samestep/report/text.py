@@ -21,7 +21,9 @@ _MOST_SIBLINGS_SEARCHED = 200
 def finding_rows(finding: Finding) -> list[tuple[str, str]]:
     """The labelled lines under a finding's headline."""
     at = [("at", f"{finding.location}   {finding.source or ''}".rstrip())] if finding.location else []
-    return [*at, *finding.details]
+    stage = [("stage", finding.stage + (f", in {finding.module}" if finding.module else ""))] if finding.stage else []
+    why = [row for row in finding.details if row[0] == "why"]
+    return [*at, *why, *stage, *(row for row in finding.details if row not in why)]
 
 
 def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
@@ -48,8 +50,12 @@ def scope_rows(checked: Sequence[str], not_checked: Mapping[str, str], changed: 
 def describe_result(result: CaseResult, rerun: str | None) -> str:
     first, *rest = [finding.headline for finding in result.findings] or [result.reason or ""]
     lines = [f"{result.status.upper()} {result.case.id}  {first}".rstrip()]
+    told: list[tuple[str, str]] = []
     for finding, further in zip(result.findings, [None, *rest], strict=False):
-        lines += labelled([("and", further)] if further else []) + labelled(finding_rows(finding))
+        # The findings of one difference share their cause.
+        rows = [row for row in finding_rows(finding) if not (finding.stage and row in told and row[0] != "also")]
+        lines += labelled([("and", further)] if further else []) + labelled(rows)
+        told += rows
     if result.comparison and result.comparison.largest_gaps:
         lines += labelled([("gaps", describe_gaps(result.comparison))])
     notes = [*result.notes, *([result.reason] if result.reason and result.findings else [])]
@@ -57,8 +63,17 @@ def describe_result(result: CaseResult, rerun: str | None) -> str:
     if result.case.settings.command and result.checked:  # its user did not choose what is checked and changed
         rows += [row for row in scope_rows(result.checked, {}, result.changed) if row not in rows]
     lines += labelled(rows)
-    lines += labelled([(label, str(text)) for label, text in (("logs", result.logs), ("rerun", rerun)) if text])
+    ending = {"logs": result.logs, "rerun": rerun, "next": next_command(rerun) if result.status == "failed" else None}
+    lines += labelled([(label, str(text)) for label, text in ending.items() if text])
     return hide("\n".join(lines))
+
+
+def next_command(rerun: str | None) -> str | None:
+    """What to run after a failure: `explain` or, where two stacks were compared, the search for what changed."""
+    program, _, rest = (rerun or "").partition(" ")
+    command, _, arguments = rest.partition(" ")
+    following = {"run": "explain", "check": "explain", "compare": "nightly"}.get(command)
+    return following and f"{program} {following} {arguments.replace('--devices both', '--devices cuda', 1)}"
 
 
 def command_arguments(case: Case) -> list[str]:

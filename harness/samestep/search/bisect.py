@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from samestep.errors import CannotRun, UsageError
+from samestep.records.finding import Finding
 from samestep.search.candidates import Candidate, Line, pinned
 from samestep.search.halving import find_boundary
 from samestep.search.probe import Observation, Probe, Verdict, is_followed, judge
@@ -53,6 +54,8 @@ class Bisector:
         #: With `numbers`, every probe is compared with the good end.
         self._base = self._line.candidates[0] if numbers else None
         self._case: str | None = None
+        #: Set if the numbers moved because the end that was called good is the wrong one.
+        self._fixed: Finding | None = None
         self._probes: list[Probe] = []
 
     def run(self) -> Bisection:
@@ -65,16 +68,32 @@ class Bisector:
         if self._line.unit == "day":
             result = dataclasses.replace(result, blamed=self._blame(older, newer, result.changes))
         self._prober.finish()
-        return result
+        if self._fixed is None:
+            return result
+        line = dataclasses.replace(self._line, candidates=candidates[::-1], is_backwards=not self._line.is_backwards)
+        turned = Boundary(self._as_told(boundary.bad), self._as_told(boundary.good), boundary.unknown[::-1])
+        return dataclasses.replace(result, line=line, boundary=turned, probes=list(map(self._as_told, self._probes)))
+
+    def _as_told(self, probe: Probe) -> Probe:
+        """A probe is bad if it differs from the good end, unless that end has turned out to be the wrong one."""
+        if self._fixed is None or probe.verdict == "unknown":
+            return probe
+        if probe.verdict == "bad":
+            return dataclasses.replace(probe, verdict="good", finding=None)
+        return dataclasses.replace(probe, verdict="bad", finding=self._fixed, case=self._case)
 
     def _verify_ends(self) -> tuple[Probe, Probe]:
         """Probe both ends, and choose a finding of the bad end to follow, in a case that is clean at the good end."""
         first, last = self._line.candidates[0], self._line.candidates[-1]
         at_good, at_bad = self._prober.observe(first), self._prober.observe(last, base=self._base)
-        clean = [case for case, findings in at_good.findings.items() if not findings]
+        # Numbers can be compared with those of an end that has findings of its own.
+        clean = [case for case, findings in at_good.findings.items() if self._base or not findings]
         differing = {case: at_bad.findings[case] for case in clean if at_bad.findings.get(case)}
         if self._base:
-            differing = {case: [f for f in found if f.check == "parity"] for case, found in differing.items()}
+            differing = {
+                case: [f for f in found if f.check == "parity" and (f.is_change or not at_good.findings[case])]
+                for case, found in differing.items()
+            }
         followed = next(
             (
                 (case, f)
@@ -88,13 +107,15 @@ class Bisector:
             self._prober.finish()
             raise self._why_no_search(self._judge(first, at_good), self._judge(last, at_bad))
         self._case, self._signature = followed[0], self._signature or followed[1].signature
+        self._fixed = followed[1] if followed[1].is_fixed else None
+        others = tuple(at_good.findings[self._case][:1])
         ends = (
-            Probe(first.name, "good", packages=at_good.packages, devices=at_good.devices),
+            Probe(first.name, "good", packages=at_good.packages, devices=at_good.devices, others=others),
             self._judge(last, dataclasses.replace(at_bad, findings={self._case: differing[self._case]})),
         )
         for probe in ends:
             self._probes.append(probe)
-            self._listener(probe, len(self._line.candidates))
+            self._listener(self._as_told(probe), len(self._line.candidates))
         return ends
 
     def _why_no_search(self, good: Probe, bad: Probe) -> Exception:
@@ -122,14 +143,19 @@ class Bisector:
             candidate = candidates[index]
             probe = probes[index] = self._judge(candidate, self._prober.observe(candidate, self._case, self._base))
             log.append(probe)
-            self._listener(probe, in_question)
+            self._listener(self._as_told(probe), in_question)
             return probe.verdict
 
         low, high = find_boundary(len(candidates), test)
         return Boundary(probes[low], probes[high], [candidate.name for candidate in candidates[low + 1 : high]])
 
     def _judge(self, candidate: Candidate, seen: Observation) -> Probe:
-        return judge(candidate.name, seen, self._signature, whole=self._is_whole)
+        probe = judge(candidate.name, seen, self._signature, whole=self._is_whole)
+        found = [finding for findings in seen.findings.values() for finding in findings]
+        is_compared = self._fixed and all(finding.stage and not finding.is_change for finding in found)
+        if probe.finding and probe.verdict == "unknown" and is_compared:  # it has the good end's numbers, and its fault
+            return dataclasses.replace(probe, verdict="good", finding=None, reason=None, others=(probe.finding,))
+        return probe
 
     def _blame(self, older: Probe, newer: Probe, changes: PackageChanges) -> list[str]:
         """Find the packages to blame by upgrading the older day's stack one at a time, with the libraries last."""

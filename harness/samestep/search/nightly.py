@@ -74,7 +74,8 @@ def distinct_failures(results: Sequence[CaseResult]) -> list[Failure]:
     for result in results:
         if result.status == "failed":
             expected = {expectation.check for expectation in result.case.expectations}
-            finding = next((found for found in result.findings if found.check not in expected), result.findings[0])
+            findings = [finding for finding in result.findings if not finding.is_fixed] or result.findings
+            finding = next((found for found in findings if found.check not in expected), findings[0])
             failures.setdefault((finding.signature, finding.location), Failure(finding, [])).results.append(result)
     return sorted(failures.values(), key=lambda failure: -len(failure.results))
 

@@ -9,6 +9,8 @@ from typing import Literal
 from samestep.records.finding import Finding
 
 Verdict = Literal["good", "bad", "unknown"]
+#: A finding of these checks neither ends a run nor stops another check, so it cannot hide the one that is followed.
+_HIDE_NOTHING = ("data", "metrics", "oracle", "resume", "export", "memory", "traffic")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Probe:
     reason: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
     devices: str | None = None
+    #: What else was found on this candidate.
+    others: tuple[Finding, ...] = ()
 
     @property
     def cause(self) -> str | None:
@@ -45,7 +49,8 @@ class Probe:
     def story(self) -> str:
         """One line on why the probe is not good."""
         reason = " ".join((self.reason or "").split())[:200]
-        return ": ".join(filter(None, [reason, self.finding.headline if self.finding else ""]))
+        own = ": ".join(filter(None, [reason, self.finding.headline if self.finding else ""]))
+        return "; ".join(filter(None, [own, *(f"also {other.headline}" for other in self.others)]))
 
 
 def is_followed(finding: Finding, signature: str, *, whole: bool) -> bool:
@@ -60,10 +65,17 @@ def judge(version: str, seen: Observation, signature: str | None, *, whole: bool
     """
     probe = functools.partial(Probe, version, packages=seen.packages, devices=seen.devices)
     found = [(case, finding) for case, findings in seen.findings.items() for finding in findings]
+
+    def besides(chosen: Finding | None) -> tuple[Finding, ...]:
+        """The first finding of each other check. Those of one check mostly follow from its first."""
+        firsts = {(f.check, f.is_change): f for _, f in reversed(found)}
+        own = chosen and (chosen.check, chosen.is_change)
+        return tuple(finding for key, finding in reversed(firsts.items()) if key != own)
+
     for case, finding in found:
         if is_followed(finding, signature, whole=whole) if signature else not finding.is_import_error:
-            return probe("bad", finding, case)
-    if found:
-        case, finding = found[0]
-        return probe("unknown", finding, case, "it fails in another way")
-    return probe("unknown" if seen.obstacle else "good", reason=seen.obstacle)
+            return probe("bad", finding, case, others=besides(finding))
+    for case, finding in found:
+        if finding.check not in _HIDE_NOTHING or (signature or "").startswith(finding.check):
+            return probe("unknown", finding, case, "it fails in another way", others=besides(finding))
+    return probe("unknown" if seen.obstacle else "good", reason=seen.obstacle, others=besides(None))

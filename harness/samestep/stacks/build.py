@@ -106,7 +106,7 @@ def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> No
 
 
 def _on_suitable_python(create: Callable[..., None], install: Callable[[], None]) -> None:
-    """Create an environment and install into it. If samestep's own Python is too old or too new, uv looks for another."""
+    """Create an environment and install into it. If samestep's own Python does not suit, uv looks for another."""
     own = platform.python_version()
     suits, failure = SpecifierSet(_PYTHONS).contains(".".join(own.split(".")[:2])), None
     for request in () if suits else _OTHER_PYTHONS:

@@ -52,6 +52,7 @@ class Run:
         self.tokenizer = data.make_tokenizer()
         self.probe = Recorder(folder, trace, models, data.row_texts)
         self.probe.watch_clipping()
+        self.probe.inspect(job.inspection)
         self.output_dir = folder.output
         self._checkpoints = Checkpoints(job, folder.scratch / f"rank-{trace.rank}")
         self._trace = trace

@@ -10,8 +10,10 @@ from samestep.checks.commands import ranks
 from samestep.checks.commands.gaps import common_factor, first_difference, largest_gap, same_loss
 from samestep.checks.commands.replays import Reference, Replays
 from samestep.checks.commands.steps import StepNumbers, mean_of, numbers_of, recording_of
+from samestep.checks.explain import commands as explaining
+from samestep.checks.explain import stages
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
-from samestep.records.finding import Finding
+from samestep.records.finding import Finding, Stage
 
 #: A 16-bit gradient that is further than this share from the fp32 one gets a 16-bit reference of its own.
 _16_BIT_GAP = 0.15
@@ -20,7 +22,7 @@ _16_BIT_GAP = 0.15
 def check(evidence: Evidence) -> list[Finding]:
     run = evidence.run
     if fault := ranks.first_fault(run):
-        return [fault]
+        return [explaining.own_fault(evidence, fault, run.job)]
     if obstacle := why_not_replayable(run):
         raise NothingToCompare(("the ranks agree and stay finite, but " if len(run.traces) > 1 else "") + obstacle)
     recording = recording_of(run)
@@ -84,7 +86,8 @@ def _check_in_fp32(evidence: Evidence) -> list[Finding] | None:
         narrow = [dataclasses.replace(step, gradient=step.applied) for step in narrow]
         wide = [dataclasses.replace(step, gradient=step.applied) for step in wide]
         finding = first_difference(narrow, wide, command_bounds(uses_16_bits=True), "the same run without a loss scale")
-        return [finding] if finding else []
+        stage: Stage = "clipping" if finding and narrow[0].facts[0].clip_norm else "optimizer"
+        return stages.blamed([stages.placed(finding, stage)], "run", "this run: fp32 needs no scale") if finding else []
     return None if gap > _16_BIT_GAP else []
 
 
@@ -102,7 +105,7 @@ class _Comparison:
 
     def findings(self) -> list[Finding]:
         if fault := ranks.first_fault(self._subject):
-            return [fault]
+            return [explaining.own_fault(self._evidence, fault, self._subject.job)]
         findings = self._against_references(alone=True)
         if findings is None and len(self._subject.traces) > 1:
             findings = self._against_references(alone=False)
@@ -127,7 +130,7 @@ class _Comparison:
             if difference is None:
                 return self._rate_findings(full)
             if self._is_wrong_factor(full, loosely=False):
-                return [difference]
+                return self._explained(difference, [full], full.steps)
         each = self._replays.each_rank(self._subject, alone=alone)
         if each is None:
             if difference:
@@ -144,14 +147,27 @@ class _Comparison:
         from_split = first_difference(self._steps, split, self._bounds, name, clipping=clipping)
         if from_split is None:
             if full and difference and self._is_wrong_factor(full, loosely=True):
-                return [difference]
+                return self._explained(difference, [full], full.steps)
             self._note_agreement_with_split(full)
             return self._rate_findings(each[0])
         self._require_certainty(full, split)
         is_nearer_to_full = full and largest_gap(self._steps, full.steps) < 1.01 * largest_gap(self._steps, split)
-        return [
-            difference if difference and is_nearer_to_full and not common_factor(self._steps, split) else from_split
-        ]
+        if full and difference and is_nearer_to_full and not common_factor(self._steps, split):
+            return self._explained(difference, [full], full.steps)
+        return self._explained(from_split, each, split)
+
+    def _explained(self, finding: Finding, references: list[Reference], steps: list[StepNumbers]) -> list[Finding]:
+        """`steps` are those of the one reference, or the mean of those that each replay one rank."""
+        evidence, plain = self._evidence, references[0].arrangement
+        again = self._replays.same_ranks() if self._subject is evidence.run else self._subject.job
+        wrong = explaining.inspect_jobs(evidence, "this run", [again])
+        right = explaining.inspect_jobs(evidence, "the reference", [reference.run.job for reference in references])
+        found = stages.between(
+            [finding], wrong, right, explaining.difference_in(finding, self._steps, steps, self._bounds)
+        )
+        if plain.alone:
+            return stages.blamed(found, "run", "this run: one process is as plain as the script can run")
+        return stages.blamed(found, "unknown", "unknown: the script cannot run in one process")
 
     def _is_wrong_factor(self, full: Reference, *, loosely: bool) -> bool:
         """The gradient is the full batch's times the accumulation or the world size, or divided by them."""
@@ -232,7 +248,8 @@ class _Comparison:
                     message += (
                         f"; the scheduler was stepped {own.scheduler_steps} times instead of {other.scheduler_steps}"
                     )
-                    return [Finding("parity", message, kind="learning rate", step=step.number)]
+                    finding = Finding("parity", message, kind="learning rate", step=step.number)
+                    return self._explained(finding, [reference], reference.steps)
                 self._evidence.notes.append(
                     f"{message} (step {step.number}), which is right if it is meant to follow the world size"
                 )

@@ -56,7 +56,7 @@ class Replays:
         self._evidence = evidence
         self._recorded = evidence.run
         self._recording = recording_of(evidence.run)
-        self._in_fp32 = in_fp32
+        self.in_fp32 = in_fp32
 
     def same_ranks(self, *, own_data: bool = False, collates: bool = False) -> Job:
         """The job that runs the command as it is, but without dropout, from the recorded weights."""
@@ -64,7 +64,7 @@ class Replays:
         return self._job(replace(self._replay(feeds), collates=collates), alone=False)
 
     def plain_pass(self) -> FinishedRun | None:
-        what = " and ".join(["in fp32"] * self._in_fp32 + ["without dropout"] * self._recording.uses_dropout)
+        what = " and ".join(["in fp32"] * self.in_fp32 + ["without dropout"] * self._recording.uses_dropout)
         # The reference needs only the recording, and can use the core that is idle while a launcher starts.
         ahead = threading.Thread(target=self._make_plainest_reference, daemon=True)
         ahead.start()
@@ -164,7 +164,7 @@ class Replays:
 
     def _replay(self, feeds: list[list[Feed]]) -> Replay:
         source, steps = str(self._recorded.folder.recording), steps_taken(self._recorded)
-        return Replay(source, steps, feeds, lengths=self._recording.lengths, in_fp32=self._in_fp32)
+        return Replay(source, steps, feeds, lengths=self._recording.lengths, in_fp32=self.in_fp32)
 
     def _job(self, replay: Replay, *, alone: bool) -> Job:
         job, entry = self._recorded.job, self._recording.entry

@@ -10,10 +10,12 @@ from samestep.checks.commands.gaps import first_difference, largest_gap
 from samestep.checks.commands.ranks import in_words, same_rates
 from samestep.checks.commands.replays import Replays, why_not_same_weights
 from samestep.checks.commands.steps import numbers_of, recording_of, steps_taken
-from samestep.checks.comparison import Compared
+from samestep.checks.comparison import Compared, as_changes
+from samestep.checks.explain import commands as explaining
+from samestep.checks.explain import stages
 from samestep.checks.run import Evidence, FinishedRun
-from samestep.records.finding import Finding
-from samestep.records.job import Job
+from samestep.records.finding import Finding, Side
+from samestep.records.job import Command, Job
 
 
 def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str) -> Compared:
@@ -56,6 +58,41 @@ def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str
                 message = f"the learning rate is {in_words(rates[0])}, against {in_words(rates[1])} in {name}"
                 finding = Finding("parity", message, kind="learning rate", step=own.number)
         loss_gap = max(abs(own.loss - other.loss) for own, other in zip(steps, expected, strict=True))
-        findings = [dataclasses.replace(finding, kind=f"changed {finding.kind}")] if finding else []
+        findings = _explained(finding, evidence, replays, head, base, on_base) if finding else []
         return Compared(findings, {"loss": loss_gap, "gradient": largest_gap(steps, expected)}, base.curves)
     return Compared(obstacle=obstacle)
+
+
+def _explained(
+    finding: Finding,
+    evidence: Evidence,
+    replays: Replays,
+    head: FinishedRun,
+    base: FinishedRun,
+    on_base: Callable[[Job], FinishedRun],
+) -> list[Finding]:
+    """The third run is the base's own reference: one process, on the same weights and rows."""
+    if fault := next((own for own in evidence.findings if own.check == "parity"), None):
+        return as_changes([finding], "head", "the head: it differs from its own reference too", fault)
+
+    def with_base_python(job: Job) -> FinishedRun:
+        command = job.workload
+        assert isinstance(command, Command)
+        is_entry = (entry := recording_of(evidence.run).entry) and command.words == entry.words
+        words = ("python", *command.words[1:]) if is_entry else command.words
+        return on_base(dataclasses.replace(job, workload=dataclasses.replace(command, words=words)))
+
+    there = Evidence(evidence.run, with_base_python, notify=evidence.notify)
+    bounds = command_bounds(uses_16_bits=recording_of(head).uses_16_bits or recording_of(base).uses_16_bits)
+    third = Replays(there, in_fp32=replays.in_fp32).full_batch(head, alone=True) if evidence.compared else None
+    steps = {"the head": numbers_of(head), "the base": numbers_of(base)}
+    inspected = {
+        "the head": explaining.inspect_jobs(evidence, "the head", [replays.same_ranks()]),
+        "the base": explaining.inspect_jobs(there, "the base", [base.job]),
+    }
+    side: Side = "unknown"
+    wrong, right, words = "the head", "the base", "unknown: the numbers changed in one process too"
+    if third and finding.kind != "learning rate" and not first_difference(steps["the head"], third.steps, bounds, ""):
+        side, wrong, right, words = "base", right, wrong, "the base: in one process, it gives the head's numbers"
+    difference = explaining.difference_in(finding, steps[wrong], steps[right], bounds)
+    return as_changes(stages.between([finding], inspected[wrong], inspected[right], difference), side, words)

@@ -33,6 +33,7 @@ class _Plumbing(dict[str, bool]):
 
 
 _plumbing = _Plumbing()
+is_plumbing = _plumbing.__getitem__
 
 
 def caller(start: FrameType | None = None) -> Site:
@@ -95,15 +96,15 @@ def arguments_from_autograd() -> list[object]:
     return arguments
 
 
-def _line(site: Site) -> int:
+def line_of(site: Site) -> int:
     code, offset = site
     lines = (line for start, end, line in code.co_lines() if start <= offset < end and line is not None)
     return next(lines, code.co_firstlineno)
 
 
 def site_location(site: Site) -> str:
-    return location(site[0].co_filename, _line(site))
+    return location(site[0].co_filename, line_of(site))
 
 
 def site_source(site: Site) -> str | None:
-    return source_line(site[0].co_filename, _line(site))
+    return source_line(site[0].co_filename, line_of(site))

@@ -49,6 +49,7 @@ class CheckedProcess:
             plain.compute_in_fp32()
         if replay and replay.framework:
             plain.simplify_framework(replay)
+        self._recorder.inspect(job.inspection)
 
     def before_exit(self, *, is_clean: bool) -> None:
         """A script that ends by itself has taken all the steps that it will. Nothing after it in the command runs."""

@@ -18,7 +18,7 @@ from samestep.records.recording import Entry
 from samestep.virtual.core import patching
 from samestep.worker import loopback
 from samestep.worker.command import scratch, shrinking, uploads
-from samestep.worker.command.hooks import around
+from samestep.worker.hooks import around
 from samestep.worker.reporter import Reporter
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from torch.utils.data import dataloader
 from samestep.records.recording import Feed, LoaderPass, Replay, batch_name
 from samestep.virtual.core import patching, sites
 from samestep.worker.command import rows
-from samestep.worker.command.hooks import around
+from samestep.worker.hooks import around
 from samestep.worker.refusals import Unsupported
 
 #: An iteration that nothing has been trained on yet keeps no more than this. It is probably an evaluation.

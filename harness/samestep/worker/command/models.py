@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from samestep.worker.command import rows
-from samestep.worker.command.hooks import after
+from samestep.worker.hooks import after
 from samestep.worker.recorder.parts import Part, Weight, offset_in, weight_of, weights_of
 
 #: The classes that only wrap a model, with the attribute that holds it.

@@ -15,8 +15,8 @@ import torch
 from samestep.records.recording import Recording, Replay
 from samestep.virtual.core.patching import after_import
 from samestep.virtual.stand_ins import flash_kernel, flash_packages, hub_kernels
-from samestep.worker.command.hooks import after, around
 from samestep.worker.compat import transformers_api
+from samestep.worker.hooks import after, around
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 #: The usual names of the mesh axes along which ranks get the same rows.

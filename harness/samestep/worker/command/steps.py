@@ -17,9 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from samestep.records.recording import Recording, Replay, StepFacts
 from samestep.virtual.core import patching
 from samestep.worker.command import rows
-from samestep.worker.command.hooks import after, around
 from samestep.worker.command.loaders import Loaders
 from samestep.worker.command.models import Models, WeightReader, WeightWriter
+from samestep.worker.hooks import after, around
 from samestep.worker.recorder.parts import Part, gradients_of
 from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.refusals import Unsupported

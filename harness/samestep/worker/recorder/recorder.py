@@ -15,12 +15,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep.records import codec
+from samestep.records.inspection import Purpose
 from samestep.records.job import UNREACHED_NORM, RunFolder
 from samestep.records.recording import StepFacts
 from samestep.records.trace import Step, TensorKind, Trace, tensor_key
 from samestep.worker.compat import torch_api
 from samestep.worker.recorder.audit import Audit, module_devices
 from samestep.worker.recorder.engagement import EngagementWatch
+from samestep.worker.recorder.inspector import Inspector
 from samestep.worker.recorder.wrappers import find_wrapper, local_part, plain_name
 from samestep.worker.refusals import Misconfigured
 
@@ -142,6 +144,12 @@ class Recorder:
             return norm
 
         torch.nn.utils.clip_grad_norm_ = torch.nn.utils.clip_grad.clip_grad_norm_ = clip
+
+    def inspect(self, purpose: Purpose | None) -> None:
+        """Given a purpose, also record what it takes to explain a finding."""
+        if purpose:
+            self.keeps_gradients = True
+            Inspector(self._trace.inspection, lambda: len(self._trace.steps), purpose).install()
 
     def add_metrics(self, step: int, logged: dict[str, Any]) -> None:
         for name, value in logged.items():
