@@ -15,11 +15,11 @@ from samestep.records.finding import Finding
 from samestep.records.layout import MODES
 from samestep.records.trace import Placement
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
-from support.runs import change_step, healthy
+from support.runs import change_step, healthy, healthy_run_of
 
 
 def findings_of(run, reference=None, checks=DEFAULT_CHECKS):
-    evidence = Evidence(run, None)
+    evidence = Evidence(run, healthy_run_of)
     vars(evidence)["reference"] = reference or healthy()
     return run_checks(checks, evidence).findings
 

@@ -21,6 +21,8 @@ def verdicts_of(check, run, **further):
     asked = {}
 
     def execute(job):
+        if job.inspection:
+            return run
         asked[job.task] = job
         return dataclasses.replace(further[job.task], job=job)
 

@@ -28,12 +28,13 @@ def test_the_grid_counts_each_trainer_and_mode(made):
 
 def test_a_failure_holds_what_a_bug_report_needs(made):
     page = rendered(made.run(made.case(), made.case("dpo", "single", "failed", cached=True)))
-    finding, scenario, rerun = (block.text for block in page.select("pre"))
+    finding, scenario, rerun, following = (block.text for block in page.select("pre"))
     assert finding.startswith("placement: div got tensors on cuda:1 and cuda:0 (step 1, rank 0)")
     for part in ("loss_utils.py:28   loss = loss /", "transformers 4.46.3", "virtual GPUs, from a stored run"):
         assert part in finding
     assert scenario == "trainer: dpo\nparallelism: single\n"
     assert rerun == "samestep run sharded.yaml -k dpo-single\n"
+    assert following == "samestep explain sharded.yaml -k dpo-single\n"
 
 
 @pytest.mark.parametrize(

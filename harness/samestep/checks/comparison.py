@@ -56,7 +56,7 @@ def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str
 
 def as_changes(findings: Sequence[Finding], side: Side, words: str, like: Finding | None = None) -> list[Finding]:
     """Findings between stacks. `like` is the fault that causes them, as it was seen within the wrong stack."""
-    changes = []
+    changes: list[Finding] = []
     for finding in findings:
         if like:
             shared = {key: getattr(like, key) for key in ("stage", "module", "location", "source", "function")}

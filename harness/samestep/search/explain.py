@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator
@@ -140,9 +139,7 @@ class Explainer:
         def oldest_bad() -> int:
             return max(age for age, verdict in verdicts.items() if verdict == "bad")
 
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(prober.finish)
-            cleanup.callback(lambda: known.first_bad or known.notes.append(f"{package} {names[oldest_bad()]} is bad."))
+        try:
             ages = sorted({min(2**power, len(older)) for power in range(len(older).bit_length() + 1)} - {0})
             good = next((age for age in ages if test(age) == "good"), None)
             if good is None:
@@ -153,6 +150,10 @@ class Explainer:
                 known.notes.append(f"{package} {names[good - low]} is good, and the releases after it gave no verdict.")
             else:
                 known.last_good, known.first_bad = names[good - low], names[good - high]
+        finally:
+            prober.finish()
+            if not known.first_bad:
+                known.notes.append(f"The oldest release that was seen to be bad is {package} {names[oldest_bad()]}.")
 
     def _suspect(self) -> str:
         """The library that the user pinned, or else the one with the line, or else the outermost that the case uses."""
