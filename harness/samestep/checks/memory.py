@@ -85,7 +85,7 @@ def _training_peak(usage: RankUsage) -> tuple[int, Level]:
 
 def _finding(message: str, kind: str, rank: int, step: int | None, own: Level, base: Level) -> Finding:
     numbers = {"value": float(own.bytes), "expected": float(base.bytes)}
-    finding = Finding("memory", message, kind=kind, rank=rank, step=step, numbers=numbers)
+    finding = Finding("memory", message, kind=kind, rank=rank, step=step, numbers=numbers, side="head")
     return with_lines(finding, extra_shares(own.shares, base.shares), _describe)
 
 

@@ -43,7 +43,7 @@ def _growth(own: StepUsage, base: StepUsage) -> Finding | None:
     else:
         return None
     numbers = {"value": float(value), "expected": float(expected)}
-    finding = Finding("traffic", message, kind=f"changed {by}", numbers=numbers)
+    finding = Finding("traffic", message, kind=f"changed {by}", numbers=numbers, side="head")
     return with_lines(finding, extra_shares(own.senders, base.senders, by), _describe)
 
 

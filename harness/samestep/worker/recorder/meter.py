@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +17,7 @@ from samestep.virtual.core import labels, ledger, sites
 from samestep.virtual.core.operators import tensors_in
 from samestep.virtual.distributed import interception
 from samestep.worker import config_defaults
+from samestep.worker.hooks import around
 from samestep.worker.recorder.footprint import PAUSE, RESUME, Footprint, History, shares_of
 
 
@@ -50,8 +50,7 @@ class Meter:
         self._await_forward()
         register_optimizer_step_pre_hook(lambda *_: self._enter("optimizer"))
         register_optimizer_step_post_hook(self._note_optimizer)
-        backward = torch.autograd.backward
-        torch.autograd.backward = functools.wraps(backward)(lambda *args, **kw: self._backward(backward, args, kw))
+        around(torch.autograd, "backward", self._backward)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -114,7 +113,7 @@ class Meter:
                 hook.remove()
                 self._enter("forward")
 
-    def _backward(self, backward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _backward(self, backward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:  # a reentrant checkpoint
             return backward(*args, **kwargs)
         self._enter("backward")
