@@ -120,11 +120,13 @@ def test_the_bound_is_15_percent(monkeypatch, share, status):
     [
         (lambda job: (job.width, job.layers, job.micro_batch_size) == (256, 8, 2), "failed"),
         (lambda job: job.micro_batch_size == 8, "failed"),
-        (lambda job: job.width == 64, "passed"),
+        (lambda job: "least_vocabulary" in job.settings, "failed"),
+        (lambda job: job.width == 64 and "least_vocabulary" not in job.settings, "passed"),
+        (lambda job: "least_vocabulary" not in job.settings, "passed"),
     ],
-    ids=["in the weights", "in the activations", "in a tiny model alone"],
+    ids=["in the weights", "in the activations", "in the logits", "in a tiny model", "with a tiny vocabulary"],
 )
-def test_growth_counts_where_it_shows_in_a_larger_model(monkeypatch, when, status):
+def test_growth_counts_where_it_shows_at_a_real_scale(monkeypatch, when, status):
     since(monkeypatch, "1.4", higher_peak(MIB, when))
     assert case_of("compare", *SIDES)["status"] == status
 

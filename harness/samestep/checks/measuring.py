@@ -18,8 +18,9 @@ Execute = Callable[[Job], FinishedRun]
 #: A figure that changes by more than this share between two stacks is a finding, or a saving.
 TOLERANCE = 0.15
 #: Optimizers make their state in the first step, and DDP rebuilds its buckets in the second.
-_STEPS = 3
+STEPS = 3
 _ROWS_PER_MICRO_BATCH = 2
+_REAL_VOCABULARY = 1 << 15
 _LINES_SHOWN = 3
 
 
@@ -60,13 +61,18 @@ def enlarged(job: Job) -> Job:
         # A limit on memory was meant for the size that the command is checked at.
         return replace(job.with_settings(enlarged=True), layout=replace(job.layout, gpu_memory=None))
     sizes = {"width": max(job.width, MEASURED_WIDTH), "layers": max(job.layers, MEASURED_LAYERS)}
-    return for_steps(job, _STEPS).with_settings(**sizes)
+    return job.with_settings(**sizes)
 
 
 def with_few_rows(job: Job) -> Job:
     """Return a trainer's job with small micro-batches, whose activations cannot hide the weights."""
     micro_batches = job.layout.data_parallel_size * job.grad_accum
     return job.with_settings(batch_size=min(job.batch_size, _ROWS_PER_MICRO_BATCH * micro_batches))
+
+
+def with_real_vocabulary(job: Job) -> Job:
+    """Return a trainer's job with as many logits for each token as a real model has. Its rows stay the same."""
+    return job.with_settings(least_vocabulary=_REAL_VOCABULARY)
 
 
 def on_recorded_rows(evidence: Evidence) -> Iterator[Job]:

@@ -67,6 +67,12 @@ def compare(head: FinishedRun, base: FinishedRun) -> Difference:
     return Difference([finding for finding in findings if finding is largest[finding.kind]], savings)
 
 
+def peak_growth(head: FinishedRun, base: FinishedRun) -> int:
+    """Return the most bytes by which a rank's peak of training is higher on the head."""
+    pairs = zip(usages(head), usages(base), strict=False)
+    return max(_training_peak(own)[1].bytes - _training_peak(other)[1].bytes for own, other in pairs)
+
+
 def _growth(rank: int, own: RankUsage, base: RankUsage) -> Iterator[Finding]:
     (step, peak), (_, base_peak) = _training_peak(own), _training_peak(base)
     if has_grown(peak.bytes, base_peak.bytes, _LEAST_GROWTH):

@@ -14,6 +14,7 @@ from samestep.records.job import Command, Job
 from samestep.records.usage import Timeline
 
 Pair = tuple[FinishedRun, FinishedRun]
+OnBoth = Callable[[Job], Pair]
 _COMPARISONS: dict[str, Callable[[FinishedRun, FinishedRun], Difference]] = {
     "memory": memory.compare,
     "traffic": traffic.compare,
@@ -47,7 +48,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class MeasuredUsage:
-    """What the measuring runs of a comparison used. Their models are larger than those of the case's own run."""
+    """What the measuring runs of a comparison used. Their scale is larger than that of the case's own run."""
 
     base: Usage
     head: Usage
@@ -75,27 +76,49 @@ def compare_usage(names: Sequence[str], evidence: Evidence, on_head: Execute, on
             raise NothingToCompare("the run ended early")
         if isinstance(evidence.run.job.workload, Command):
             return _of_command(names, evidence, on_both)
-        return _of_trainer(names, evidence.run.job, on_both)
+        return _of_trainer(names, measuring.for_steps(evidence.run.job, measuring.STEPS), on_both)
     except NotApplicable as reason:
         return ComparedUsage(not_checked=dict.fromkeys(names, str(reason)))
 
 
-def _of_trainer(names: Sequence[str], job: Job, on_both: Callable[[Job], Pair]) -> ComparedUsage:
-    large = measuring.enlarged(job)
+def _of_trainer(names: Sequence[str], job: Job, on_both: OnBoth) -> ComparedUsage:
+    """Weights, logits and the layers' activations each dominate one run, so that none of them hides another."""
     try:
-        compared = _judge(names, *on_both(measuring.with_few_rows(large)))
+        compared = _with_large_model(names, measuring.with_few_rows(job), on_both)
     except NothingToCompare:  # a trainer may need its whole batch
-        return _judge(names, *on_both(large))
-    # The weights dominate that run. Activations dominate one at the case's own size, which is quick enough to tell
-    # whether the large model is worth running on whole batches too.
+        compared = _with_large_model(names, job, on_both)
+    if "memory" not in names or _peak_finding(compared.findings):
+        return compared
     with contextlib.suppress(NothingToCompare):
-        if "memory" in names and not compared.findings and memory.compare(*on_both(job)).findings:
-            whole = _judge(names, *on_both(large))
-            return whole if whole.findings else compared
+        further = _judge(names, *on_both(measuring.with_real_vocabulary(job)))
+        # The case's own size is quick, and tells whether the large model is worth running on whole batches.
+        if not _peak_finding(further.findings) and _peak_finding(memory.compare(*on_both(job)).findings):
+            further = _with_large_model(names, job, on_both)
+        if finding := _peak_finding(further.findings):
+            return replace(compared, findings=[finding, *compared.findings], measured=further.measured)
     return compared
 
 
-def _of_command(names: Sequence[str], evidence: Evidence, on_both: Callable[[Job], Pair]) -> ComparedUsage:
+def _with_large_model(names: Sequence[str], job: Job, on_both: OnBoth) -> ComparedUsage:
+    compared = _judge(names, *on_both(measuring.enlarged(job)))
+    finding = _peak_finding(compared.findings)
+    if finding is None:
+        return compared
+    # A loss that is computed in chunks sizes its workspace for a real vocabulary, and saves memory only with one.
+    in_small_model = memory.peak_growth(*on_both(job))
+    value, expected = (int(finding.numbers[name]) for name in ("value", "expected"))
+    if measuring.has_grown(value - in_small_model, expected, 0):
+        return compared
+    if 2 * memory.peak_growth(*on_both(measuring.with_real_vocabulary(job))) >= in_small_model:
+        return compared
+    return replace(compared, findings=[other for other in compared.findings if other is not finding])
+
+
+def _peak_finding(findings: Sequence[Finding]) -> Finding | None:
+    return next((finding for finding in findings if finding.signature == "memory:changed peak"), None)
+
+
+def _of_command(names: Sequence[str], evidence: Evidence, on_both: OnBoth) -> ComparedUsage:
     pair = on_both(measuring.enlarged(evidence.run.job))
     compared = _judge(names, *pair)
     if not (compared.findings or compared.savings) or measuring.read_same_rows(*pair):

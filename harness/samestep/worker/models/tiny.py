@@ -38,7 +38,8 @@ def tiny_config(job: Job) -> Any:
         values = config.to_dict()
         for name in ("quantization_config", "architectures", "auto_map"):
             values.pop(name, None)
-        _fit(values, config, job, len(data.VOCABULARY) + data.SPARE_TOKENS * has_images, {})
+        vocabulary = len(data.VOCABULARY) + data.SPARE_TOKENS * has_images
+        _fit(values, config, job, max(vocabulary, job.settings.get("least_vocabulary", 0)), {})
         if job.model in BUILT_IN:  # they share keys and values among heads, and GPT-2's layers are as wide as others'
             sizes = {"num_key_value_heads": 2, "n_inner": 2 * job.width}
             values |= {name: size for name, size in sizes.items() if name in values}
