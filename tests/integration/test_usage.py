@@ -1,8 +1,16 @@
 """Usage in real runs: bytes that can be worked out by hand, and planted growth between two stacks."""
 
+import functools
 import json
+from pathlib import Path
 
 import pytest
+
+from samestep.checks.measuring import enlarged, measure, usages, with_few_rows
+from samestep.checks.usage import Usage
+from samestep.engine.options import Options
+from samestep.engine.session import Session
+from samestep.scenario.load import make_case
 
 #: The tiny Llama: embeddings and head, and two layers of attention, MLP and norms, and the last norm.
 PARAMETER_BYTES = 4 * (2 * 128 * 64 + 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 128 + 2 * 64) + 64)
@@ -69,6 +77,32 @@ def test_a_leak_is_found_at_its_line(samestep, tmp_path):
     (finding,) = samestep.run(trainer=f"{tmp_path}/own.py:leak", checks=["memory"]).findings
     assert (finding.signature, finding.numbers) == ("memory:leak", {"bytes_per_step": 16 * 20 * 128 * 4})
     assert "kept.append" in finding.source
+
+
+@pytest.mark.long
+def test_a_measuring_run_leaves_out_what_takes_the_place_of_a_triton_kernel():
+    with Session(Options(use_stored=False)) as session:
+        case = make_case({"trainer": "sft"}, Path())
+        target = session.target(case, session.options.stack)
+        execute = functools.partial(session.execute, target.stack, timeout=300)
+        job = target.job(case)
+        (whole,), (measured,) = usages(execute(job)), usages(measure(execute, job))
+    assert (whole.uncounted_files, measured.uncounted_files) == ([], ["trl/kernels/chunked_logprob.py"])
+    assert measured.peak_bytes < whole.peak_bytes / 2
+
+
+@pytest.mark.long
+def test_one_stack_gives_the_same_bytes_ten_times_in_a_row():
+    case, seen = make_case({"trainer": "sft", "parallelism": "fsdp2", "steps": 2}, Path()), []
+    with Session(Options(use_stored=False)) as session:
+        target = session.target(case, session.options.stack)
+        execute = functools.partial(session.execute, target.stack, timeout=300)
+        for attempt in range(10):
+            job = target.job(case).with_settings(attempt=attempt)  # a session makes each job only once
+            seen.append((Usage.of(execute(job)), usages(measure(execute, with_few_rows(enlarged(job))))))
+    print(seen[0][0].peak_bytes, [(usage.peak_bytes, usage.steps[-1].collective_bytes) for usage in seen[0][1]])
+    assert seen[0][0].peak_bytes
+    assert seen == [seen[0]] * 10
 
 
 @pytest.mark.long

@@ -122,9 +122,8 @@ def test_the_bound_is_15_percent(monkeypatch, share, status):
         (lambda job: job.micro_batch_size == 8, "failed"),
         (lambda job: "least_vocabulary" in job.settings, "failed"),
         (lambda job: job.width == 64 and "least_vocabulary" not in job.settings, "passed"),
-        (lambda job: "least_vocabulary" not in job.settings, "passed"),
     ],
-    ids=["in the weights", "in the activations", "in the logits", "in a tiny model", "with a tiny vocabulary"],
+    ids=["in the weights", "in the activations", "in the logits", "in a tiny model"],
 )
 def test_growth_counts_where_it_shows_at_a_real_scale(monkeypatch, when, status):
     since(monkeypatch, "1.4", higher_peak(MIB, when))

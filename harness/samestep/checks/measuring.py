@@ -30,6 +30,8 @@ class Difference:
 
     findings: list[Finding] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
+    #: What the figures leave out.
+    caveats: list[str] = field(default_factory=list)
 
 
 def measure(execute: Execute, job: Job, where: str = "") -> FinishedRun:

@@ -64,13 +64,9 @@ def compare(head: FinishedRun, base: FinishedRun) -> Difference:
     own_peak, other_peak = (max(usage.peak_bytes for usage in usages(run)) for run in (head, base))
     is_saving = has_grown(other_peak, own_peak, _LEAST_GROWTH)
     savings = [f"peak memory fell {describe_change(own_peak, other_peak)}"] * is_saving
-    return Difference([finding for finding in findings if finding is largest[finding.kind]], savings)
-
-
-def peak_growth(head: FinishedRun, base: FinishedRun) -> int:
-    """Return the most bytes by which a rank's peak of training is higher on the head."""
-    pairs = zip(usages(head), usages(base), strict=False)
-    return max(_training_peak(own)[1].bytes - _training_peak(other)[1].bytes for own, other in pairs)
+    files = sorted({file for usage in (*usages(head), *usages(base)) for file in usage.uncounted_files})
+    caveats = [f"the temporaries of {file} were not measured, since Triton replaces them on a GPU" for file in files]
+    return Difference([finding for finding in findings if finding is largest[finding.kind]], savings, caveats)
 
 
 def _growth(rank: int, own: RankUsage, base: RankUsage) -> Iterator[Finding]:

@@ -60,6 +60,7 @@ class ComparedUsage:
 
     findings: list[Finding] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)
     measured: MeasuredUsage | None = None
@@ -83,35 +84,21 @@ def compare_usage(names: Sequence[str], evidence: Evidence, on_head: Execute, on
 
 def _of_trainer(names: Sequence[str], job: Job, on_both: OnBoth) -> ComparedUsage:
     """Weights, logits and the layers' activations each dominate one run, so that none of them hides another."""
+    large = measuring.enlarged(job)
     try:
-        compared = _with_large_model(names, measuring.with_few_rows(job), on_both)
+        compared = _judge(names, *on_both(measuring.with_few_rows(large)))
     except NothingToCompare:  # a trainer may need its whole batch
-        compared = _with_large_model(names, job, on_both)
+        compared = _judge(names, *on_both(large))
     if "memory" not in names or _peak_finding(compared.findings):
         return compared
     with contextlib.suppress(NothingToCompare):
         further = _judge(names, *on_both(measuring.with_real_vocabulary(job)))
         # The case's own size is quick, and tells whether the large model is worth running on whole batches.
         if not _peak_finding(further.findings) and _peak_finding(memory.compare(*on_both(job)).findings):
-            further = _with_large_model(names, job, on_both)
+            further = _judge(names, *on_both(large))
         if finding := _peak_finding(further.findings):
             return replace(compared, findings=[finding, *compared.findings], measured=further.measured)
     return compared
-
-
-def _with_large_model(names: Sequence[str], job: Job, on_both: OnBoth) -> ComparedUsage:
-    compared = _judge(names, *on_both(measuring.enlarged(job)))
-    finding = _peak_finding(compared.findings)
-    if finding is None:
-        return compared
-    # A loss that is computed in chunks sizes its workspace for a real vocabulary, and saves memory only with one.
-    in_small_model = memory.peak_growth(*on_both(job))
-    value, expected = (int(finding.numbers[name]) for name in ("value", "expected"))
-    if measuring.has_grown(value - in_small_model, expected, 0):
-        return compared
-    if 2 * memory.peak_growth(*on_both(measuring.with_real_vocabulary(job))) >= in_small_model:
-        return compared
-    return replace(compared, findings=[other for other in compared.findings if other is not finding])
 
 
 def _peak_finding(findings: Sequence[Finding]) -> Finding | None:
@@ -144,5 +131,6 @@ def _judge(names: Sequence[str], head: FinishedRun, base: FinishedRun) -> Compar
             continue
         compared.findings += difference.findings
         compared.savings += difference.savings
+        compared.caveats += difference.caveats
         compared.checked.append(name)
     return compared

@@ -61,6 +61,7 @@ def _with_usage(result: CaseResult, compared: ComparedUsage, run: FinishedRun) -
         *(note for note in result.notes if note not in outdated),
         *(not_checked_note(name, why) for name, why in told.items()),
         *(saving if result.case.settings.command else f"in {result.case.id}, {saving}" for saving in compared.savings),
+        *compared.caveats,
     ]
     return replace(
         result,

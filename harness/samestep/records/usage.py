@@ -76,6 +76,8 @@ class RankUsage:
     timeline: Timeline | None = None
     #: Each config class of the libraries that had an instance in the first step, as `module:name`.
     config_classes: list[str] = field(default_factory=list)
+    #: The files whose temporaries a measuring run left out, because they take the place of Triton kernels.
+    uncounted_files: list[str] = field(default_factory=list)
 
     @property
     def peak_bytes(self) -> int:

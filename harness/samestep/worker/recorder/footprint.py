@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
+import linecache
+import re
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+from samestep.records.source import location
 from samestep.records.usage import ACTIVATIONS, BUFFERS, GRADIENTS, KINDS, Level, Phase, Share, Timeline
 from samestep.virtual.core import sites
 from samestep.virtual.core.ledger import Booking
@@ -13,6 +17,7 @@ from samestep.virtual.core.ledger import Booking
 #: The marks in a history between which samestep itself was at work. Every other mark names the phase that begins.
 PAUSE, RESUME = "pause", "resume"
 _MOMENTS = 32
+_ASKS_FOR_TRITON = re.compile(r"triton_available|has_triton", re.IGNORECASE)
 
 History = Sequence[Booking | str]
 
@@ -25,10 +30,13 @@ class Footprint:
         #: The bookings that are live, in the order in which they were made.
         self._live: dict[Booking, None] = {}
         self._phase: Phase = "loading"
+        self.uncounted_files: set[str] = set()
 
     def read(self, history: History) -> tuple[Level, Level, Timeline]:
         """Return the peak of the next stretch, what is left at its end, and its timeline."""
         self._name_survivors(history)
+        if self._with_lines:
+            self._leave_out_fallbacks(history)
         before, live, phase, pauses = dict(self._live), self._live, self._phase, 0
         held = dict.fromkeys(KINDS, 0)
         for booking in live:
@@ -76,10 +84,24 @@ class Footprint:
         for booking in live.keys() & self._live.keys():
             booking.kind = booking.kind or BUFFERS
 
+    def _leave_out_fallbacks(self, history: History) -> None:
+        """Libraries find no Triton on virtual devices, and their plain paths make temporaries that no GPU would."""
+        for entry in history:
+            if isinstance(entry, str) or entry.kind or entry in self._live or entry.site is None:
+                continue
+            if _has_triton_path(file := entry.site[0].co_filename):
+                entry.size = 0
+                self.uncounted_files.add(location(file, 0).rpartition(":")[0])
+
     def _shares(self, bookings: Iterable[Booking]) -> list[Share]:
         if not self._with_lines:
             return []
         return shares_of((booking.kind or ACTIVATIONS, booking.site, booking.size) for booking in bookings)
+
+
+@functools.cache
+def _has_triton_path(filename: str) -> bool:
+    return any(map(_ASKS_FOR_TRITON.search, linecache.getlines(filename)))
 
 
 def _toggle(live: dict[Booking, None], booking: Booking) -> bool:
@@ -106,6 +128,6 @@ def shares_of(items: Iterable[tuple[str, sites.Site | None, int]]) -> list[Share
 def _line_of(site: sites.Site | None) -> tuple[str, str | None, str]:
     if site is None:
         return "", None, ""
-    location, code = sites.site_location(site), site[0]
+    line, code = sites.site_location(site), site[0]
     function = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has no qualified name here
-    return location, sites.site_source(site), f"{location.rpartition(':')[0]}:{function}"
+    return line, sites.site_source(site), f"{line.rpartition(':')[0]}:{function}"

@@ -74,6 +74,7 @@ class Meter:
             if not usage.steps:
                 usage.loading = self._footprint.read(self._loading or ())[0]
             peak, kept, usage.timeline = self._footprint.read(self._take_history())
+            usage.uncounted_files = sorted(self._footprint.uncounted_files)
             self._history.append("forward")
         else:
             gpus = range(torch.cuda.device_count())
