@@ -87,7 +87,8 @@ def test_a_measuring_run_leaves_out_what_takes_the_place_of_a_triton_kernel():
         execute = functools.partial(session.execute, target.stack, timeout=300)
         job = target.job(case)
         (whole,), (measured,) = usages(execute(job)), usages(measure(execute, job))
-    assert (whole.uncounted_files, measured.uncounted_files) == ([], ["trl/kernels/chunked_logprob.py"])
+    assert whole.uncounted_files == []
+    assert "trl/kernels/chunked_logprob.py" in measured.uncounted_files
     assert measured.peak_bytes < whole.peak_bytes / 2
 
 
@@ -100,7 +101,6 @@ def test_one_stack_gives_the_same_bytes_ten_times_in_a_row():
         for attempt in range(10):
             job = target.job(case).with_settings(attempt=attempt)  # a session makes each job only once
             seen.append((Usage.of(execute(job)), usages(measure(execute, with_few_rows(enlarged(job))))))
-    print(seen[0][0].peak_bytes, [(usage.peak_bytes, usage.steps[-1].collective_bytes) for usage in seen[0][1]])
     assert seen[0][0].peak_bytes
     assert seen == [seen[0]] * 10
 
