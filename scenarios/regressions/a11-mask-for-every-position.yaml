@@ -5,6 +5,8 @@ description: >-
 trainer: causal_lm
 model: ./configs/llama_4k
 batch_size: 2
+# These releases also shuffle rows differently, which one step on all the rows does not show.
+steps: 1
 checks: [memory]
 matrix:
   stack: [{packages: [transformers==4.37.2]}, {packages: [transformers==4.38.2]}]
