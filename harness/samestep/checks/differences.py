@@ -107,15 +107,19 @@ def _with_clipping_named(findings: list[Finding], run: FinishedRun, reference: F
 
 
 def beyond_bounds(gaps: Iterable[Gap], where: str, job: Job) -> list[Finding]:
-    """Return one finding for each quantity that is beyond its bound, naming its first such parameter."""
+    """Return one finding for each quantity that is beyond its bound, naming one such parameter."""
     beyond: dict[str, list[Gap]] = {}
     for gap in gaps:
         if not gap.is_within_bound:
             beyond.setdefault(gap.quantity, []).append(gap)
     sizes = job.grad_accum, job.layout.data_parallel_size
-    return [
-        gap_finding(group[0], where, len(group) - 1, constant_factor(group[0], *sizes)) for group in beyond.values()
-    ]
+    named = [(_telling(group), len(group) - 1) for group in beyond.values()]
+    return [gap_finding(gap, where, others, constant_factor(gap, *sizes)) for gap, others in named]
+
+
+def _telling(gaps: list[Gap]) -> Gap:
+    """The first, unless another stands out. Clipping passes a little of one parameter's fault on to all."""
+    return next((gap for gap in gaps if gap.gap * gaps[0].bound > 10 * gaps[0].gap * gap.bound), gaps[0])
 
 
 def gap_finding(gap: Gap, where: str, others: int = 0, pattern: str | None = None) -> Finding:

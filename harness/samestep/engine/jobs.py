@@ -46,10 +46,11 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
         values["trainer_args"] = config.trainer_args | settings.trainer_args
     values["padded_rows"] = settings.padded_rows
     values["evaluation_factor"] = 1
-    # Context parallelism needs a fused attention kernel, and in fp32 none takes heads that share their keys.
-    values["shares_keys"] = not (
-        settings.mode.fsdp_version and settings.mesh.context > 1 and settings.precision == "fp32"
-    )
+    # Context parallelism needs a fused attention kernel. The one for fp32 takes no heads that share their keys, and
+    # pads its sums to 32 positions, which torch's ring can merge only if each piece of a row is a multiple of that.
+    is_ring_in_fp32 = bool(settings.mode.fsdp_version) and settings.mesh.context > 1 and settings.precision == "fp32"
+    values["shares_keys"] = not is_ring_in_fp32
+    values["row_stretch"], values["piece_length"] = (6, 32) if is_ring_in_fp32 else (1, 1)
     # DeepSpeed would clip by itself in a loop that never does, and so differ from that loop's reference.
     values["clips"] = settings.mode.zero_stage is None or not (file or name == "ppo")
     return Job(UserFunction(file, name) if file else BuiltInTrainer(name), layout, values)

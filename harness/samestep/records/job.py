@@ -136,6 +136,11 @@ class Job:
         return int(self.batch_size // (self.layout.data_parallel_size * self.grad_accum))
 
     @property
+    def row_multiple(self) -> int | None:
+        """What rows are padded to. To balance their work, ranks take one piece from each half of a row."""
+        return 2 * self.layout.mesh.context * self.piece_length if self.layout.mesh.context > 1 else None
+
+    @property
     def has_whole_micro_batches(self) -> bool:
         """Whether no micro-batch is short, so that a mean of their means is the mean over their rows."""
         return not self.padded_rows or not self.padded_rows % self.micro_batch_size

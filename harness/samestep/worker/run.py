@@ -91,7 +91,7 @@ class Run:
         """The made-up training set: the case's `rows`, or else whole batches for its steps."""
         job = self.job
         count = job.rows or (rows_per_step or job.batch_size) * (job.steps_per_epoch or job.steps)
-        rows = self._with_images(data.make_rows(kind, count, job.seed, ragged=job.ragged_rows))
+        rows = self._with_images(data.make_rows(kind, count, job.seed, ragged=job.ragged_rows, stretch=job.row_stretch))
         self._trace.promised_rows = [data.marks_of(row) for row in rows]
         if job.data != "stream":
             return data.as_dataset(rows)
@@ -104,7 +104,7 @@ class Run:
             return {}
         # Rows of one length make a mean of means the mean over tokens, however the batches are dealt out.
         count = _EVALUATION_BATCHES * self.job.trainer_args.get(_EVALUATION_BATCH, 1)
-        rows = self._with_images(data.make_rows(kind, count, self.job.seed + 1, ragged=False))
+        rows = self._with_images(data.make_rows(kind, count, self.job.seed + 1, ragged=False, stretch=self.job.row_stretch))
         gathered = {"compute_metrics": _describe_predictions} if kind == "tokens" and not self._has_images else {}
         return {"eval_dataset": data.as_dataset(rows), **gathered}
 
@@ -185,7 +185,7 @@ class Run:
 
         `without` names those of the last that the caller passes on by itself.
         """
-        job, mesh = self.job, self.job.layout.mesh
+        job = self.job
         pinned = {
             "output_dir": str(self.output_dir),
             "per_device_train_batch_size": job.micro_batch_size,
@@ -207,8 +207,8 @@ class Run:
         }
         if not job.clips:
             pinned["max_grad_norm"] = UNREACHED_NORM
-        if mesh.context > 1:
-            pinned["pad_to_multiple_of"] = 2 * mesh.context
+        if job.row_multiple:
+            pinned["pad_to_multiple_of"] = job.row_multiple
         if job.load_by == "path" and job.attention != "auto":
             pinned["model_init_kwargs"] = {"attn_implementation": job.attention}
         if trl_api.may_count_tokens(config_class):

@@ -20,7 +20,7 @@ include:
   - trainer: planted.py:cpu_buffer
   - trainer: planted.py:cpu_operand
   - {trainer: "planted.py:fsdp_falls_back", parallelism: fsdp2}
-  - {trainer: "planted.py:resume_forgets_the_optimizer", checks: [parity, resume]}
+  - {trainer: "planted.py:resume_forgets_the_optimizer", checks: [parity, resume], trainer_args: {lr_scheduler_type: constant}}
   - {trainer: "planted.py:saves_untrained_weights", checks: [parity, export]}
   - {trainer: "planted.py:saves_nothing", checks: [parity, export]}
 expect:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from samestep.checks.explain.difference import Difference, Inspected, explains
-from samestep.records.inspection import Call, Factor, Place
+from samestep.records.inspection import Call, Factor, InspectedStep, Place
 
 #: Rounding a gradient to 16 bits moves its norm by less than this share.
 _ROUNDING = 0.01
@@ -105,9 +105,8 @@ def writing_weights(run: Inspected) -> Cause | None:
     return _single((call.place, "writes to weights outside an optimizer") for call in run.calls(None, "writes weights"))
 
 
-def making_nan(run: Inspected, step: int, rank: int) -> Cause | None:
-    calls = (call for each in run.at(step)[rank : rank + 1] for call in each.calls if call.kind == "makes NaN")
-    return _single((call.place, "makes the first NaN") for call in calls)
+def making_nan(rank: InspectedStep) -> Cause | None:
+    return _single((call.place, "makes the first NaN") for call in rank.calls if call.kind == "makes NaN")
 
 
 def _scaling(wrong: Inspected, right: Inspected, step: int, ratios: Sequence[float]) -> Cause | None:

@@ -49,12 +49,12 @@ def blamed(findings: Sequence[Finding], side: Side, words: str) -> list[Finding]
 
 def within_one_run(finding: Finding, run: Inspected) -> Finding:
     """Place a fault that needed no reference to be seen."""
-    step, rank, stage = finding.step or 1, finding.rank or 0, stage_of_kind(finding)
+    step, stage = finding.step or 1, stage_of_kind(finding)
     if finding.kind == "not finite":
-        seen = next(iter(run.at(step)[rank:]), None)
-        if seen and (cause := lines.making_nan(run, step, rank)):
+        # A reduction spreads one rank's NaN to all, so the rank that made it earliest is the one that counts.
+        for seen in sorted(filter(lines.making_nan, run.at(step)), key=lambda rank: rank.nan_in_backward):
             stage = "backward" if seen.nan_in_backward else "forward" if seen.nan_module is not None else "loss"
-            return placed(finding, stage, cause, seen.nan_module or None)
+            return placed(finding, stage, lines.making_nan(seen), seen.nan_module or None)
         words: dict[str, Stage] = {"the loss": "loss", "the gradient": "backward"}
         return placed(finding, next((words[w] for w in words if finding.message.startswith(w)), "optimizer"))
     if finding.kind == "frozen weights":

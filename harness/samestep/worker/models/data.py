@@ -52,13 +52,13 @@ def row_tokens(text: str) -> list[int]:
 
 
 class _Writer:
-    def __init__(self, seed: int, ragged: bool) -> None:
+    def __init__(self, seed: int, ragged: bool, stretch: int) -> None:
         self.chance = random.Random(seed)
-        self._ragged = ragged
+        self._ragged, self._stretch = ragged, stretch
 
     def ids(self, longest: int) -> list[int]:
         # Lengths vary, or a mean of means would equal the mean over tokens and hide a wrong normalisation.
-        length = self.chance.randint(3, longest) if self._ragged else longest
+        length = self.chance.randint(3, longest * self._stretch) if self._ragged else longest * self._stretch
         return [self.chance.randrange(UNKNOWN + 1, len(VOCABULARY)) for _ in range(length)]
 
     def words(self, longest: int, *columns: str) -> dict[str, Any]:
@@ -85,10 +85,10 @@ _ROW_MAKERS: dict[str, Callable[[_Writer], dict[str, Any]]] = {
 }
 
 
-def make_rows(kind: str, rows: int, seed: int, *, ragged: bool = True) -> list[dict[str, Any]]:
+def make_rows(kind: str, rows: int, seed: int, *, ragged: bool = True, stretch: int = 1) -> list[dict[str, Any]]:
     if kind not in _ROW_MAKERS:
         raise Misconfigured(f"there is no dataset of the kind {kind!r} (valid: {', '.join(_ROW_MAKERS)})")
-    writer = _Writer(seed, ragged)
+    writer = _Writer(seed, ragged, stretch)
     return [_ROW_MAKERS[kind](writer) for _ in range(rows)]
 
 

@@ -218,7 +218,8 @@ def _is_constant(operand: Any) -> bool:
 
 
 def _has_nan(values: Any) -> bool:
-    tensors = (value for value in values if type(value) in (torch.Tensor, torch.nn.Parameter))
+    flat = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    tensors = (value for value in flat if type(value) in (torch.Tensor, torch.nn.Parameter))
     with contextlib.suppress(RuntimeError, NotImplementedError):
         return any(t.is_floating_point() and t.untyped_storage().nbytes() and bool(t.isnan().any()) for t in tensors)
     return False

@@ -31,9 +31,7 @@ def build(run: Run) -> Any:
 def _collator(run: Run) -> Any:
     if run.job.data.endswith("images"):
         return run.images.collate
-    pieces = run.job.layout.mesh.context
-    # To balance their work, ranks take one piece from each half of a row.
-    padding = {"pad_to_multiple_of": 2 * pieces if pieces > 1 else None}
+    padding = {"pad_to_multiple_of": run.job.row_multiple}
     if run.job.data == "chat":
         collate = transformers.DataCollatorForSeq2Seq(run.tokenizer, **padding)
     else:
@@ -43,4 +41,4 @@ def _collator(run: Run) -> Any:
         batch = dict(collate(rows))
         return {**batch, "position_ids": torch.ones_like(batch["input_ids"]).cumsum(dim=1) - 1}
 
-    return with_positions if pieces > 1 else collate
+    return with_positions if run.job.row_multiple else collate
