@@ -91,7 +91,7 @@ def test_an_unreachable_index_is_named_without_its_password(index, monkeypatch):
     index.shutdown()
     index.server_close()
     monkeypatch.setenv("PIP_INDEX_URL", f"http://me:secret@127.0.0.1:{index.server_port}/simple/")
-    with pytest.raises(CannotRun, match=r"cannot reach the package index http://127\.0\.0\.1"):
+    with pytest.raises(CannotRun, match=r"cannot reach the package index http://\*\*\*@127\.0\.0\.1"):
         build("trl==0.1")
 
 
