@@ -15,7 +15,7 @@ STEPS_AFTER = 2
 
 
 def check(evidence: Evidence) -> list[Finding]:
-    step, job = evidence.resume_at, evidence.run.job
+    step, job = evidence.settings.resume_at, evidence.run.job
     job = job.with_settings(steps=step + STEPS_AFTER, steps_per_epoch=job.steps_per_epoch or STEPS_PER_EPOCH)
     whole = evidence.run_of(dataclasses.replace(job, task="checkpoint", task_input={"step": step}))
     if fault := whole.failure or next(not_training(whole), None):

@@ -18,6 +18,7 @@ from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.records.job import Command, Job, RunFolder
 from samestep.records.trace import TensorKind, Trace, tensor_key
+from samestep.scenario.settings import Settings
 
 Tensors = dict[str, NDArray[numpy.floating]]
 
@@ -118,7 +119,8 @@ class Evidence:
     run: FinishedRun
     #: Gives the run of another job on the same stack.
     execute: Callable[[Job], FinishedRun]
-    resume_at: int = 3
+    #: The case's settings, also those that no rank reads.
+    settings: Settings = field(default_factory=Settings)
     notify: Notify = ignore
     #: The checks leave here what a reader should know, and what their further runs altered.
     notes: list[str] = field(default_factory=list)

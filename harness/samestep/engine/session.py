@@ -172,7 +172,7 @@ class Session:
         if settings.command:
             self.notify(Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' * (settings.gpus > 1)}"))
         run = execute(target.job(case))
-        evidence = Evidence(run, execute, settings.resume_at, self.notify)
+        evidence = Evidence(run, execute, settings, self.notify)
         result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached)
         if case.unaltered:
             return commands.as_observed(result, run), evidence
@@ -187,7 +187,7 @@ class Session:
         # A default check that has nothing to compare, as in one process, is no news.
         told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
         notes = [*(not_checked_note(name, str(why)) for name, why in told.items()), *dict.fromkeys(evidence.notes)]
-        if run.failure and run.failure.is_import_error and "No module named" in run.failure.message:
+        if run.failure and run.failure.kind.startswith(ModuleNotFoundError.__name__):
             notes.append(commands.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)
         checked = dataclasses.replace(

@@ -249,11 +249,12 @@ class Settings(Section):
         return None
 
 
-#: What is known of each setting. One that was declared without it is an error here, at import.
+#: What is known of each setting.
 ABOUT = {
-    name: next(item for item in field.metadata if isinstance(item, About))
-    for name, field in Settings.model_fields.items()
+    name: item for name, field in Settings.model_fields.items() for item in field.metadata if isinstance(item, About)
 }
+if _undescribed := Settings.model_fields.keys() - ABOUT.keys():
+    raise ImportError(f"the setting {min(_undescribed)} has no description; declare it with _setting")
 #: The settings that decide whether a case is possible.
 FEASIBILITY = ("parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by", "grad_accum", "batch_size")
 #: The setting that each implied one follows from. An exclusion may name a value that is only implied.

@@ -1,7 +1,7 @@
 """Turning an exception into a finding.
 
-torch, CUDA and gloo raise plain RuntimeErrors, so only their words tell one kind from another. This is the one place
-that reads them; all that follows goes by the finding's check and the event's cause.
+torch, CUDA and gloo raise plain RuntimeErrors, so only their words tell one kind from another. A rank's failure is
+read here, and the controller goes by the finding's check and the event's cause.
 """
 
 from __future__ import annotations
