@@ -111,7 +111,7 @@ def test_a_bad_base_is_reported_before_the_head_runs(monkeypatch):
 
 
 def test_a_missing_module_suggests_installing_the_users_package(monkeypatch):
-    missing = Finding("crash", "ModuleNotFoundError: No module named 'mylib'", is_import_error=True)
+    missing = Finding("crash", "ModuleNotFoundError: No module named 'mylib'", kind="ModuleNotFoundError No module")
     train_on_paper(monkeypatch, lambda stack, run: vars(run).update(outcome=Outcome(missing)))
     assert "--with . for your own" in CliRunner().invoke(main, ["run", "-k", "dpo-ddp"]).stdout
 
