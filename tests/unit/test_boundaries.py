@@ -49,3 +49,17 @@ def test_the_controller_imports_no_library_under_test():
 def test_the_plugin_loads_without_the_session():
     probe = "import sys, samestep.pytest_plugin; print({'pydantic', 'numpy', 'ruamel'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
+
+
+def test_a_command_is_recorded_without_importing_any_library_but_torch():
+    """The recorder is imported with torch: in a script that has no transformers, or while that is half imported."""
+    modules, libraries = ["samestep.worker.command.checked_process"], set()
+    for module in modules:
+        for node in ast.parse(PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py").read_text()).body:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+            if isinstance(node, ast.ImportFrom):
+                names = [node.module, *(f"{node.module}.{name}" for name in names)]
+            libraries.update(name.partition(".")[0] for name in names)
+            own = (name for name in names if PACKAGE.parent.joinpath(*name.split(".")).with_suffix(".py").exists())
+            modules += [name for name in own if name not in modules]
+    assert libraries & set(LIBRARIES) == {"torch"}

@@ -16,7 +16,7 @@ from samestep.records.recording import Recording, Replay
 from samestep.virtual.core.patching import after_import
 from samestep.virtual.stand_ins import flash_kernel, flash_packages, hub_kernels
 from samestep.worker.command.hooks import after, around
-from samestep.worker.compat import transformers_api
+from samestep.worker.compat import loading_api
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 #: The usual names of the mesh axes along which ranks get the same rows.
@@ -161,7 +161,7 @@ def compute_in_fp32() -> None:
 
         def load_in_fp32(kind: Any, *args: Any, **kwargs: Any) -> Any:
             others = {name: value for name, value in kwargs.items() if name not in ("dtype", "torch_dtype")}
-            return load(kind, *args, **others, **transformers_api.dtype_argument(torch.float32))
+            return load(kind, *args, **others, **loading_api.dtype_argument(torch.float32))
 
         module.PreTrainedModel.from_pretrained = classmethod(load_in_fp32)
 

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from samestep.records import changes
-from samestep.worker.compat import loading_api, transformers_api
+from samestep.worker.compat import loading_api
 from samestep.worker.models import shrink, shrink_trial
 from samestep.worker.models.shrink_weights import weight
 from samestep.worker.refusals import Misconfigured
@@ -114,7 +114,7 @@ class Blueprint:
 
     def load(self, load: Callable[..., Any], config: Any, weights: dict[str, Any]) -> Any:
         """Have the library's `load` put `weights` into a plain model."""
-        options = {**self.kwargs, **transformers_api.dtype_argument(torch.float32), "state_dict": dict(weights)}
+        options = {**self.kwargs, **loading_api.dtype_argument(torch.float32), "state_dict": dict(weights)}
         return load(self.model_class, None, *self.args, config=shrink_trial.plain_config(config), **options)
 
     def try_out(self, model: Any, full: Any) -> str:

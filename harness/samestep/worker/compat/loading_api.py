@@ -69,3 +69,8 @@ def without_zero3() -> Iterator[None]:
         integration._hf_deepspeed_config_weak_ref = config
         if context is not None and patched:
             context.patch_init_and_builtins()
+
+
+def dtype_argument(dtype: Any) -> dict[str, Any]:
+    config_class = importlib.import_module("transformers").PretrainedConfig
+    return {"dtype" if isinstance(getattr(config_class, "torch_dtype", None), property) else "torch_dtype": dtype}

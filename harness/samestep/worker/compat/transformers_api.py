@@ -33,11 +33,6 @@ def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any
         raise
 
 
-def dtype_argument(dtype: Any) -> dict[str, Any]:
-    renamed = isinstance(getattr(transformers.PretrainedConfig, "torch_dtype", None), property)
-    return {"dtype" if renamed else "torch_dtype": dtype}
-
-
 def token_loss_reference(trainer: Any, job: Job) -> Reference:
     """Return the reference of a loss that is a mean over tokens.
 

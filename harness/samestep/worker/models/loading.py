@@ -9,7 +9,7 @@ import transformers
 
 from samestep.records import changes
 from samestep.records.job import Job
-from samestep.worker.compat import bitsandbytes_api, transformers_api
+from samestep.worker.compat import bitsandbytes_api, loading_api
 from samestep.worker.models import device_map
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,7 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def load_options(job: Job, skeleton: Any, quantization: str) -> dict[str, Any]:
     """Full-precision models stay on the CPU for the trainer to place. Quantized ones load onto the current GPU."""
     dtype = torch.float32 if quantization == "none" else DTYPES[job.precision]
-    options = transformers_api.dtype_argument(dtype)
+    options = loading_api.dtype_argument(dtype)
     if quantization != "none":
         options["quantization_config"] = _quantization_config(job, quantization, dtype)
     if job.layout.mode.splits_layers:
