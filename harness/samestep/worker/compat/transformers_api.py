@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib
+import inspect
 import os
 from typing import Any
 
@@ -34,11 +35,6 @@ def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any
             if name in str(error) or (isinstance(value, str) and value and value in str(error)):
                 raise Misconfigured(f"trainer_args: {config_class.__name__} refuses {name}: {error}") from None
         raise
-
-
-def dtype_argument(dtype: Any) -> dict[str, Any]:
-    renamed = isinstance(getattr(transformers.PretrainedConfig, "torch_dtype", None), property)
-    return {"dtype" if renamed else "torch_dtype": dtype}
 
 
 def token_loss_reference(trainer: Any, job: Job) -> Reference:
@@ -102,3 +98,21 @@ def predates_strict_schedulers() -> bool:
 
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:
     return any(trainer_args.get(name, "no") != "no" for name in ("eval_strategy", "evaluation_strategy"))
+
+
+def with_rotary_sections(config: Any) -> Any:
+    """A default config may leave out how a head's rotated channels divide among time, height and width.
+
+    The model then fails, or takes sections from its own code, which no shrinking would reach.
+    """
+    text = getattr(config, "text_config", config)
+    name = "rope_parameters" if isinstance(getattr(text, "rope_parameters", None), dict) else "rope_scaling"
+    rope = getattr(text, name, None) or {"type": "default", "rope_type": "default"}
+    if (
+        "mrope_section" in inspect.getsource(inspect.getmodule(type(text)) or type(text))
+        and "mrope_section" not in rope
+    ):
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        pairs = int(head_size * rope.get("partial_rotary_factor", getattr(text, "partial_rotary_factor", 1))) // 2
+        setattr(text, name, {**rope, "mrope_section": [pairs - 2 * (3 * pairs // 8), *[3 * pairs // 8] * 2]})
+    return config

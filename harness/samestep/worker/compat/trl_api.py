@@ -85,3 +85,14 @@ def samples_per_step(arguments: Any) -> bool:
 def tokenizes_pairs(trainer_class: Any) -> bool:
     """Whether the reward trainer tokenizes its data. Early releases leave that to the user."""
     return hasattr(trainer_class, "_prepare_dataset")
+
+
+def is_mean_over_pairs(arguments: Any, for_constructor: dict[str, Any]) -> bool:
+    """Whether DPO has its standard loss. Others mix in means over tokens, or compare pairs within a micro-batch."""
+    loss_type = getattr(arguments, "loss_type", for_constructor.get("loss_type", "sigmoid"))
+    return loss_type in ("sigmoid", ["sigmoid"]) and not getattr(arguments, "rpo_alpha", None)
+
+
+def is_mean_over_step(arguments: Any) -> bool:
+    """Whether an online trainer's loss spans a step. BNPO and the entropy mask are defined per micro-batch."""
+    return getattr(arguments, "loss_type", None) != "bnpo" and getattr(arguments, "top_entropy_quantile", 1.0) == 1.0

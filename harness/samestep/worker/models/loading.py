@@ -9,7 +9,7 @@ import transformers
 
 from samestep.records import changes
 from samestep.records.job import Job
-from samestep.worker.compat import bitsandbytes_api, transformers_api
+from samestep.worker.compat import bitsandbytes_api, loading_api
 from samestep.worker.models import device_map
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,7 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def load_options(job: Job, skeleton: Any, quantization: str) -> dict[str, Any]:
     """Full-precision models stay on the CPU for the trainer to place. Quantized ones load onto the current GPU."""
     dtype = torch.float32 if quantization == "none" else DTYPES[job.precision]
-    options = transformers_api.dtype_argument(dtype) | transformers_api.attention_argument(skeleton, job.attention)
+    options = loading_api.dtype_argument(dtype) | transformers_api.attention_argument(skeleton, job.attention)
     if job.layout.mesh.tensor > 1 and job.layout.mode.zero_stage is None:  # DeepSpeed splits a model by itself
         options |= transformers_api.tensor_parallel_arguments(skeleton, job.layout.mesh)
     if quantization != "none":
