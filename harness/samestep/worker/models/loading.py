@@ -9,7 +9,7 @@ import transformers
 
 from samestep.records import changes
 from samestep.records.job import Job
-from samestep.worker.compat import bitsandbytes_api, loading_api
+from samestep.worker.compat import bitsandbytes_api, loading_api, transformers_api
 from samestep.worker.models import device_map
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
