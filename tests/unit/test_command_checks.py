@@ -145,3 +145,14 @@ def test_faults_in_the_data_name_the_loop(run, kind):
 )
 def test_what_samplers_do_on_purpose_is_no_finding(run, alone):
     assert data_findings(run, alone) == []
+
+
+def test_a_reference_is_clipped_by_the_true_norm_and_not_by_its_sketchs():
+    run = recorded([range(32)])
+    put(run, 0, "unclipped_gradient", 2, 1, (FIRST, SECOND))
+    put(run, 0, "applied_gradient", 2, 1 / 3, (FIRST, SECOND))  # the true norm is 3, and that of the sketches 2.83
+    facts = dataclasses.replace(FACTS, clip_norm=1.0, engine_clips=True)
+    reference, bounds = numbers_of(recorded([range(32)])), command_bounds(uses_16_bits=False)
+    for squares, is_found in (({FIRST: 0.5, SECOND: 0.5}, False), ({FIRST: 0.6, SECOND: 0.5}, True)):
+        restep(run, 0, facts=dataclasses.replace(facts, applied_squares=squares))
+        assert bool(gaps.first_difference(numbers_of(run), reference, bounds, "one process")) == is_found

@@ -25,6 +25,8 @@ class StepFacts:
     divisors: list[float]
     #: The script changed the gradient by code of its own. This is measured only in one process.
     edits_gradient: bool
+    #: The exact squared norm of each part of the gradient that the optimizer was handed, which a sketch only nears.
+    applied_squares: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

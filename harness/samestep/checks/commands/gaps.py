@@ -29,7 +29,7 @@ def first_difference(
         is_unclipped = expected.facts[0].clip_norm in (None, math.inf) and not distance(
             expected.gradient, expected.applied
         )
-        applied = expected.clipped_to(limit) if is_unclipped and own.facts[0].engine_clips else expected.applied
+        applied = expected.clipped_to(limit, own) if is_unclipped and own.facts[0].engine_clips else expected.applied
         pairs = [
             ("gradient", own.gradient, expected.gradient),
             *[("clipped gradient", own.applied, applied)] * clipping,

@@ -136,7 +136,7 @@ class _Comparison:
                     f"batches could not be replayed apart: {self._replays.obstacles[-1]}"
                 )
             return None
-        split = [mean_of(step) for step in zip(*(reference.steps for reference in each), strict=True)]
+        split = [mean_of(alone, own) for own, *alone in zip(self._steps, *(one.steps for one in each), strict=True)]
         name = "the mean of the ranks' own batches"
         clipping = all(step.facts[0].clip_norm is not None for step in split) or not any(
             largest_gap([dataclasses.replace(s, gradient=s.applied) for s in r.steps], r.steps) for r in each

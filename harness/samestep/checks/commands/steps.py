@@ -32,9 +32,15 @@ class StepNumbers:
     def loss(self) -> float:
         return sum(self.losses) / len(self.losses)
 
-    def clipped_to(self, limit: float | None) -> Tensors:
-        """The gradient as torch would clip it."""
-        factor = 1.0 if limit is None else min(1.0, limit / (total_norm(self.gradient) + 1e-6))
+    @property
+    def sketch_error(self) -> float:
+        """The true norm of this step's gradient, divided by that of its sketches."""
+        squares = {key: value for facts in self.facts for key, value in facts.applied_squares.items()}
+        return math.sqrt(sum(squares.values())) / (total_norm(self.applied) or 1.0) or 1.0
+
+    def clipped_to(self, limit: float | None, like: StepNumbers) -> Tensors:
+        """The gradient as torch would clip it. `like` is a step with the same gradient, whose true norm is known."""
+        factor = 1.0 if limit is None else min(1.0, limit / (total_norm(self.gradient) * like.sketch_error + 1e-6))
         return {name: factor * gradient for name, gradient in self.gradient.items()}
 
 
@@ -61,7 +67,7 @@ def numbers_of(run: FinishedRun) -> list[StepNumbers]:
     return numbers
 
 
-def mean_of(ranks: Sequence[StepNumbers]) -> StepNumbers:
+def mean_of(ranks: Sequence[StepNumbers], like: StepNumbers) -> StepNumbers:
     """What data parallelism makes of one step that each rank took alone: the mean gradient, clipped once."""
     gradient: Tensors = {}
     for name, own in (item for rank in ranks for item in rank.gradient.items()):
@@ -69,7 +75,7 @@ def mean_of(ranks: Sequence[StepNumbers]) -> StepNumbers:
     mean = replace(
         ranks[0], losses=[rank.loss for rank in ranks], gradient=gradient, facts=[rank.facts[0] for rank in ranks]
     )
-    return replace(mean, applied=mean.clipped_to(mean.facts[0].clip_norm))
+    return replace(mean, applied=mean.clipped_to(mean.facts[0].clip_norm, like))
 
 
 def total_norm(tensors: Tensors) -> float:

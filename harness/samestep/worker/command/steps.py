@@ -37,6 +37,7 @@ class _StepSoFar:
     #: Sketches by `Part.key`: of the gradient that was clipped, and of the one that the optimizer was handed.
     unclipped: dict[str, Any] = field(default_factory=dict)
     applied: dict[str, Any] = field(default_factory=dict)
+    applied_squares: dict[str, float] = field(default_factory=dict)
     #: In a replay in one process, the squared norm of each gradient right after the last backward pass.
     raw_squares: dict[str, float] = field(default_factory=dict)
     is_stepping: bool = False
@@ -179,10 +180,18 @@ class Steps:
             self._now = _StepSoFar()
             self._recorder.discard_step()
 
-    def _gradients(self, parameters: list[Any], scale: float = 1.0) -> dict[str, Any]:
+    def _gradients(
+        self, parameters: list[Any], scale: float = 1.0, squares: dict[str, float] | None = None
+    ) -> dict[str, Any]:
+        """Sketches by `Part.key`. `squares` is given each part's exact squared norm."""
+        sketches = {}
         with _reading_weights():
             parts: Iterator[Part] = gradients_of(parameters, self.models.weights())
-            return {part.key: part.sketch() / scale for part in parts if part.tensor.numel()}
+            for part in (part for part in parts if part.tensor.numel()):
+                sketches[part.key] = part.sketch() / scale
+                if squares is not None:
+                    squares[part.key] = _squares(part.tensor.detach().cpu()) / scale**2
+        return sketches
 
     def _note_clipping(self, parameters: list[Any], norm: float | None) -> None:
         self._now.unclipped |= self._gradients(parameters)
@@ -217,7 +226,8 @@ class Steps:
             self._depths["step"] += 1
             self._recording.is_sharded = True
             self._recording.scales_loss |= engine.fp16_enabled()
-            self._recording.config_sets_rate |= bool(engine.scheduler_name() or engine.optimizer_name())
+            is_configured = engine.client_optimizer is None and engine.optimizer_name()
+            self._recording.config_sets_rate |= bool(engine.scheduler_name() or is_configured)
             result = original(engine, *args, **kwargs)
             limit, norm = engine.gradient_clipping(), engine.get_global_grad_norm()
             if self._now.is_stepping and limit and norm is not None and not self._now.unclipped:
@@ -266,15 +276,16 @@ class Steps:
         if self.is_over or state.get("found_inf"):
             return
         groups = [group for group in optimizer.param_groups if group["params"]]
-        gradients = self._gradients(
-            [p for group in groups for p in group["params"]], float(state.get("grad_scale") or 1)
-        )
+        squares: dict[str, float] = {}
+        scale = float(state.get("grad_scale") or 1)
+        gradients = self._gradients([p for group in groups for p in group["params"]], scale, squares)
         if not self._now.backwards and not any(sketch.any() for sketch in gradients.values()):
             return  # libraries take an empty step to create the optimizer's state
         if not self._now.is_stepping:
             self._now.is_stepping, self.pid = True, os.getpid()
             self.keep_weights()
         self._now.applied = gradients | self._now.applied
+        self._now.applied_squares = squares | self._now.applied_squares
         self._now.rates.update(float(group["lr"]) for group in groups if group.get("lr") is not None)
 
     def _leave_step(self, optimizer: Any) -> None:
@@ -295,6 +306,7 @@ class Steps:
             hasattr(type(optimizer), "gradient_clipping"),
             sorted(now.divisors),
             bool(now.raw_squares) and not math.isclose(raw, handed, rel_tol=1e-3),
+            now.applied_squares,
         )
         self._recorder.add_step(facts)
         self._recording.is_sharded |= any(not key.endswith("@") for key in now.applied)
