@@ -1,0 +1,38 @@
+# The right explanation of each silent fault, which detection.py holds the findings to. The labels are model-labelled.
+# `functions` are those that the upstream fix changed, and those that they call. A bug without a fix has none.
+real:
+  a01-evaluation-loss-times-ranks: {stage: loss, functions: [compute_loss]}
+  a02-clipping-ignored: {stage: clipping}
+  a04-router-loss-times-ranks: {stage: loss}
+  a05-vision-loss-undivided: {stage: loss, functions: [forward, ForCausalLMLoss, fixed_cross_entropy]}
+  a06-tensor-parallel-loss: {stage: loss, functions: [compute_loss]}
+  a07-resume-restarts-schedule: {stage: schedule, functions: [_load_optimizer_and_scheduler, _save_checkpoint]}
+  a08-stream-split-twice: {stage: data}
+  a09-sampling-window: {stage: loss, functions: [_compute_loss]}
+  b01-never-synchronised: {stage: reduction, functions: [_inner_training_loop]}
+  b02-loss-times-accumulation: {stage: loss, functions: [training_step, compute_loss]}
+  b03-preference-loss-undivided: {stage: loss, functions: [__init__]}
+  b04-offload-drops-gradients: {stage: reduction, functions: [copy_grads_in_partition, async_accumulate_grad_in_cpu_via_gpu]}
+  b05-too-many-tokens: {stage: loss, functions: [_get_num_items_in_batch]}
+  b12-resume-replays-shuffle: {stage: data, functions: [_inner_training_loop]}
+# `source` is a part of the line, for a fault that is one line of the running code.
+planted:
+  doubled_gradient: {stage: reduction, source: dist.all_reduce(gradients)}
+  doubled_gradient_behind_clipping: {stage: reduction, source: dist.all_reduce(gradients)}
+  halved_gradient: {stage: backward, source: gradient * factor}
+  gradient_off_by_a_hundredth: {stage: backward, source: gradient * factor}
+  gradient_off_by_a_thousandth: {stage: backward, source: gradient * factor}
+  one_layer_off_by_a_thousandth: {stage: backward, source: gradient * factor}
+  one_norm_never_trains: {stage: backward, source: gradient * factor}
+  reduced_in_bfloat16: {stage: reduction, source: gradients.bfloat16()}
+  unsynchronised: {stage: reduction, source: register_comm_hook}
+  loss_not_divided_by_accumulation: {stage: loss, source: loss * run.job.grad_accum}
+  tokens_counted_per_rank: {stage: loss}
+  every_rank_reads_the_same_rows: {stage: data}
+  reference_drifts: {stage: weights, source: mul_(1.0001}
+  step_skipped: {stage: schedule}
+  nan_in_second_step: {stage: forward, source: float("nan")}
+  cpu_operand: {source: torch.ones(64)}
+  resume_forgets_the_optimizer: {stage: optimizer}
+  saves_untrained_weights: {stage: weights}
+  saves_nothing: {stage: weights}
