@@ -32,10 +32,10 @@ jobs:
     runs-on: ${{ inputs.devices == 'cuda' && (vars.SAMESTEP_GPU_RUNNER || 'gpu') || 'ubuntu-latest' }}
     timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v6
+      - uses: actions/checkout@d23441a48e516b6c34aea4fa41551a30e30af803  # v6.1.0
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1  # v6.3.0
         with:
           python-version: "3.11"
       - name: Install samestep
@@ -56,7 +56,7 @@ jobs:
           exec samestep bisect "$SCENARIO" -k "$SELECT" ${PACKAGE:+"--package=$PACKAGE"} ${REPO:+"--repo=$REPO"}
           --good "$GOOD" --bad "$BAD" --devices "$DEVICES"
           --markdown "$GITHUB_STEP_SUMMARY" --json reports/report.json --html reports/report.html
-      - uses: actions/upload-artifact@v6
+      - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f  # v6.0.0
         with:
           name: bisect
           path: reports

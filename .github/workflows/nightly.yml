@@ -28,10 +28,10 @@ jobs:
           - stack: main
             select: not ppo
     steps:
-      - uses: actions/checkout@v6
+      - uses: actions/checkout@d23441a48e516b6c34aea4fa41551a30e30af803  # v6.1.0
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1  # v6.3.0
         with:
           python-version: "3.11"
       - name: Install samestep
@@ -50,7 +50,7 @@ jobs:
         run: >-
           exec samestep nightly full -k "$SELECT" --stack "$STACK" --devices cuda --no-cache --budget 5400
           --summary "$GITHUB_STEP_SUMMARY" --json reports/report.json --html reports/report.html
-      - uses: actions/upload-artifact@v6
+      - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f  # v6.0.0
         if: always()
         with:
           name: nightly-${{ matrix.stack }}

@@ -1,7 +1,13 @@
 name: samestep
-description: Run multi-GPU training scenarios on virtual or real GPUs, and put the results in the job summary.
+description: Check a training command or run scenarios on virtual or real GPUs, and put the results in the job summary.
 
 inputs:
+  command:
+    description: A training command for `samestep check`, in place of scenarios. bash runs it, and {gpus} is replaced.
+    default: ""
+  gpus:
+    description: The number of GPUs for the command.
+    default: "2"
   scenarios:
     description: Scenario files, folders or shipped names, one a line.
     default: smoke
@@ -34,7 +40,7 @@ runs:
   using: composite
   steps:
     - id: python
-      uses: actions/setup-python@v6
+      uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1  # v6.3.0
       with:
         python-version: ${{ inputs.python-version }}
         update-environment: false
@@ -43,11 +49,16 @@ runs:
       env:
         INTERPRETER: ${{ steps.python.outputs.python-path }}
       run: |
+        # Outside GitHub's own runners, this Python finds its shared library only through the variable.
+        export LD_LIBRARY_PATH="${INTERPRETER%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$INTERPRETER" -m venv "$RUNNER_TEMP/samestep"
         "$RUNNER_TEMP/samestep/bin/pip" install --quiet "$GITHUB_ACTION_PATH/../../.."
-    - name: Run the scenarios
+    - name: Run samestep
       shell: bash
       env:
+        INTERPRETER: ${{ steps.python.outputs.python-path }}
+        COMMAND: ${{ inputs.command }}
+        GPUS: ${{ inputs.gpus }}
         SCENARIOS: ${{ inputs.scenarios }}
         SELECT: ${{ inputs.select }}
         REQUIREMENTS: ${{ inputs.with }}
@@ -57,9 +68,18 @@ runs:
         SHARD: ${{ inputs.shard }}
         REPORTS: ${{ inputs.reports }}
       run: |
-        mapfile -t scenarios < <(grep . <<< "$SCENARIOS")
-        mapfile -t requirements < <(grep . <<< "$REQUIREMENTS")
-        exec "$RUNNER_TEMP/samestep/bin/samestep" run -k "$SELECT" "${requirements[@]/#/--with=}" --devices "$DEVICES" \
-          ${AS_OF:+"--as-of=$AS_OF"} ${ENVIRONMENT:+"--python=$ENVIRONMENT"} ${SHARD:+"--shard=$SHARD"} \
+        export LD_LIBRARY_PATH="${INTERPRETER%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        # These loops also work in the old bash of macOS, which has no mapfile.
+        if [ -n "$COMMAND" ]; then
+          call=(check --gpus "$GPUS")
+          workload=(bash -ec "$COMMAND")
+        else
+          call=(run -k "$SELECT" ${SHARD:+"--shard=$SHARD"})
+          workload=()
+          while IFS= read -r line; do workload+=(${line:+"$line"}); done <<< "$SCENARIOS"
+        fi
+        while IFS= read -r line; do call+=(${line:+"--with=$line"}); done <<< "$REQUIREMENTS"
+        exec "$RUNNER_TEMP/samestep/bin/samestep" "${call[@]}" --devices "$DEVICES" \
+          ${AS_OF:+"--as-of=$AS_OF"} ${ENVIRONMENT:+"--python=$ENVIRONMENT"} \
           --markdown "$GITHUB_STEP_SUMMARY" --json "$REPORTS/report.json" --html "$REPORTS/report.html" \
-          --junit "$REPORTS/junit.xml" -- "${scenarios[@]}"
+          --junit "$REPORTS/junit.xml" -- "${workload[@]}"
