@@ -13,11 +13,13 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 2.0
+_LOOK_SECONDS = 0.2
 
 
 def end_processes(processes: list[psutil.Process]) -> None:
@@ -29,14 +31,41 @@ def end_processes(processes: list[psutil.Process]) -> None:
         _, processes = psutil.wait_procs(processes, timeout=_GRACE_SECONDS)
 
 
-def _end_descendants() -> None:
-    for _ in range(3):  # one of them may be forking
-        end_processes(psutil.Process().children(recursive=True))
+class _Descendants:
+    """The keeper's descendants. Only Linux lets it adopt those whose parent has ended, so elsewhere it takes notes."""
+
+    def __init__(self) -> None:
+        self._seen: set[psutil.Process] = set()
+        self.adopts_orphans = sys.platform == "linux"
+        if self.adopts_orphans:
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+    def look(self) -> list[psutil.Process]:
+        keeper = psutil.Process()
+        found = set(keeper.children(recursive=True))
+        if not self.adopts_orphans:
+            # A process knows its start time, so one whose id has passed to a stranger is not running.
+            for orphan in {*filter(psutil.Process.is_running, self._seen), *_in_our_session()} - found - {keeper}:
+                with contextlib.suppress(psutil.Error):
+                    found.update([orphan, *orphan.children(recursive=True)])
+        self._seen = found
+        return list(found)
+
+    def end(self) -> None:
+        for _ in range(3):  # one of them may be forking
+            end_processes(self.look())
+
+
+def _in_our_session() -> Iterator[psutil.Process]:
+    """The keeper leads a session, which only its descendants can be in."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if pid and os.getsid(pid) == os.getpid():
+                yield psutil.Process(pid)
 
 
 def _keep(lifeline: int, command: list[str]) -> int:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
+    descendants = _Descendants()
     over = threading.Event()
     statuses: list[int] = []
     signal.signal(signal.SIGTERM, lambda *_: over.set())
@@ -63,8 +92,9 @@ def _keep(lifeline: int, command: list[str]) -> int:
 
     for watch in (watch_command, watch_controller):
         threading.Thread(target=watch, daemon=True).start()
-    over.wait()
-    _end_descendants()
+    while not over.wait(None if descendants.adopts_orphans else _LOOK_SECONDS):
+        descendants.look()
+    descendants.end()
     status = statuses[0] if statuses else -signal.SIGTERM
     return status if status >= 0 else 128 - status
 

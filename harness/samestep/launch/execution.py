@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import sys
 import threading
 
 from samestep.credentials import hide, hide_in_files
@@ -31,6 +32,8 @@ class Executor:
     def __init__(self, launcher: str, notify: Notify) -> None:
         self._notify = notify
         self._warm = WarmLauncher(notify)
+        if launcher == "warm" and sys.platform != "linux":
+            launcher = "torchrun"  # the system libraries of macOS, which torch loads, do not survive a fork
         self._launcher: Launcher = self._warm if launcher == "warm" else RealLauncher(launcher)
         self._stopping = threading.Event()
 

@@ -116,6 +116,14 @@ def _install_accelerator() -> None:
             setattr(torch._C, f"_accelerator_{name}", binding)
 
 
+def _hide_mps() -> None:
+    """Libraries prefer a Mac's own GPU to CUDA."""
+    torch._C._has_mps = False
+    torch._C._mps_is_available = lambda: False
+    torch.backends.mps.is_available = lambda: False  # it remembers its first answer
+
+
 def install() -> None:
+    _hide_mps()
     _install_cuda()
     _install_accelerator()
