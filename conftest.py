@@ -10,7 +10,7 @@ import pytest
 from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.recipe import DEFAULT
 
-pytest_plugins = ["pytester", "support.reports"]
+pytest_plugins = ["pytester", "support.gpus", "support.reports"]
 
 # A shell starts background jobs with Ctrl-C ignored, which the processes that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,8 +1,12 @@
-"""Sets up .venv and runs a task: `python3 dev.py smoke|unit|test|long|lint [ARGUMENT...]`. Needs only Python 3.10+."""
+"""Sets up .venv and runs a task: `python3 dev.py smoke|unit|test|long|lint [ARGUMENT...]`. Needs only Python 3.10+.
+
+`python3 dev.py gpu` checks samestep on real GPUs, with the torch of the Python that runs it. It installs nothing.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import os
 import subprocess
 import sys
 import venv
@@ -42,7 +46,17 @@ def run(command: list[str]) -> None:
         sys.exit(status)
 
 
+def check_on_gpus(arguments: list[str]) -> None:
+    """A machine with GPUs often has no network, so samestep runs from .venv if that is set up, and else from here."""
+    controller = PYTHON if (VENV / "installed").is_file() else Path(sys.executable)
+    search_path = os.pathsep.join(filter(None, [str(ROOT / "harness"), os.environ.get("PYTHONPATH")]))
+    command = [str(controller), str(ROOT / "conformance" / "hardware.py"), "--python", sys.executable, *arguments]
+    os.execve(controller, command, {**os.environ, "PYTHONPATH": search_path})
+
+
 def main(arguments: list[str]) -> None:
+    if arguments[:1] == ["gpu"]:
+        check_on_gpus(arguments[1:])
     if not arguments or arguments[0] not in TASKS:
         sys.exit(__doc__)
     set_up()

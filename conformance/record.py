@@ -7,6 +7,7 @@ A new case needs only `name`, `group` (or `world_size`) and `expr`. Nothing but 
 """
 
 import argparse
+import importlib
 import json
 import os
 import warnings
@@ -26,7 +27,7 @@ def describe(value):
     return {"type": type(value).__name__, "repr": repr(value)}
 
 
-def record(case, prelude):
+def record(case, prelude, signatures):
     namespace = {}
     exec(prelude, namespace)
     entry = {key: case[key] for key in QUESTION if key in case}
@@ -36,18 +37,24 @@ def record(case, prelude):
             entry.update(outcome="ok", result=describe(eval(case["expr"], namespace)))
         except Exception as error:
             entry.update(outcome="error", error_type=type(error).__name__, message=str(error).partition("\n")[0])
+            if signatures:
+                entry["signature"] = (
+                    importlib.import_module("samestep.worker.failures").describe_failure(error).signature
+                )
     if caught:
         entry["warnings"] = sorted({str(warning.message) for warning in caught})
     return entry
 
 
-def record_nccl(document):
+def record_nccl(document, signatures):
     # Every rank uses cuda:0, so that one GPU is enough. NCCL allows that between what it takes for different hosts.
     os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     dist.init_process_group("nccl")
     prelude = document["meta"]["prelude"] + document["nccl_meta"]["extra_prelude"]
     size = dist.get_world_size()
-    document["nccl"] = [record(case, prelude) if case["world_size"] == size else case for case in document["nccl"]]
+    document["nccl"] = [
+        record(case, prelude, signatures) if case["world_size"] == size else case for case in document["nccl"]
+    ]
     dist.barrier()
     dist.destroy_process_group()
 
@@ -68,6 +75,7 @@ def main():
     parser.add_argument("cases", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--nccl", action="store_true", help="record the NCCL cases; start it with torchrun")
+    parser.add_argument("--signatures", action="store_true", help="add each error's signature; needs `samestep exec`")
     arguments = parser.parse_args()
     document = json.loads(arguments.cases.read_text())
     meta = document["meta"]
@@ -79,9 +87,9 @@ def main():
     if arguments.nccl and "RANK" not in os.environ:
         parser.error("--nccl needs a launcher such as torchrun")
     if arguments.nccl:
-        record_nccl(document)
+        record_nccl(document, arguments.signatures)
     else:
-        document["cases"] = [record(case, meta["prelude"]) for case in document["cases"]]
+        document["cases"] = [record(case, meta["prelude"], arguments.signatures) for case in document["cases"]]
     meta.update(torch=torch.__version__, gpu=torch.cuda.get_device_name(), cuda=torch.version.cuda)
     if os.environ.get("RANK", "0") == "0":
         arguments.output.write_text(as_text(document))

@@ -30,14 +30,12 @@ expect:
 
   - when: {trainer: sft, parallelism: device_map}
     versions: [trl>=1.20]
-    check: placement
-    match: div got tensors on cuda:1 and cuda:0
+    signature: placement:div
     reason: TRL's fused head leaves the loss on the last GPU, and SFT divides it by a token count on the first
 
   - when: {trainer: dpo, parallelism: device_map}
     versions: [trl>=1.20]
-    check: placement
-    match: mul got tensors on cuda:1 and cuda:0
+    signature: placement:mul
     reason: TRL's fused head leaves its outputs on the last GPU, and DPO multiplies them by a mask on the first
 
   - when: {trainer: ppo, parallelism: fsdp1, quantization: [none, nf4]}

@@ -34,8 +34,7 @@ expect:
     reason: under FSDP the reference model is loaded with an automatic device map, onto the first GPU in every rank
 
   - when: {trainer: [grpo, rloo], parallelism: fsdp2-offload}
-    check: placement
-    match: embedding got tensors
+    signature: placement:embedding
     reason: generate moves its inputs to the model's device, which is the CPU while the weights are offloaded
 
   - when: {trainer: [sft, grpo, rloo, kto], parallelism: device_map, tie_embeddings: false}

@@ -7,6 +7,7 @@ include:
   - {trainer: causal_lm, parallelism: fsdp1, adapter: lora, checks: [resume]}
   - {trainer: grpo, checks: [resume]}
   - {trainer: grpo, parallelism: ddp, model: gpt2, steps: 2}
+  - {trainer: causal_lm, parallelism: zero2, steps: 2, trainer_args: {optim: adafactor}}
   # Misplaced tensors
   - {trainer: sft, parallelism: device_map}
   - {trainer: dpo, parallelism: device_map}
@@ -16,6 +17,10 @@ include:
   - {trainer: grpo, parallelism: fsdp2-offload}
   - {trainer: ppo, parallelism: device_map}
   # Crashes
+  - trainer: causal_lm
+    parallelism: ddp
+    adapter: lora
+    trainer_args: {gradient_checkpointing: true, gradient_checkpointing_kwargs: {use_reentrant: true}}
   - {trainer: causal_lm, parallelism: fsdp1, quantization: int8}
   - {trainer: causal_lm, parallelism: fsdp2, quantization: int8}
   - {trainer: dpo, parallelism: ddp, trainer_args: {precompute_ref_log_probs: true}}
@@ -40,9 +45,11 @@ expect:
     check: parity
     match: the gradient norm
     reason: completions are scored without position ids, so left padding shifts GPT-2's absolute positions
-  - when: {trainer: [sft, dpo], parallelism: device_map}
-    check: placement
-    match: got tensors on cuda:1 and cuda:0
+  - when: {trainer: sft, parallelism: device_map}
+    signature: placement:div
+    reason: TRL's fused head leaves its outputs on the last GPU
+  - when: {trainer: dpo, parallelism: device_map}
+    signature: placement:mul
     reason: TRL's fused head leaves its outputs on the last GPU
   - when: {trainer: sft, parallelism: fsdp2-offload}
     check: placement
@@ -57,13 +64,18 @@ expect:
     match: in the reference model
     reason: under FSDP the reference model is loaded with an automatic device map, whose hooks outlast the sharding
   - when: {trainer: grpo, parallelism: fsdp2-offload}
-    check: placement
-    match: embedding got tensors
+    signature: placement:embedding
     reason: generate moves its inputs to the model's device, which is the CPU while the weights are offloaded
   - when: {trainer: ppo, parallelism: device_map}
     check: placement
     match: in the reference model
     reason: PPO moves the split reference model to the first GPU, while its hooks still send activations to the last
+  - when: {trainer: causal_lm, parallelism: zero2, trainer_args: {optim: adafactor}}
+    signature: parity:loss
+    reason: ZeRO hands the optimizer one flat partition, so Adafactor neither factors nor scales each matrix by itself
+  - when: {trainer: causal_lm, parallelism: ddp, adapter: lora}
+    signature: crash:RuntimeError Expected to mark a variable
+    reason: the Trainer has DDP search a PEFT model for unused parameters, which reentrant checkpointing rules out
   - when: {parallelism: fsdp1, quantization: int8}
     check: crash
     match: flatten

@@ -11,6 +11,5 @@ include:
   - stack: {packages: [trl==0.8.1, accelerate==0.28.0]}
 expect:
   - versions: [accelerate<0.22]
-    check: placement
-    match: NCCL
+    signature: placement:broadcast
     reason: accelerate does not move a model that has a device map anywhere within it

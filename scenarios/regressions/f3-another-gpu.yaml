@@ -13,8 +13,7 @@ include:
   - {trainer: ppo, first_gpu: 1, parallelism: ddp}
 expect:
   - when: {trainer: "f3_ppo.py:moved_after_building"}
-    check: placement
-    match: embedding got tensors on cuda:1 and cuda:0
+    signature: placement:embedding
     reason: the trainer moves its inputs to the accelerator's device, wherever the model is
   - when: {trainer: sft, choose_gpus_by: index}
     check: crash

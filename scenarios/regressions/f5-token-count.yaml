@@ -14,10 +14,8 @@ include:
   - stack: {packages: [transformers==4.53.0]}
 expect:
   - versions: ["transformers>=4.46.2,<4.47"]
-    check: placement
-    match: div got tensors on cuda:1 and cuda:0
+    signature: placement:div
     reason: the Trainer moves the count to its own device
   - versions: ["transformers>=4.50,<4.53"]
-    check: placement
-    match: div got tensors on cuda:1 and cuda:0
+    signature: placement:div
     reason: the Trainer moves the count to its own device again

@@ -39,3 +39,15 @@ def test_smoke_on_an_old_torch(cli):
     done = cli("run", "--as-of=2025-12-01", *(f"--with={package}" for package in packages))
     others = {case["id"]: case["status"] for case in done.report["cases"] if case["status"] != "passed"}
     assert others == {"sft-fsdp2": "skipped"}, done.out
+
+
+@pytest.mark.long
+def test_old_libraries_that_clash_with_the_default_torch_give_no_finding(cli, tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "trainer: causal_lm\nstack: {packages: [transformers==4.38.2]}\n"
+        "include: [{checks: [resume]}, {parallelism: zero2}]\n"
+    )
+    resumed, with_deepspeed = cli("run", "s.yaml", "-j1").report["cases"]
+    assert (resumed["status"], resumed["checked"]) == ("passed", ["resume"]), resumed
+    assert (with_deepspeed["status"], with_deepspeed["findings"]) == ("error", []), with_deepspeed
+    assert "cannot be imported" in with_deepspeed["reason"]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import uv
 
 pytestmark = pytest.mark.long
 
@@ -17,8 +18,15 @@ print(result.status, "parity" in result.checked, "torch" in sys.modules, sameste
 """
 
 
+def oldest_python():
+    """Python 3.10, which is the oldest that the package declares."""
+    found = subprocess.run([uv.find_uv_bin(), "python", "find", "--no-project", "3.10"], capture_output=True, text=True)
+    return found.stdout.strip() or pytest.skip("uv finds no Python 3.10 on this machine")
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_from_python_and_from_the_command_and_under_pytest(tmp_path, source):
+@pytest.mark.parametrize("python", ["own", "3.10"])
+def test_an_installed_copy_runs_from_python_and_from_the_command_and_under_pytest(tmp_path, source, python):
     def call(program, *arguments):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         done = subprocess.run([program, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -26,11 +34,15 @@ def test_an_installed_copy_runs_from_python_and_from_the_command_and_under_pytes
         return done.stdout
 
     programs = tmp_path / "env/bin"
-    call(sys.executable, "-m", "venv", "env")
+    call(sys.executable if python == "own" else oldest_python(), "-m", "venv", "env")
     if source == "wheel":
         call(programs / "pip", "wheel", "--no-deps", ROOT)
     call(programs / "pip", "install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
     assert call(programs / "python", "-c", FROM_PYTHON).split() == ["passed", "True", "False", "True"]
     assert "11 passed" in call(programs / "samestep", "run", "--html", "report.html")
+    script = ROOT / "examples/gallery/healthy/ddp_accumulation.py"
+    assert "1 passed" in call(
+        programs / "samestep", "check", "--gpus=2", "--", "torchrun", "--nproc-per-node=2", script
+    )
     (tmp_path / "mine.yaml").write_text("matrix:\n  trainer: [sft, dpo]\n")
     assert "mine.yaml::dpo-single" in call(programs / "pytest", "--collect-only", "-q")

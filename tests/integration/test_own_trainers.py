@@ -80,7 +80,9 @@ def test_a_models_own_config_is_shrunk(samestep, tmp_path, config):
 )
 def test_usual_trainer_arguments_raise_no_false_alarm(samestep, arguments):
     """qwen2 has biases whose true gradient is next to nothing."""
-    assert samestep.check(parallelism="ddp", model="qwen2", trainer_args=arguments, steps=2).notes == []
+    result = samestep.check(parallelism="ddp", model="qwen2", trainer_args=arguments, steps=2)
+    assert result.notes == []
+    assert any("nothing was compiled" in sentence for sentence in result.changed) == ("torch_compile" in arguments)
 
 
 def test_a_case_is_skipped_if_none_of_its_checks_applies(samestep):
@@ -120,3 +122,16 @@ def test_a_trainer_module_without_its_function_stops_the_import(default_stack, t
     (copy.path / "worker/trainers/unwritten.py").touch()
     done = copy.run("import samestep.worker.trainers", default_stack.python)
     assert "'samestep.worker.trainers.unwritten' has no attribute 'build'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"weight_decay": "0.01"}, "weight_decay takes no text"),
+        ({"gradient_checkpointing": "false"}, "gradient_checkpointing takes no text"),
+        ({"packing": True, "max_length": None}, "packing needs a max_length"),
+    ],
+)
+def test_trainer_arguments_that_cannot_work_are_a_wrong_call(samestep, arguments, words):
+    result = samestep.run(trainer_args=arguments, steps=1)
+    assert (result.is_misconfigured, result.findings, words in result.reason) == (True, [], True)

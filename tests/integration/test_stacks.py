@@ -7,20 +7,24 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import types
 
 import pytest
 from click.testing import CliRunner
 from packaging.specifiers import SpecifierSet
 
+import samestep
 from samestep import Options
 from samestep.cli import main
 from samestep.errors import CannotRun, UsageError
 from samestep.launch.environment import stack_environment
+from samestep.progress import ignore
 from samestep.scenario.requirements import normalize_requirement, overlay, package_name
 from samestep.stacks import build as stack_building
 from samestep.stacks.build import MANIFEST
-from samestep.stacks.index import pip_sources
+from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.provider import StackChoice, StackProvider
+from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
 
 BUILD = """
 from samestep.stacks.provider import StackChoice, StackProvider
@@ -219,3 +223,54 @@ def test_without_a_suitable_python_the_run_says_once_what_is_needed(index, monke
     assert build("trl==0.1").versions["trl"] == "0.1"  # a stack that installs on samestep's own Python still does
     done = CliRunner().invoke(main, ["run", "--with=trl==0.2", "-j1"])
     assert (done.exit_code, done.output.count("Python >=3.11,<3.15")) == (3, 1), done.output
+
+
+@pytest.mark.parametrize(
+    ("capability", "chosen", "backends"),
+    [("9.0", "", ["auto", None]), ("7.0", "", ["cu126", None]), ("9.0", "cu128", ["cu128"])],
+)
+def test_the_build_of_torch_follows_the_machine(install_gpus, monkeypatch, tmp_path, capability, chosen, backends):
+    def refuse(words, *rest):
+        if words[0] == "venv":
+            return ""
+        backend = next((word.partition("=")[2] for word in words if word.startswith("--torch-backend")), None)
+        asked.append((backend, next(word for word in words if word.startswith("torch="))))
+        raise stack_building.BuildFailed("it is only asked")
+
+    asked = []
+    install_gpus(1, capability=capability)
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path))
+    monkeypatch.setenv("UV_TORCH_BACKEND", chosen)
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(stack_building, "_uv", refuse)
+    monkeypatch.setattr(stack_building, "pip_sources", Sources)
+    with pytest.raises(stack_building.BuildFailed):
+        stack_building.ensure_built(Recipe(("numpy",), cuda=True), "a stack", ignore)
+    assert asked == [(backend, f"torch{'==' if backend else '==='}{DEFAULT_TORCH}") for backend in backends]
+
+
+def test_another_driver_gets_another_stack(install_gpus):
+    keys = set()
+    for driver in ("550.54.15", "580.65.06", "580.82.07"):
+        install_gpus(1, driver=driver)
+        keys.add(Recipe(("trl",), cuda=True).key())
+    assert len(keys) == 2
+
+
+def test_an_old_stack_gets_the_cuda_libraries_that_its_newer_torch_needs(index):
+    index.publish("nvidia_cublas", "13.1", "2026-06-01")
+    index.pages["nvidia-cublas"] = index.pages["nvidia_cublas"]
+    index.pages["torch"].clear()
+    index.publish("torch", DEFAULT_TORCH, "2026-07-08", requires=["nvidia-cublas==13.1"])
+    assert StackProvider().get(StackChoice(("trl==0.1",)), cuda=True).packages["nvidia-cublas"] == "13.1"
+
+
+@pytest.mark.parametrize(("system", "status"), [("darwin", "skipped"), ("linux", "error")])
+def test_a_case_is_skipped_where_a_package_has_no_build_for_a_mac(index, monkeypatch, system, status):
+    index.publish("bitsandbytes", "0.1", "2026-03-01")
+    entry = index.pages["bitsandbytes"][0]
+    entry.update({key: entry[key].replace("any", "win_amd64") for key in ("filename", "url")})
+    index.wheels[entry["filename"]] = index.wheels[entry["filename"].replace("win_amd64", "any")]
+    monkeypatch.setattr(stack_building, "sys", types.SimpleNamespace(platform=system, executable=sys.executable))
+    result = samestep.run(quantization="nf4", stack={"packages": ["trl==0.1"]})
+    assert (result.status, "bitsandbytes" in result.reason) == (status, True), result.reason

@@ -1,5 +1,6 @@
 """However samestep is stopped, its ranks end, its leases are free and its finished results are kept."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -16,6 +18,16 @@ from samestep.host.cache import cache_root
 from samestep.launch.journals import is_running
 
 MISHAPS = Path(__file__).parent / "faults" / "mishaps.py"
+GALLERY = Path(__file__).parents[2] / "examples/gallery"
+#: The subcommands that take a training command, each with the options for its reports.
+SUBCOMMANDS = {"check": ["--json=r.json", "--junit=r.xml"]}
+#: Trains, unless it has so many ranks. It then waits for a child that has left its session.
+STALLING = """
+import os, runpy, subprocess
+if int(os.environ["WORLD_SIZE"]) == {ranks}:
+    subprocess.run(["sleep", "600"], start_new_session=True)
+runpy.run_path({gallery!r} + "/healthy/ddp_accumulation.py")
+"""
 STRAYS = {"RANK": "5", "WORLD_SIZE": "9", "MASTER_PORT": "1", "ACCELERATE_USE_CPU": "true"}
 QUICK = {("warm", "SIGINT"), ("warm", "SIGTERM"), ("warm", "SIGKILL")}
 STOPS = [
@@ -115,3 +127,44 @@ def test_an_early_interruption_invents_no_result_and_keeps_no_old_one(default_st
         command.terminate()
         assert command.wait(30) == 130
     assert json.loads((tmp_path / "report.json").read_text())["cases"] == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.parametrize("stage", ["run", "replay"])
+@pytest.mark.parametrize("subcommand", SUBCOMMANDS)
+def test_stopping_a_check(default_stack, tmp_path, subcommand, stage, stop):
+    (tmp_path / "train.py").write_text(STALLING.format(ranks=2 if stage == "run" else 1, gallery=str(GALLERY)))
+    (tmp_path / "r.json").write_text('{"schema": 1, "cases": [{"status": "passed"}]}')
+    options = ["--gpus=2", f"--python={default_stack.python}", *SUBCOMMANDS[subcommand]]
+    call = [
+        sys.executable,
+        "-m",
+        "samestep",
+        subcommand,
+        *options,
+        "--",
+        "torchrun",
+        "--nproc-per-node={gpus}",
+        "train.py",
+    ]
+    with subprocess.Popen(call, cwd=tmp_path, env={**os.environ, "SAMESTEP_CACHE": str(tmp_path / "cache")}) as command:
+        try:
+            family = wait_until(lambda: stalled_family(command), 120)
+            assert family
+            command.send_signal(stop)
+            assert command.wait(20) == (-signal.SIGKILL if stop == signal.SIGKILL else 130)
+        finally:
+            command.kill()
+    assert_nothing_is_left(family, tmp_path)
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["cases"], report["selected"]) == ([], 1)
+    assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("errors") == "1"
+    assert subprocess.run([sys.executable, "-m", "samestep", "report", "r.json"], cwd=tmp_path).returncode == 3
+
+
+def stalled_family(command):
+    """Every descendant of the command, once one of them has begun to sleep."""
+    family = psutil.Process(command.pid).children(recursive=True)
+    with contextlib.suppress(psutil.Error):
+        return family if any(process.name() == "sleep" for process in family) else None

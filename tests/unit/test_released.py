@@ -111,6 +111,7 @@ def test_todays_reports_have_every_released_key(index, monkeypatch, name, argume
 )
 def test_a_stack_keeps_its_folder_in_the_cache(monkeypatch, recipe, key):
     with monkeypatch.context() as python:
+        python.setenv("PATH", "")  # without nvidia-smi, since a driver gets a stack of its own
         python.setattr(sys, "version", "3.11.7")
         python.setattr(sys, "base_prefix", "/usr")
         assert recipe.key() == key

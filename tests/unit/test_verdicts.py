@@ -20,7 +20,7 @@ from samestep.records.job import RunFolder
 from samestep.scenario.load import load_cases, shipped_folder
 from samestep.scenario.settings import Settings
 from samestep.stacks.provider import StackProvider
-from support.runs import healthy, train_on_paper
+from support.runs import change_step, healthy, train_on_paper
 
 
 @pytest.fixture(autouse=True)
@@ -122,3 +122,44 @@ def test_a_killed_fork_server_is_no_finding(tmp_path):
     launch = types.SimpleNamespace(name="the fork server", imported_at=0.0, status=lambda: 137, stop=lambda: None)
     with pytest.raises(samestep.CannotRun, match="the fork server was killed"):
         Supervisor(healthy().job, folder, launch, threading.Event(), ignore).watch(10)
+
+
+def test_a_library_that_cannot_be_imported_is_no_finding(monkeypatch):
+    old = Finding("crash", "ImportError: cannot import name 'log'", "deepspeed/agent.py:9", is_import_error=True)
+    train_on_paper(monkeypatch, lambda stack, run: vars(run).update(outcome=Outcome(old)))
+    result = samestep.run(parallelism="zero2")
+    assert (result.status, result.findings, "--with torch" in result.reason) == ("error", [], True)
+
+
+@pytest.mark.parametrize(
+    ("parallelism", "moves_on", "signatures", "notes"),
+    [("ddp", {2}, ["parity:frozen weights"], 0), ("ddp", {1, 2}, [], 0), ("single", {1}, [], 1)],
+)
+def test_frozen_models_are_watched_in_a_run_that_is_its_own_reference(
+    monkeypatch, parallelism, moves_on, signatures, notes
+):
+    def drift(stack, run):
+        for trace in run.traces:
+            trace.reference = "same_ranks"
+            for step in (1, 2):
+                change_step(run, trace.rank, step, frozen={"reference": step * (run.job.ranks in moves_on)})
+
+    train_on_paper(monkeypatch, drift)
+    result = samestep.run(parallelism=parallelism, steps=2)
+    assert [finding.signature for finding in result.findings] == signatures
+    assert sum("a frozen model moved" in note for note in result.notes) == notes
+
+
+@pytest.mark.parametrize(
+    ("text", "warnings"),
+    [
+        ("gpus: 4", 1),
+        ("matrix: {gpus: [2, 4]}", 1),
+        ("include: [{gpus: 4}, {gpus: 4, parallelism: ddp}]", 1),
+        ("{gpus: 4, matrix: {parallelism: [single, ddp]}}", 0),
+        ("{gpus: 4, command: [python, train.py]}", 0),
+    ],
+)
+def test_several_gpus_without_a_mode_get_a_warning(text, warnings):
+    Path("s.yaml").write_text(text)
+    assert CliRunner().invoke(main, ["list", "s.yaml"]).stderr.count("s.yaml:1: `gpus` has no effect") == warnings

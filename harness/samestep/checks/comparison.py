@@ -46,11 +46,10 @@ def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str
 
 
 def compare_verdicts(real: Sequence[Finding], virtual: Sequence[Finding]) -> list[Finding]:
-    """By check alone: CUDA's own error does not name the operation as virtual devices do."""
-    on_real, on_virtual = (sorted({finding.check for finding in side}) for side in (real, virtual))
+    on_real, on_virtual = (sorted({finding.signature for finding in side}) for side in (real, virtual))
     if on_real == on_virtual:
         return []
-    words = [f"fails {' and '.join(checks)}" if checks else "passes" for checks in (on_real, on_virtual)]
+    words = [f"fails {' and '.join(found)}" if found else "passes" for found in (on_real, on_virtual)]
     message = f"the verdicts differ: it {words[0]} on real GPUs and {words[1]} on virtual ones"
     details = tuple(("virtual", f"{finding.check}: {finding.message}") for finding in virtual)
     return [Finding("parity", message, kind="changed verdict", details=details)]

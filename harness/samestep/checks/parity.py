@@ -27,6 +27,7 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NotApplicable("NEFTune draws noise for each micro-batch, so no other run equals this one")
     reference = evidence.reference
     if reference is run:
+        findings += _frozen_in_own_reference(evidence)
         if not findings and run.job.ranks > 1 and not run.tensors("local_gradient", 1):
             raise NotApplicable(
                 "the ranks agree, but no simpler run equals this one, and their own gradients could not be taken, "
@@ -76,6 +77,17 @@ def _frozen_but_moved(run: FinishedRun, reference: FinishedRun) -> Iterator[Find
         if role not in on_purpose:
             message = f"a frozen model moved: the {role} model's frozen weights changed"
             yield Finding("parity", message, kind="frozen weights", rank=rank, step=step)
+
+
+def _frozen_in_own_reference(evidence: Evidence) -> list[Finding]:
+    """One process does not equal such a run, but still shows whether a frozen model is meant to move."""
+    run = evidence.run
+    if not (moved := list(_frozen_but_moved(run, dataclasses.replace(run, traces=[])))):
+        return []
+    if run.job.ranks > 1 and (alone := evidence.run_of(run.job.in_one_process(run.job.grad_accum))).outcome.completed:
+        return list(_frozen_but_moved(run, alone))
+    evidence.notes += [f"{finding.message}, and no other run tells whether that is meant" for finding in moved]
+    return []
 
 
 def _inconsistent(run: FinishedRun) -> Iterator[Finding]:

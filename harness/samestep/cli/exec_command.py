@@ -77,6 +77,8 @@ def _last_line(result: CaseResult, hardware: str) -> str:
     pythons = f" in {', '.join(result.interpreters)}" if result.interpreters else ""
     if not result.checked and not result.findings:
         return f"the command {ended}{pythons}; nothing was checked, since none of its processes imported torch"
+    if "placement" in result.not_checked and not result.findings:
+        return f"the command {ended}{pythons}; its collectives agreed, but none of its processes used a GPU"
     count = len(result.findings)
     found = f"{count or 'no'} finding{'s' * (count != 1)}"
     if result.crash and not count:

@@ -55,6 +55,8 @@ def as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:
     not_checked = {"parity": "an unaltered command's numbers are not recorded"}
     if not outcome.imported_torch:
         not_checked |= dict.fromkeys(checks, "no process of the command imported torch")
+    elif result.devices == "cuda" and not outcome.used_gpu and not outcome.findings:
+        not_checked["placement"] = "no process of the command used a GPU"
     return dataclasses.replace(
         result,
         findings=outcome.findings,

@@ -1,8 +1,9 @@
-"""What this machine can run, and why not the rest. Nothing is built or started."""
+"""What this machine can run, and why not the rest. Nothing is built or trained."""
 
 from __future__ import annotations
 
 import functools
+import os
 import platform
 import shutil
 import tempfile
@@ -19,7 +20,7 @@ from samestep.engine.target import choose_target, why_not_on_real_gpus
 from samestep.errors import CannotRun, SamestepError
 from samestep.host.cache import cache_folder, cache_root
 from samestep.launch import capacity
-from samestep.launch.gpus import driver_fault, real_gpus
+from samestep.launch.gpus import driver_fault, real_gpus, why_unreachable
 from samestep.launch.slurm import require_slurm
 from samestep.records.layout import MODES
 from samestep.scenario import vocabulary
@@ -63,9 +64,8 @@ class Diagnosis:
 
     def commands(self) -> Iterator[Ability]:
         lacks = {
-            "--devices cuda": None
-            if real_gpus()
-            else driver_fault() or "nvidia-smi lists no GPU that CUDA_VISIBLE_DEVICES allows",
+            "--devices cuda": self._gpu_fault(),
+            **({"Triton's kernels, which TRL uses on real GPUs": _compiler_fault()} if real_gpus() else {}),
             "building stacks, bisect, scan": self._cache_fault or self._index_fault,
             "bisect --repo": None if shutil.which("git") else "git is not on PATH",
             "submit": _slurm_fault(),
@@ -86,6 +86,14 @@ class Diagnosis:
     def stacks(self) -> dict[str, dict[str, str]]:
         """The versions of those that the cases would run on, and that exist already."""
         return {name: stack.versions for name, stack in self._seen.items()} if self.cases else {}
+
+    def _gpu_fault(self) -> str | None:
+        if not real_gpus():
+            return driver_fault() or "nvidia-smi lists no GPU that CUDA_VISIBLE_DEVICES allows"
+        is_asked_for = self._options.devices != "virtual"  # otherwise these stacks have torch's CPU build on purpose
+        return (
+            next(filter(None, map(why_unreachable, self._seen.values())), None) if is_asked_for and self.cases else None
+        )
 
     def _ability(self, name: str, keys: dict[str, Any], launcher: str) -> Ability:
         case = make_case(keys, Path.cwd())
@@ -131,6 +139,11 @@ class Diagnosis:
         except SamestepError as error:
             return str(error)
         return None
+
+
+def _compiler_fault() -> str | None:
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # where Triton looks
+    return None if has_compiler else "Triton needs a C compiler; put gcc or clang on PATH, or set CC"
 
 
 def _slurm_fault() -> str | None:

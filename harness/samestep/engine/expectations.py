@@ -37,9 +37,11 @@ def _covers(expectation: Expectation, versions: Mapping[str, str]) -> bool:
 
 
 def _shows(expectation: Expectation, finding: Finding) -> bool:
+    if expectation.signature and not f"{finding.signature} ".startswith(f"{expectation.signature} "):
+        return False
     return finding.check == expectation.check and expectation.match in f"{finding.message} {finding.location or ''}"
 
 
 def _describe(expectation: Expectation) -> str:
     text = f" with {expectation.match!r}" if expectation.match else ""
-    return f"a finding of {expectation.check}{text} ({expectation.reason})"
+    return f"a finding of {expectation.signature or expectation.check}{text} ({expectation.reason})"

@@ -23,7 +23,7 @@ from samestep.engine.expectations import judge
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.engine.store import RunStore, prune_runs
-from samestep.engine.target import Target, choose_target, why_not_on_real_gpus
+from samestep.engine.target import Target, choose_target, require_usable, why_not_on_real_gpus
 from samestep.errors import CannotRun, Misconfigured
 from samestep.host.cache import explain
 from samestep.launch.capacity import cases_at_once
@@ -35,6 +35,7 @@ from samestep.records.job import Job
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
+from samestep.stacks.build import NoBuildHere
 from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.stack import Stack, package_changes
 
@@ -131,7 +132,7 @@ class Session:
                 result = _with_base(result, found, target, base_target, is_asked_for=base is not None)
             status, reason = judge(result.findings, case.expectations, target.stack.packages)
             result = dataclasses.replace(result, status=status, reason=reason)
-        except _Skip as skip:
+        except (_Skip, NoBuildHere) as skip:
             result = dataclasses.replace(result, reason=str(skip))
         except CannotRun as error:
             is_misconfigured = isinstance(error, Misconfigured)
@@ -180,6 +181,8 @@ class Session:
             evidence.notes += commands.require_training(run, target.stack)
         elif run.outcome.unsupported:
             raise _Skip(run.outcome.unsupported)
+        elif not any(expectation.check == "crash" for expectation in case.expectations):
+            require_usable(target.stack, run.failure)
         verdicts = run_checks(settings.checks, evidence)
         refused = {name: why for name, why in verdicts.not_checked.items() if not isinstance(why, NothingToCompare)}
         if refused and len(refused) == len(set(settings.checks)):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 
 from samestep.engine.jobs import job_for, optional_libraries, required_libraries
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
-from samestep.launch.gpus import driver_fault, real_gpus
+from samestep.launch.gpus import driver_fault, real_gpus, why_unreachable
+from samestep.records.finding import Finding
 from samestep.records.job import Job
 from samestep.scenario.case import Case
 from samestep.scenario.settings import Settings
@@ -58,17 +60,27 @@ def choose_target(case: Case, choice: StackChoice, stacks: StackProvider, device
     )
     if missing := [name for name in required_libraries(case, launcher) if name not in stack.packages]:
         raise CannotRun(f"{stack.description} lacks {', '.join(missing)}")
-    if not obstacle and not stack.has_cuda_torch:
-        obstacle = f"the torch of {stack.description} was built without CUDA"
-        if devices == "cuda":
-            raise CannotRun(f"real GPUs were asked for: {obstacle}")
+    obstacle = obstacle or why_unreachable(stack)
+    if obstacle and devices == "cuda":
+        raise CannotRun(f"real GPUs were asked for: {obstacle}")
     shares_gpu = not obstacle and available < _gpus_needed(settings)
     notes = [note] if note else []
     notes += [sentence for file in choice.files for sentence in file.notes(cuda=available > 0)]
     notes += [f"ran on virtual devices: {obstacle}"] if obstacle and available else []
+    notes += [f"ran on virtual devices: {fault}"] if devices == "auto" and (fault := driver_fault()) else []
     notes += ["the ranks shared one GPU, which cannot show a tensor on another rank's"] if shares_gpu else []
     notes += [f"{settings.nodes} nodes ran as torchrun agents on this machine"] if settings.nodes > 1 else []
     return Target(stack, "virtual" if obstacle else "cuda", notes, shares_gpu)
+
+
+def require_usable(stack: Stack, failure: Finding | None) -> None:
+    """Raise CannotRun if a library of the stack failed to load, which says nothing about how it trains."""
+    # A finding names an installed file from its package down, and any other file by its whole path.
+    if failure and failure.is_import_error and failure.location and not Path(failure.location).is_absolute():
+        raise CannotRun(
+            f"a library of {stack.description} cannot be imported: {failure.message} at {failure.location}. If it is "
+            f"older than torch {stack.packages.get('torch')}, `--with torch` takes the torch of its time"
+        )
 
 
 def _gpus_needed(settings: Settings) -> int:

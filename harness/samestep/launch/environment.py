@@ -63,10 +63,13 @@ def worker_environment(stack: Stack, devices: str) -> dict[str, str]:
         # Importing torch's compiler makes this folder, by default among the temporary files.
         "TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "compiled"),
         **environment,
+        # With TF32, fp32 products keep 10 bits, which is beyond the bounds. These outrank a program's own settings.
+        **({"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"} if devices == "cuda" else {}),
         # Threads do not survive a fork, and would make sums depend on the machine.
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        "VECLIB_MAXIMUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         # Sets of names are ordered alike in every rank and under every launcher.
         "PYTHONHASHSEED": "0",

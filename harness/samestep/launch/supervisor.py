@@ -165,6 +165,7 @@ class Supervisor:
             self._journals.has_ranks,
             bool(processes.events("training")),
             self._launch.imported_at,
+            used_gpu=any(event.used_gpu for process in processes for event in process.events.values()),
         )
 
     def _first_cause(self, departure: Finding | None, status: int | None) -> Finding:

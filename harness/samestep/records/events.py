@@ -51,6 +51,8 @@ class Event:
     lingers: float = 0.0
     #: A reaped process has its exit status, or the negative of the signal that ended it.
     status: int | None = None
+    #: Whether the process had started CUDA by then.
+    used_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Outcome:
     began_training: bool = False
     #: When the ranks' code began to be imported. A source file that changed later may not be the one that ran.
     imported_at: float = 0.0
+    used_gpu: bool = False
 
     @property
     def completed(self) -> bool:

@@ -22,6 +22,7 @@ def scenario_schema() -> Schema:
         {
             "check": _names((*vocabulary.CHECKS, "crash", "timeout")),
             "reason": _TEXT,
+            "signature": _ANY_TEXT,
             "match": _ANY_TEXT,
             "when": {"$ref": "#/definitions/choices"},
             "versions": _requirements(),
@@ -44,7 +45,11 @@ def scenario_schema() -> Schema:
             **{name: _described(schema, name) for name, schema in settings.items()},
             "case": _mapping(one),
             "choices": choices,
-            "expectation": {**expectation, "required": ["check", "reason"]},
+            "expectation": {
+                **expectation,
+                "required": ["reason"],
+                "anyOf": [{"required": ["check"]}, {"required": ["signature"]}],
+            },
         },
     }
 

@@ -46,7 +46,7 @@ def expand(scenario: ScenarioFile, file: Path) -> list[Case]:
 
 
 def idle_entries(scenario: ScenarioFile, cases: Sequence[Case]) -> Iterator[tuple[Route, str]]:
-    """The place of each exclusion and expectation that has no effect, and a sentence that says so."""
+    """The place of each entry that has no effect, and a sentence that says so."""
     axes = written(scenario.matrix)
     points = Points(_fixed(scenario), axes)
 
@@ -58,6 +58,14 @@ def idle_entries(scenario: ScenarioFile, cases: Sequence[Case]) -> Iterator[tupl
         if not removes_a_case(written(exclusion)):
             remark = "; cases under `include` are never excluded" if scenario.include else ""
             yield ("exclude", index), f"this exclusion matches no case of the matrix, so it has no effect{remark}"
+    one_gpu = "`gpus` has no effect, because `single` runs on one GPU; set `parallelism` to a mode such as ddp"
+    for route, section in ((("gpus",), scenario), (("matrix", "gpus"), scenario.matrix)):
+        if written(section).get("gpus", 1) not in (1, [1]) and not any(c.settings.uses_several_gpus for c in cases):
+            yield route, one_gpu
+    for index, extra in enumerate(scenario.include):
+        point = _fixed(scenario).model_copy(update=written(extra))
+        if written(extra).get("gpus", 1) > 1 and not point.uses_several_gpus:
+            yield ("include", index, "gpus"), one_gpu
     used = {id(expectation) for case in cases for expectation in case.expectations}
     for index, expectation in enumerate(scenario.expect):
         if id(expectation) not in used:

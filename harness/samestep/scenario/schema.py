@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Annotated, Any
 
 from packaging.requirements import Requirement
-from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
 
 from samestep.scenario import vocabulary
 from samestep.scenario.settings import Settings
@@ -44,9 +44,23 @@ class Expectation(Section):
 
     check: Annotated[str, BeforeValidator(one_of("check", (*vocabulary.CHECKS, "crash", "timeout")))]
     reason: Annotated[Text, Field(min_length=1)]
+    #: A finding's signature, or its first words. Unlike a message, it is the same on real and on virtual devices.
+    signature: Text = ""
     match: Text = ""
     when: Choices = Choices()
     versions: Annotated[Requirements, AfterValidator(_version_ranges)] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_check_from_signature(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or not isinstance(signature := keys.get("signature"), str) or not signature:
+            return keys
+        check, _, kind = signature.partition(":")
+        if not kind:
+            raise ValueError(f"expected a signature such as placement:div, not {signature!r}")
+        if keys.get("check", check) != check:
+            raise ValueError(f"the signature {signature} is not one of the check {keys['check']}")
+        return {**keys, "check": check}
 
 
 class ScenarioFile(Settings):

@@ -7,6 +7,7 @@ import datetime
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -23,8 +24,9 @@ from packaging.specifiers import SpecifierSet
 from samestep.credentials import hide, hide_in_files, reveal
 from samestep.errors import CannotRun, NoSuitablePython, UsageError
 from samestep.host.cache import cache_folder, cache_root, keep_in_use
+from samestep.host.driver import torch_backend
 from samestep.host.process import KeptProcess
-from samestep.progress import Activity, Notify, Progress
+from samestep.progress import Activity, Notify, Progress, ignore
 from samestep.scenario.requirements import local_path, package_name
 from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
@@ -41,6 +43,9 @@ _PYTHONS = ">=3.11,<3.15"
 _OTHER_PYTHONS = ((f"--python={_PYTHONS}", "--no-python-downloads"), ("--python=3.12",))
 #: A torch that is newer than the stack's date needs newer releases of these.
 _TORCH_NEEDS = ("torch", "typing-extensions", "sympy", "setuptools", "triton")
+#: The CUDA libraries among the packages that uv would install. They are as new as their torch, and named for its CUDA.
+_CUDA_PACKAGE = re.compile(r"^ \+ ((?:nvidia|cuda)-[\w.-]+)==", re.MULTILINE)
+_NO_WHEEL = re.compile(r"no wheels with a matching platform tag|wheel for the current platform")
 _OLDEST_UNPINNED = datetime.timedelta(days=365)
 _PKG_RESOURCES_REMOVED = datetime.date(2026, 2, 8)
 #: The first words of the lines with which uv reports its progress.
@@ -54,6 +59,10 @@ _UV_ACTIVITIES: dict[str, Activity] = {
 
 class BuildFailed(CannotRun):
     """uv could not resolve or install a recipe."""
+
+
+class NoBuildHere(BuildFailed):
+    """A package of the recipe is published for Linux, but not for this system. Cases that need it are skipped."""
 
 
 def ensure_built(recipe: Recipe, description: str, notify: Notify) -> Stack:
@@ -106,7 +115,7 @@ def _build(recipe: Recipe, folder: Path, description: str, notify: Notify) -> No
 
 
 def _on_suitable_python(create: Callable[..., None], install: Callable[[], None]) -> None:
-    """Create an environment and install into it. If samestep's own Python is too old or too new, uv looks for another."""
+    """Create an environment and install into it. If samestep's own Python does not suit, uv looks for another."""
     own = platform.python_version()
     suits, failure = SpecifierSet(_PYTHONS).contains(".".join(own.split(".")[:2])), None
     for request in () if suits else _OTHER_PYTHONS:
@@ -158,31 +167,54 @@ def _day_of(pin: Requirement, sources: Sources) -> datetime.date | None:
 def _install(
     recipe: Recipe, day: datetime.date | None, folder: Path, sources: Sources, description: str, notify: Notify
 ) -> None:
-    arguments = ["pip", "install", "--python", str(folder), "--link-mode=hardlink", *sources.uv_arguments()]
+    install = ["pip", "install", "--python", str(folder), "--link-mode=hardlink", *sources.uv_arguments()]
+    arguments = []
     for requirement in recipe.packages:
         checkout = local_path(requirement)
         arguments += ["--editable", str(checkout)] if checkout and checkout.is_dir() else [requirement]
     if recipe.constraints:
         (folder / "constraints.txt").write_text("\n".join(recipe.constraints), encoding="utf-8")
-        arguments.append(f"--constraints={folder.name}/constraints.txt")  # uv would split a path at its spaces
+        install.append(f"--constraints={folder.name}/constraints.txt")  # uv would split a path at its spaces
     undated = {*(pin.name for pin in recipe.pins), *map(package_name, recipe.constraints)}
     if "torch" not in recipe.names or "torch" in undated:
         undated.update(_TORCH_NEEDS)
-    if "torch" not in recipe.names:
-        # `===` refuses a local build such as +cpu, which `==` would prefer.
-        arguments.append(f"torch{'===' if recipe.cuda else '=='}{DEFAULT_TORCH}")
     if day and day < _PKG_RESOURCES_REMOVED and "setuptools" not in recipe.names:
         arguments.append("setuptools<81")  # libraries of that time take its pkg_resources for granted
     if day:
         arguments.append(f"--exclude-newer={day}T23:59:59Z")
         arguments += [f"--exclude-newer-package={name}=false" for name in sorted(undated)]
     bounds = _lower_bounds(recipe, day, sources)
+
+    def with_best_torch(limits: list[str]) -> None:
+        *preferred, last = _torch_backends(recipe, sources)
+        for backend in preferred:
+            try:
+                return with_torch_for(backend, limits)
+            except BuildFailed:
+                notify(Progress("detail", f"no torch was found for the backend {backend}; trying the default build"))
+        return with_torch_for(last, limits)
+
+    def with_torch_for(backend: str | None, limits: list[str]) -> None:
+        # `===` refuses a local build such as +cpu, which `==` would prefer.
+        default = f"torch{'===' if recipe.cuda and not backend else '=='}{DEFAULT_TORCH}"
+        torch = next((item for item in recipe.packages if package_name(item) == "torch"), default)
+        command = [*install, *([f"--torch-backend={backend}"] if backend else [])]
+        if day and "torch" in undated and backend != "cpu":
+            needed = _uv([*command, torch, "--dry-run"], sources, description, ignore)
+            command += [f"--exclude-newer-package={name}=false" for name in _CUDA_PACKAGE.findall(needed)]
+        _uv(
+            [*command, *arguments, *limits, *([] if "torch" in recipe.names else [default])],
+            sources,
+            description,
+            notify,
+        )
+
     try:
-        _install_with_best_torch([*arguments, *bounds], recipe, sources, description, notify)
+        with_best_torch(bounds)
     except BuildFailed:
         if not bounds:
             raise
-        _install_with_best_torch(arguments, recipe, sources, description, notify)  # a pin may need older ones
+        with_best_torch([])  # a pin may need older ones
 
 
 def _lower_bounds(recipe: Recipe, day: datetime.date | None, sources: Sources) -> list[str]:
@@ -203,18 +235,17 @@ def _lower_bounds(recipe: Recipe, day: datetime.date | None, sources: Sources) -
     return bounds
 
 
-def _install_with_best_torch(
-    arguments: list[str], recipe: Recipe, sources: Sources, description: str, notify: Notify
-) -> None:
-    if not recipe.cuda and sources == Sources(certificates=sources.certificates) and sys.platform == "linux":
-        try:
-            return _uv([*arguments, "--torch-backend=cpu"], sources, description, notify)
-        except BuildFailed:
-            notify(Progress("detail", "no CPU build of torch was found; trying the larger default build"))
-    return _uv(arguments, sources, description, notify)
+def _torch_backends(recipe: Recipe, sources: Sources) -> list[str | None]:
+    """Return uv's names for the builds of torch to try. None is the build on the package index itself."""
+    if recipe.cuda and os.environ.get("UV_TORCH_BACKEND"):
+        return [torch_backend()]
+    # A backend is served by torch's own index, which a user who has set other sources may not want to be asked.
+    if sources != Sources(certificates=sources.certificates) or sys.platform != "linux":
+        return [None]
+    return [torch_backend() if recipe.cuda else "cpu", None]
 
 
-def _uv(arguments: list[str], sources: Sources, description: str, notify: Notify) -> None:
+def _uv(arguments: list[str], sources: Sources, description: str, notify: Notify) -> str:
     # DeepSpeed would otherwise compile its kernels at installation wherever it finds a compiler setting.
     environment = {**os.environ, **sources.uv_environment(), "DS_BUILD_OPS": "0", "NO_COLOR": "1"}
     output: list[str] = []
@@ -234,4 +265,7 @@ def _uv(arguments: list[str], sources: Sources, description: str, notify: Notify
     finally:
         process.stop()
     if process.status():
-        raise BuildFailed(f"cannot build {description}:\n{''.join(output[-25:]).rstrip()}")
+        is_unavailable = sys.platform != "linux" and _NO_WHEEL.search(" ".join("".join(output).split()))
+        failure = NoBuildHere if is_unavailable else BuildFailed
+        raise failure(f"cannot build {description}:\n{''.join(output[-25:]).rstrip()}")
+    return "".join(output)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 
 from samestep.errors import CannotRun
+from samestep.host.driver import driver_series, torch_backend
 from samestep.host.git import remote_object
 from samestep.scenario.requirements import (
     BUILD_FILES,
@@ -64,6 +65,8 @@ class Recipe:
         """Return the name of the stack's folder, which is equal for recipes that give the same environment."""
         packages = sorted((requirement, _revision(requirement)) for requirement in self.packages)
         parts = [packages, str(self.as_of), self.cuda, DEFAULT_TORCH, sys.version, sys.base_prefix]
+        if self.cuda and driver_series():  # the nodes of a cluster may share a cache, and a driver may be upgraded
+            parts += [driver_series(), torch_backend()]
         if self.constraints or self.sources != Sources():
             parts += [self.constraints, repr(self.sources)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

@@ -1,13 +1,14 @@
 """Turning an exception into a finding.
 
-torch, CUDA and gloo raise plain RuntimeErrors, so only their words tell one kind from another. This is the one place
-that reads them; all that follows goes by the finding's check and the event's cause.
+torch, CUDA and gloo raise plain RuntimeErrors, so only their words tell one kind from another. They are read here and
+in `misplacement`; all that follows goes by the finding's check and the event's cause.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 import traceback
 from collections.abc import Mapping
 from types import FrameType
@@ -18,22 +19,22 @@ from samestep import virtual
 from samestep.records.events import Cause
 from samestep.records.finding import Finding
 from samestep.records.source import location, source_line
+from samestep.virtual.core import misplacement, sites, violations
 from samestep.virtual.stand_ins.libraries import explain
 from samestep.worker.refusals import CannotShrink
 
-#: How real CUDA, NCCL and the libraries' own guards word a misplaced tensor.
-_MISPLACED = re.compile(
-    r"on the same device|must be on the original device|must be CUDA and dense|same type of devices"
-    r"|No backend type associated with device type|expected device \S+ but got|can't convert cuda"
-    r"|invalid device ordinal|device type for generator",
-    re.IGNORECASE,
-)
 _CAUSES: dict[Cause, str] = {
     "peer": r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Connection was likely",
     "port": r"(?i)EADDRINUSE|address already in use",
     "machine": r"No space left on device|Disk quota exceeded|Read-only file system"
-    r"|CUDA-capable device\(s\) is/are busy",
+    r"|CUDA-capable device\(s\) is/are busy|no kernel image is available"
+    r"|NVIDIA driver on your system is too old|CUDA driver version is insufficient|Found no NVIDIA driver"
+    # Triton and DeepSpeed compile code as they first use a GPU.
+    r"|Failed to find C compiler|CUDA_HOME (does not exist|environment variable is not set)"
+    r"|Ninja is required to load|Installed CUDA version \S+ does not match|Error building extension",
 }
+#: The file in which Triton calls the C compiler, which fails without Python's headers, for one.
+_TRITON_BUILD = "/triton/runtime/build.py"
 _MESSAGE_LENGTH = 300
 
 
@@ -41,30 +42,57 @@ class MachineFault(RuntimeError):
     """This machine lacks something that the job needs, which is no finding about the libraries."""
 
 
+class OwnFault(RuntimeError):
+    """samestep's own code failed, which is no finding either."""
+
+
+def as_own_fault(error: BaseException) -> OwnFault | None:
+    """Return an `OwnFault` for a programming error in which no library and no code of the user took part."""
+    stack = sites.stack_of(error)
+    is_ours = all(code.co_filename.startswith((*samestep.__path__, "<")) for code, _ in stack)
+    if not stack or not is_ours or not isinstance(error, TypeError | AttributeError | LookupError | NameError):
+        return None
+    if sites.is_virtual(stack[-1]) or misplacement.is_misplacement(error):
+        return None
+    where = sites.site_location(stack[-1])
+    return OwnFault(f"samestep itself failed at {where} with {type(error).__name__}: {error}")
+
+
 def cause_of(error: BaseException) -> Cause:
-    if isinstance(error, MachineFault):
+    is_from_tritons_compiler = any(code.co_filename.endswith(_TRITON_BUILD) for code, _ in sites.stack_of(error))
+    if isinstance(error, MachineFault) or is_from_tritons_compiler:
         return "machine"
-    if isinstance(error, CannotShrink) or explain(error):
+    if isinstance(error, CannotShrink | OwnFault) or explain(error):
         return "refusal"
     return next((cause for cause, words in _CAUSES.items() if re.search(words, str(error))), "program")
 
 
 def describe_failure(error: BaseException, models: Mapping[str, Any] | None = None) -> Finding:
     """The finding of an exception. For a misplaced tensor, it names the one of `models` that was running."""
+    finding = virtual.finding_for(error) or _from_cudas_error(error) or _from_message(error)
     frames = list(traceback.walk_tb(error.__traceback__))
-    finding = virtual.finding_for(error) or _from_message(error, frames)
     role = _running_model(frames, models or {}) if finding.check == "placement" else None
     return dataclasses.replace(finding, message=f"{finding.message}, in the {role} model") if role else finding
 
 
-def _from_message(error: BaseException, frames: list[tuple[FrameType, int]]) -> Finding:
+def _from_cudas_error(error: BaseException) -> Finding | None:
+    """The finding of a broken device rule on a real GPU, with the line and the kind that it has on a virtual one."""
+    for link in reversed(violations.chain(error)) if "torch" in sys.modules else ():
+        if (stack := sites.stack_of(link)) and (operation := misplacement.operation_of(link, stack)):
+            site = stack[sites.blamed_position(stack)]
+            where, source = sites.site_location(site), sites.site_source(site)
+            return dataclasses.replace(_from_message(link), kind=operation, location=where, source=source)
+    return None
+
+
+def _from_message(error: BaseException) -> Finding:
     text = " ".join(str(error).split())
     shortened = text if len(text) <= _MESSAGE_LENGTH else text[:_MESSAGE_LENGTH] + "..."
-    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     place = next((line for line in reversed(lines) if not _is_plumbing(line[0])), lines[-1] if lines else None)
     name = type(error).__name__
     return Finding(
-        check="placement" if _MISPLACED.search(text) else "crash",
+        check="placement" if misplacement.is_misplacement(error) else "crash",
         message=f"{name}: {shortened}" if text else name,
         location=location(*place) if place else None,
         source=source_line(*place) if place else None,
@@ -77,7 +105,14 @@ def _from_message(error: BaseException, frames: list[tuple[FrameType, int]]) -> 
 def _is_import_error(error: BaseException) -> bool:
     # transformers and TRL wrap the errors of their lazy imports.
     wrapped = traceback.walk_tb(error.__cause__.__traceback__) if error.__cause__ else ()
-    return isinstance(error, ImportError | SyntaxError) or any(f.f_code.co_name == "import_module" for f, _ in wrapped)
+    if isinstance(error, ImportError | SyntaxError) or any(f.f_code.co_name == "import_module" for f, _ in wrapped):
+        return True
+    return any(_loads_a_library(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _loads_a_library(frame: FrameType) -> bool:
+    is_imported = frame.f_code.co_name == "<module>" and not frame.f_globals.get("__name__", "").endswith("main__")
+    return is_imported and "-packages/" in frame.f_code.co_filename
 
 
 def _is_plumbing(filename: str) -> bool:

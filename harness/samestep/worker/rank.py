@@ -18,7 +18,7 @@ from samestep.records import codec
 from samestep.records.job import Job, RunFolder
 from samestep.records.trace import Trace
 from samestep.worker import devices, sources
-from samestep.worker.failures import describe_failure
+from samestep.worker.failures import as_own_fault, describe_failure
 from samestep.worker.reporter import Reporter
 
 
@@ -65,7 +65,7 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
     if isinstance(error, SystemExit) and not error.code:
         reporter.send("exiting", "left without an error")
     else:
-        step = len(trace.steps) + 1 if trace.started else None
+        step, error = len(trace.steps) + 1 if trace.started else None, as_own_fault(error) or error
         reporter.failed(error, dataclasses.replace(describe_failure(error, models), rank=rank, step=step))
     os._exit(1)  # an orderly exit can hang in a process group whose peers are gone
 

@@ -86,7 +86,7 @@ class Reporter:
 
     def send(self, kind: EventKind, text: str = "", finding: Finding | None = None, **facts: Any) -> None:
         """Append an event, unless this process has sent the same one already."""
-        event = Event(kind, facts.pop("pid", os.getpid()), time.time(), finding, text, **facts)
+        event = Event(kind, facts.pop("pid", os.getpid()), time.time(), finding, text, used_gpu=_used_gpu(), **facts)
         key = (kind, event.pid, text, finding and finding.location)
         if key not in self._sent:
             self._sent.add(key)
@@ -94,3 +94,8 @@ class Reporter:
                 file = os.open(self.folder.events, _APPEND, 0o644)
                 os.write(file, f"{codec.dumps(event)}\n".encode())
                 os.close(file)
+
+
+def _used_gpu() -> bool:
+    # Asking this starts nothing. torch may be absent, or half imported.
+    return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())

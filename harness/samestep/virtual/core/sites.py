@@ -7,6 +7,7 @@ import inspect
 import sys
 import sysconfig
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -27,7 +28,8 @@ class _Plumbing(dict[str, bool]):
         torch_folder = f"{sys.modules['torch'].__path__[0]}/"
         standard = filename.startswith(_STANDARD_LIBRARY) and "-packages/" not in filename
         standard = standard or filename.endswith("/typing_extensions.py")  # torch's deprecated functions go through it
-        standard = standard or "/triton/runtime/" in filename  # it only passes a launch on
+        # Triton only passes a launch on.
+        standard = standard or any(f"/triton/{part}/" in filename for part in ("runtime", "backends", "compiler"))
         self[filename] = standard or filename.startswith((torch_folder, _SAMESTEP, "<frozen "))
         return self[filename]
 
@@ -52,6 +54,39 @@ def caller(start: FrameType | None = None) -> Site:
             innermost = frame
         frame = frame.f_back
     return innermost.f_code, innermost.f_lasti
+
+
+def current_stack() -> list[Site]:
+    """Return the sites of this thread, the outermost first."""
+    stack: list[Site] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def stack_of(error: BaseException) -> list[Site]:
+    """Return the sites that an exception has passed, the outermost first."""
+    stack, entry = [], error.__traceback__
+    while entry is not None:
+        stack.append((entry.tb_frame.f_code, entry.tb_lasti))
+        entry = entry.tb_next
+    return stack
+
+
+def blamed_position(stack: Sequence[Site]) -> int:
+    """Return the position in `stack` of the site that `caller` would choose."""
+    ranking = [
+        (not _plumbing[site[0].co_filename], site[0].co_filename.startswith(_SAMESTEP), position)
+        for position, site in enumerate(stack)
+        if not is_virtual(site)
+    ]
+    return max(ranking)[-1] if ranking else 0
+
+
+def is_virtual(site: Site) -> bool:
+    return site[0].co_filename.startswith(_VIRTUAL)
 
 
 def call_chain(length: int = 3) -> list[Site]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from samestep.records.finding import Finding
-from samestep.virtual.core.sites import caller, site_location, site_source
+from samestep.virtual.core.misplacement import operation_of
+from samestep.virtual.core.sites import caller, current_stack, site_location, site_source
 
 #: Whether a broken rule is recorded and the program carries on, instead of getting an error.
 keep_going = False
@@ -26,6 +28,7 @@ def report(error: Exception, operation: str, summary: str | None = None, tensors
     if keep_going and key in _recorded:
         return
     finding = _finding(operation, summary, tensors, key[1], site_source(site))
+    finding = dataclasses.replace(finding, kind=operation_of(error, current_stack()) or operation)
     for listener in listeners:
         listener(finding, error)
     if not keep_going:

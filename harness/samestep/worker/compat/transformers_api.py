@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import importlib
 import os
+import re
 from typing import Any
 
 import transformers
@@ -27,6 +28,8 @@ def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any
             nearest = difflib.get_close_matches(name, fields, n=1)
             hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
             raise Misconfigured(f"trainer_args: this stack's {config_class.__name__} has no field {name!r}{hint}")
+        if isinstance(chosen[name], str) and _takes_no_text(config_class.__dataclass_fields__[name].type):
+            raise Misconfigured(f"trainer_args: {name} takes no text, and got {chosen[name]!r}; leave out the quotes")
     try:
         return config_class(**{**{name: value for name, value in pinned.items() if name in fields}, **chosen})
     except (ValueError, TypeError) as error:
@@ -34,6 +37,12 @@ def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any
             if name in str(error) or (isinstance(value, str) and value and value in str(error)):
                 raise Misconfigured(f"trainer_args: {config_class.__name__} refuses {name}: {error}") from None
         raise
+
+
+def _takes_no_text(annotation: object) -> bool:
+    """Whether a field is a number or a flag. No release checks that, so text would fail later, or count as true."""
+    words = set(re.findall(r"\w+", str(annotation))) - {"class", "typing", "Optional", "Union", "None", "NoneType"}
+    return words <= {"int", "float", "bool"}
 
 
 def dtype_argument(dtype: Any) -> dict[str, Any]:
@@ -98,6 +107,11 @@ def tensor_parallel_arguments(model: Any, mesh: Mesh) -> dict[str, Any]:
 def predates_strict_schedulers() -> bool:
     """Whether this release came out before torch 2.10, whose schedulers refuse to lose a parameter group."""
     return int(transformers.__version__.split(".")[0]) < 5
+
+
+def predates_restricted_loading() -> bool:
+    """Whether this release came out before torch 2.6, whose `torch.load` takes only tensors by default."""
+    return tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 49)
 
 
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from samestep.worker.compat import construct, transformers_api, trl_api
-from samestep.worker.refusals import Unsupported
+from samestep.worker.refusals import Misconfigured, Unsupported
 from samestep.worker.run import Run
 from samestep.worker.trainers import _next_token
 
@@ -30,6 +30,8 @@ def build(run: Run) -> Any:
         kind, defaults["dataset_kwargs"] = "tokens", {"skip_prepare_dataset": True}
     rows_per_step = run.job.batch_size
     if run.job.trainer_args.get("packing"):
+        if run.job.trainer_args.get("max_length", _PACKED_LENGTH) is None:
+            raise Misconfigured("trainer_args: packing needs a max_length to fill; give a number, or leave it out")
         defaults.update(max_length=_PACKED_LENGTH, max_seq_length=_PACKED_LENGTH, dataloader_drop_last=True)
         rows_per_step *= _ROWS_PER_PACK * math.ceil(run.job.trainer_args.get("max_length", 1) / _PACKED_LENGTH)
     parts = {

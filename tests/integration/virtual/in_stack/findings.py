@@ -1,5 +1,6 @@
 """What a broken rule reports."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -7,6 +8,8 @@ from runner import raises
 from torch import nn
 
 from samestep import virtual
+from samestep.virtual.core import violations
+from samestep.worker.failures import describe_failure
 
 
 def line(start):
@@ -95,3 +98,22 @@ def check_keep_going_lists_each_line_once():
     total.backward()
     assert (total.item(), total.is_cuda, on_cpu.grad.is_cpu) == (12, True, True)
     assert [finding.kind for finding in virtual.recorded_findings()] == ["add", "stack"]
+
+
+def check_cudas_error_alone_gives_the_same_signature_and_line():
+    compared = 0
+    for name in ("recorded", "unrecorded"):
+        document = json.loads((Path(__file__).parents[4] / f"conformance/{name}.json").read_text())
+        virtual.set_device_count(document["meta"]["device_count"])
+        for case in (case for case in document["cases"] if case["outcome"] == "error"):
+            exec(document["meta"]["prelude"], names := {})
+            with raises(Exception, "") as caught:
+                eval(case["expr"], names)
+            if known := virtual.finding_for(caught[0]):
+                del caught[0].samestep_finding
+                caught[0].__context__ = None
+                violations._recently_raised.clear()
+                bare = describe_failure(caught[0])
+                assert (bare.signature, bare.location) == (known.signature, known.location), (case["name"], bare, known)
+                compared += 1
+    assert compared > 120
