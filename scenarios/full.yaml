@@ -20,13 +20,17 @@ expect:
     match: no attribute 'CB'
     reason: FSDP2 replaces each int8 weight with a plain Parameter, which drops the state that bitsandbytes keeps on it
 
-  - when: {trainer: [sft, dpo], parallelism: fsdp2-offload, adapter: lora, quantization: [none, nf4]}
+  - when: {trainer: sft, parallelism: fsdp2-offload, adapter: lora, quantization: [none, nf4]}
     versions: [trl>=1.20]
-    check: placement
-    match: cpu
-    reason: >-
+    signature: placement:all_gather_into_tensor
+    reason: &offloaded_head >-
       accelerate finds no final norm inside a PEFT model and shards the head alone; TRL's fused head never calls it,
       so the weight stays offloaded, and TRL moves the hidden states to the CPU after it
+
+  - when: {trainer: dpo, parallelism: fsdp2-offload, adapter: lora, quantization: [none, nf4]}
+    versions: [trl>=1.20]
+    signature: placement:mul
+    reason: *offloaded_head
 
   - when: {trainer: sft, parallelism: device_map}
     versions: [trl>=1.20]

@@ -45,8 +45,7 @@ expect:
 
   - when: {trainer: sft, parallelism: fsdp2-offload, adapter: lora}
     versions: [trl>=1.20]
-    check: placement
-    match: cpu
+    signature: placement:all_gather_into_tensor
     reason: TRL's fused head reads a weight that FSDP2 has not gathered, and follows it to the CPU
 
   - when: {trainer: sft, parallelism: fsdp1, adapter: lora}

@@ -52,8 +52,7 @@ expect:
     signature: placement:mul
     reason: TRL's fused head leaves its outputs on the last GPU
   - when: {trainer: sft, parallelism: fsdp2-offload}
-    check: placement
-    match: cpu
+    signature: placement:all_gather_into_tensor
     reason: TRL's fused head reads a weight that FSDP2 has not gathered, and follows it to the CPU
   - when: {trainer: grpo, parallelism: fsdp1}
     check: crash

@@ -104,7 +104,9 @@ class Run:
             return {}
         # Rows of one length make a mean of means the mean over tokens, however the batches are dealt out.
         count = _EVALUATION_BATCHES * self.job.trainer_args.get(_EVALUATION_BATCH, 1)
-        rows = self._with_images(data.make_rows(kind, count, self.job.seed + 1, ragged=False, stretch=self.job.row_stretch))
+        rows = self._with_images(
+            data.make_rows(kind, count, self.job.seed + 1, ragged=False, stretch=self.job.row_stretch)
+        )
         gathered = {"compute_metrics": _describe_predictions} if kind == "tokens" and not self._has_images else {}
         return {"eval_dataset": data.as_dataset(rows), **gathered}
 

@@ -45,6 +45,8 @@ _SHARED_MESSAGES = (
     # the guards of DDP, accelerate and flash attention
     r"same type of devices|must be on the original device|\w must be on CUDA",
 )
+#: The collectives that torch has renamed, with the names that a signature keeps for them.
+_RENAMED = {"all_gather_single": "all_gather_into_tensor", "reduce_scatter_single": "reduce_scatter_tensor"}
 _METHOD = re.compile(r"in method wrapper_(\w+)")
 
 
@@ -64,7 +66,7 @@ def operation_of(error: BaseException, stack: Sequence[Site]) -> str | None:
         return None
     blamed, *inner = stack[sites.blamed_position(stack) :]
     if collectives := [code.co_name for code, _ in inner if code.co_filename.endswith("/distributed_c10d.py")]:
-        return collectives[0]
+        return _RENAMED.get(collectives[0], collectives[0])
     path = [blamed, *itertools.takewhile(lambda site: not sites.is_virtual(site), inner)]
     actions = [action_at(site) for site in reversed(path)]
     if actions[0] is None:
