@@ -10,3 +10,12 @@ matrix:
   data: [rows, stream, chat]
   rows: [null, 21]
 steps: 2
+expect:
+  - when: {trainer: sft, parallelism: dp}
+    check: crash
+    match: does not support `nn.DataParallel`
+    reason: TRL refuses nn.DataParallel, whose replicas would all run its fused head on the first one's weights
+  - when: {parallelism: [tp, fsdp2-tp], adapter: dora}
+    check: crash
+    match: mixed torch.Tensor and DTensor
+    reason: DoRA adds its plain low-rank weight to a base weight that tensor parallelism has made a DTensor

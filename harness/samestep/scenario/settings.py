@@ -215,10 +215,12 @@ class Settings(Section):
         """The rows of an epoch, once the sampler has filled or dropped the last batch so that all ranks have one."""
         if not self.rows:
             return None
-        at_once = max(self.batch_size // self.grad_accum, 1)
+        # Under DeepSpeed's sequence parallelism, every rank reads a batch, and all of them then share each in turn.
+        turns = self.mesh.context if self.mode.zero_stage is not None else 1
+        at_once = max(self.batch_size // self.grad_accum, 1) * turns
         if self.trainer_args.get("dataloader_drop_last"):
             return self.rows // at_once * at_once
-        return math.ceil(self.rows / at_once) * at_once if self.mesh.data_parallel_size > 1 else self.rows
+        return math.ceil(self.rows / at_once) * at_once if self.mesh.data_parallel_size * turns > 1 else self.rows
 
     @property
     def ranks(self) -> int:
@@ -319,11 +321,12 @@ class Settings(Section):
         return None
 
 
-#: What is known of each setting. One that was declared without it is an error here, at import.
+#: What is known of each setting.
 ABOUT = {
-    name: next(item for item in field.metadata if isinstance(item, About))
-    for name, field in Settings.model_fields.items()
+    name: item for name, field in Settings.model_fields.items() for item in field.metadata if isinstance(item, About)
 }
+if _undescribed := Settings.model_fields.keys() - ABOUT.keys():
+    raise ImportError(f"the setting {min(_undescribed)} has no description; declare it with _setting")
 #: The settings that decide whether a case is possible.
 FEASIBILITY = ("parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by", "grad_accum", "batch_size")
 #: The setting that each implied one follows from. An exclusion may name a value that is only implied.

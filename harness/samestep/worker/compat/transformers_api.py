@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib
+import inspect
 import os
 import re
 from typing import Any
@@ -43,11 +44,6 @@ def _takes_no_text(annotation: object) -> bool:
     """Whether a field is a number or a flag. No release checks that, so text would fail later, or count as true."""
     words = set(re.findall(r"\w+", str(annotation))) - {"class", "typing", "Optional", "Union", "None", "NoneType"}
     return words <= {"int", "float", "bool"}
-
-
-def dtype_argument(dtype: Any) -> dict[str, Any]:
-    renamed = isinstance(getattr(transformers.PretrainedConfig, "torch_dtype", None), property)
-    return {"dtype" if renamed else "torch_dtype": dtype}
 
 
 def token_loss_reference(trainer: Any, job: Job) -> Reference:
@@ -116,3 +112,21 @@ def predates_restricted_loading() -> bool:
 
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:
     return any(trainer_args.get(name, "no") != "no" for name in ("eval_strategy", "evaluation_strategy"))
+
+
+def with_rotary_sections(config: Any) -> Any:
+    """A default config may leave out how a head's rotated channels divide among time, height and width.
+
+    The model then fails, or takes sections from its own code, which no shrinking would reach.
+    """
+    text = getattr(config, "text_config", config)
+    name = "rope_parameters" if isinstance(getattr(text, "rope_parameters", None), dict) else "rope_scaling"
+    rope = getattr(text, name, None) or {"type": "default", "rope_type": "default"}
+    if (
+        "mrope_section" in inspect.getsource(inspect.getmodule(type(text)) or type(text))
+        and "mrope_section" not in rope
+    ):
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        pairs = int(head_size * rope.get("partial_rotary_factor", getattr(text, "partial_rotary_factor", 1))) // 2
+        setattr(text, name, {**rope, "mrope_section": [pairs - 2 * (3 * pairs // 8), *[3 * pairs // 8] * 2]})
+    return config

@@ -22,8 +22,6 @@ def build(run: Run) -> Any:
         "processing_class": run.tokenizer,
         "peft_config": run.peft_config(),
     }
-    # The standard loss is a mean over pairs. Others mix in means over tokens, or compare pairs within a micro-batch.
-    loss_type = getattr(arguments, "loss_type", own.get("loss_type", "sigmoid"))
-    is_mean_over_pairs = loss_type in ("sigmoid", ["sigmoid"]) and not getattr(arguments, "rpo_alpha", None)
+    is_mean_over_pairs = trl_api.is_mean_over_pairs(arguments, own)
     run.equals("full_batch" if is_mean_over_pairs and run.job.has_whole_micro_batches else "micro_batches")
     return construct(run.with_momentum(trainer_class), parts, transformers_api.TRAINER_RENAMES)
