@@ -10,6 +10,7 @@ from samestep.checks import data
 from samestep.checks.bounds import command_bounds
 from samestep.checks.commands import gaps, parity, ranks
 from samestep.checks.commands.steps import numbers_of
+from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.engine.jobs import job_for
 from samestep.records.job import RunFolder
@@ -156,3 +157,8 @@ def test_a_reference_is_clipped_by_the_true_norm_and_not_by_its_sketchs():
     for squares, is_found in (({FIRST: 0.5, SECOND: 0.5}, False), ({FIRST: 0.6, SECOND: 0.5}, True)):
         restep(run, 0, facts=dataclasses.replace(facts, applied_squares=squares))
         assert bool(gaps.first_difference(numbers_of(run), reference, bounds, "one process")) == is_found
+
+
+def test_a_command_gets_the_data_check_of_commands():
+    verdicts = run_checks(["data"], Evidence(recorded([range(32), range(32)]), execute=None))
+    assert [finding.signature for finding in verdicts.findings] == ["data:same rows"]

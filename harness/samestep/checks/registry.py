@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,9 +13,8 @@ from samestep.records.job import Command
 from samestep.scenario.vocabulary import CHECKS
 
 #: A name without its module, or a module without its `check`, is an error here, at import.
-_CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
-    name: importlib.import_module(f"samestep.checks.{name}").check for name in CHECKS
-}
+_MODULES = {name: importlib.import_module(f"samestep.checks.{name}") for name in CHECKS}
+_CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {name: module.check for name, module in _MODULES.items()}
 
 
 def _for_trainers_only(evidence: Evidence) -> list[Finding]:
@@ -24,7 +22,7 @@ def _for_trainers_only(evidence: Evidence) -> list[Finding]:
 
 
 _COMMAND_CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
-    name: getattr(sys.modules[check.__module__], "check_command", _for_trainers_only) for name, check in _CHECKS.items()
+    name: getattr(module, "check_command", _for_trainers_only) for name, module in _MODULES.items()
 }
 
 
