@@ -1,35 +1,45 @@
-"""Writes docs/detection.md from live runs: `python benchmarks/detection.py`. It fails on a miss or a false alarm."""
+"""Writes docs/detection.md: `python benchmarks/detection.py [FOLDER]`. It fails on a miss or a false alarm.
 
+Each part's JSON report is kept in FOLDER, and one that is already there is not made again.
+"""
+
+import json
 import math
+import subprocess
 import sys
+import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from samestep.engine.options import Options
-from samestep.engine.results import CaseResult
-from samestep.engine.session import Session
-from samestep.launch.capacity import cores
-from samestep.records import codec
-from samestep.records.events import Event
-from samestep.records.job import RunFolder
+from ruamel.yaml import YAML
+
 from samestep.scenario.case import trainer_label
-from samestep.scenario.load import load_cases
 from samestep.scenario.requirements import package_name
 
 ROOT = Path(__file__).resolve().parents[1]
+PARTS = {
+    "real": "regressions",
+    "planted": ROOT / "tests/integration/faults/planted.yaml",
+    "first_try": ROOT / "benchmarks/first_try.yaml",
+    "healthy": ROOT / "benchmarks/healthy.yaml",
+}
+CAUSES = YAML(typ="safe").load(ROOT / "benchmarks/causes.yaml")
 #: The least gap between two plotted loss curves that a reader would notice.
 VISIBLE_GAP = 0.01
 
+Entry = dict[str, Any]
+
 PAGE = """# Detection record
 
-`python benchmarks/detection.py` writes this page from live runs, here on {devices} devices. The checks know no bug,
+`python benchmarks/detection.py` writes this page from runs, here on {devices} devices. The checks know no bug,
 version or scenario by name.
 
 ## Real bugs
 
-Each is a file in [scenarios/regressions](../scenarios/regressions), with a link to its report. Those that start with
-`f` or `b` were known before; the rest were found by samestep. {caught} of {bugs} are caught on the bad side and clean
+Each is a file in [scenarios/regressions](../scenarios/regressions), with a link to its report. samestep was
+built against these, apart from the last, which it found. {caught} of {bugs} are caught on the bad side and clean
 on the other.
 
 {real}
@@ -37,6 +47,22 @@ on the other.
 `b07` needs a guessed trigger, `f3` and `f4` are patterns written out from their reports, and `f2` sets its device map
 directly. Their files say why.
 Where one release is on both sides, the clean case is a control without the trigger.
+
+## First tries
+
+The ten public reports in [first_try.yaml](../benchmarks/first_try.yaml) were each tried once, before anything was
+changed for them. {first_try}
+
+## Explanations
+
+The [stage, side and line](explaining.md) of each silent bug are held to [causes.yaml](../benchmarks/causes.yaml),
+which is model-labelled. A line is right if it lies in a function that the upstream fix changed, or in one that this
+function calls. Any other line counts as wrong.
+
+{explained}
+
+The side is right in {sides} of {silent}, and the stage in {stages}. Of the {fixed} that have a fix,
+{right} get a right line, {wrong} a wrong one, and {none} none.
 
 ## Planted faults
 
@@ -47,6 +73,7 @@ by {visible:.0%}.
 {planted}
 
 Of {faults} faults, samestep catches {by_checks}, an exit code {by_exit}, and a loss curve {by_curve}.
+{staged} get their stage. {lined} of the {one_line} that are one line of the running code get that line.
 
 ## False alarms
 
@@ -55,87 +82,114 @@ three precisions and four seeds, on the pinned default stack.
 """
 
 
+def cases_of(part: str, folder: Path) -> list[Entry]:
+    report = folder / f"{part}.json"
+    if not report.exists():
+        subprocess.run([sys.executable, "-m", "samestep", "run", PARTS[part], "--json", report], check=False)
+    return json.loads(report.read_text())["cases"]
+
+
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def signatures(results: Iterable[CaseResult]) -> str:
+def signatures(cases: Iterable[Entry]) -> str:
     """The first finding of each. An exception's kind goes on with words from its message."""
-    firsts = (result.findings[0] for result in results if result.findings)
-    names = (f"`{f.check}`: {f.kind.split()[0] if f.kind[:1].isupper() else f.kind}" for f in firsts)
+    firsts = (case["findings"][0] for case in cases if case["findings"])
+    names = (f"`{f['check']}`: {f['kind'].split()[0] if f['kind'][:1].isupper() else f['kind']}" for f in firsts)
     return "; ".join(dict.fromkeys(names)) or "missed"
 
 
-def releases(results: Iterable[CaseResult]) -> str:
-    stacks = (
-        " with ".join(f"{name} {r.packages[name]}" for name in map(package_name, r.case.settings.stack.packages[:2]))
-        for r in results
-    )
+def releases(cases: Iterable[Entry]) -> str:
+    pins = ((case, map(package_name, case["settings"]["stack"]["packages"][:2])) for case in cases)
+    stacks = (" with ".join(f"{name} {case['versions'][name]}" for name in names) for case, names in pins)
     return ", ".join(dict.fromkeys(stack or "the pinned stack" for stack in stacks))
 
 
-def real_rows(results: list[CaseResult]) -> Iterator[list[str]]:
-    for name in dict.fromkeys(result.case.scenario for result in results):
-        own = [result for result in results if result.case.scenario == name]
-        bad, good = ([result for result in own if result.status == status] for status in ("xfailed", "passed"))
-        if any(result.case.expectations for result in own):
+def real_rows(cases: list[Entry]) -> Iterator[list[str]]:
+    for name in dict.fromkeys(case["scenario"] for case in cases):
+        own = [case for case in cases if case["scenario"] == name]
+        bad, good = ([case for case in own if case["status"] == status] for status in ("xfailed", "passed"))
+        if len(good) < len(own):
             is_right = len(bad) + len(good) == len(own) and bad and good
             yield [f"`{name}`", releases(bad), signatures(bad) if is_right else "missed", releases(good)]
 
 
-def dies(result: CaseResult) -> bool:
-    assert result.logs
-    events = RunFolder(result.logs).events.read_text().splitlines()
-    return any(codec.loads(Event, line).kind == "failed" for line in events)
+def explained_rows(cases: list[Entry]) -> Iterator[list[str]]:
+    for name, cause in CAUSES["real"].items():
+        found = next(f for case in cases if case["scenario"] == name for f in case["findings"] if f["stage"])
+        is_right = found["function"] in cause.get("functions", ())
+        line = (
+            "no fix" if "functions" not in cause else "right" if is_right else "wrong" if found["location"] else "none"
+        )
+        place = f"`{found['function']}` in `{found['location'].rpartition(':')[0]}`" if found["location"] else ""
+        stage = found["stage"] + " (wrong)" * (found["stage"] != cause["stage"])
+        yield [f"`{name}`", found["side"], stage, line, place]
 
 
-def curve_shows(result: CaseResult) -> bool:
-    if dies(result) or not result.curves:
+def first_try_text(cases: list[Entry]) -> str:
+    record = CAUSES["first_try"]
+    now = {case["settings"]["params"]["report"]: case for case in cases}
+    rows = ([report, first, signatures([now[report]])] for report, first in record.items())
+    caught = sum(first == "caught" for first in record.values())
+    return f"{caught} of {len(record)} were caught.\n\n" + table(["Report", "First try", "Today's finding"], rows)
+
+
+def dies(case: Entry) -> bool:
+    return "the run ended early" in case["not_checked"].values()
+
+
+def curve_shows(case: Entry) -> bool:
+    if dies(case) or not case["curves"]:
         return False
-    losses = result.curves.loss
-    if len(losses) != result.case.settings.steps or not all(map(math.isfinite, losses)):
+    losses = case["curves"]["loss"]
+    if len(losses) != case["settings"]["steps"] or None in losses:
         return True
-    assert result.reference_curves
-    return any(abs(a - b) > VISIBLE_GAP * abs(b) for a, b in zip(losses, result.reference_curves.loss, strict=True))
+    pairs = zip(losses, case["reference_curves"]["loss"], strict=True)
+    return any(not math.isclose(own, expected, rel_tol=VISIBLE_GAP) for own, expected in pairs)
 
 
-def main() -> int:
-    with Session(Options()) as session, ThreadPoolExecutor(cores()) as pool:
+def planted_row(case: Entry) -> list[str]:
+    name, found = trainer_label(case["settings"]["trainer"]), case["findings"][0]
+    cause = CAUSES["planted"].get(name, {})
+    stage = (found["stage"] or "") + " (wrong)" * (found["stage"] != cause.get("stage"))
+    line = "" if "source" not in cause else "yes" if cause["source"] in (found["source"] or "") else "no"
+    shows = ("yes" if does else "no" for does in (dies(case), curve_shows(case)))
+    return [name.replace("_", " "), signatures([case]), stage, line, *shows]
 
-        def run(scenario: str | Path) -> list[CaseResult]:
-            results = []
-            for result in pool.map(session.run_case, load_cases([str(scenario)])):
-                print(result.status, result.case.scenario, result.case.id, flush=True)
-                results.append(result)
-            return results
 
-        real, planted = run("regressions"), run(ROOT / "tests/integration/faults/planted.yaml")
-        healthy = run(ROOT / "benchmarks/healthy.yaml")
-    bugs = list(real_rows(real))
-    columns = [(result.status == "xfailed", dies(result), curve_shows(result)) for result in planted]
-    faults = [
-        [trainer_label(result.case.settings.trainer).replace("_", " "), signatures([result])]
-        + ["yes" if shows else "no" for shows in column[1:]]
-        for result, column in zip(planted, columns, strict=True)
-    ]
-    by_checks, by_exit, by_curve = map(sum, zip(*columns, strict=True))
+def main(folder: Path) -> int:
+    real, planted, first_try, healthy = (cases_of(part, folder) for part in PARTS)
+    bugs, explained, faults = list(real_rows(real)), list(explained_rows(real)), list(map(planted_row, planted))
+    lines = Counter(row[3] for row in explained)
     page = PAGE.format(
-        devices=" and ".join(sorted({result.devices for result in real + planted + healthy if result.devices})),
+        devices=" and ".join(sorted({case["devices"] for case in real + planted + healthy if case["devices"]})),
         bugs=len(bugs),
         caught=sum(row[2] != "missed" for row in bugs),
         real=table(["Bug", "Bad on", "Caught by", "Clean on"], bugs),
+        first_try=first_try_text(first_try),
+        explained=table(["Bug", "Side", "Stage", "Line", "In"], explained),
+        silent=len(explained),
+        sides=sum(row[1] == "run" for row in explained),
+        stages=sum("wrong" not in row[2] for row in explained),
+        fixed=len(explained) - lines["no fix"],
+        **{verdict: lines[verdict] for verdict in ("right", "wrong", "none")},
         visible=VISIBLE_GAP,
-        planted=table(["Fault", "Caught by", "Exit code", "Loss curve"], faults),
+        planted=table(["Fault", "Caught by", "Stage", "Its line", "Exit code", "Loss curve"], faults),
         faults=len(faults),
-        by_checks=by_checks,
-        by_exit=by_exit,
-        by_curve=by_curve,
-        alarms=sum(bool(result.findings) for result in healthy) or "None",
-        healthy=sum(result.status in ("passed", "failed") for result in healthy),
+        by_checks=sum(case["status"] == "xfailed" for case in planted),
+        by_exit=sum(row[4] == "yes" for row in faults),
+        by_curve=sum(row[5] == "yes" for row in faults),
+        staged=sum(bool(row[2]) and "wrong" not in row[2] for row in faults),
+        lined=sum(row[3] == "yes" for row in faults),
+        one_line=sum(bool(row[3]) for row in faults),
+        alarms=sum(bool(case["findings"]) for case in healthy) or "None",
+        healthy=sum(case["status"] in ("passed", "failed") for case in healthy),
     )
     (ROOT / "docs/detection.md").write_text(page, encoding="utf-8")
-    return int(any(result.status not in ("passed", "xfailed") for result in real + planted + healthy))
+    return int(any(case["status"] not in ("passed", "xfailed") for case in real + planted + healthy))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch)))

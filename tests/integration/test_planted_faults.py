@@ -84,3 +84,17 @@ def test_a_doubled_gradient_is_caught_in_ppo(samestep, function, parallelism):
 def test_unsynchronised_gradients_are_caught_in_ppo(samestep):
     findings = by_signature(run_planted(samestep, "ppo_unsynchronised", stack=PPO_STACK))
     assert set(findings) == {"parity:ranks", "parity:gradient"}
+
+
+@pytest.mark.parametrize(
+    ("function", "stage", "module", "source"),
+    [
+        ("one_layer_off_by_a_thousandth", "backward", "model.layers.1.mlp.down_proj", "gradient * factor"),
+        ("doubled_gradient", "reduction", None, "dist.all_reduce(gradients)"),
+        ("nan_in_second_step", "forward", "model", 'float("nan")'),
+    ],
+)
+def test_a_silent_fault_gets_its_stage_and_its_line(samestep, function, stage, module, source):
+    finding = run_planted(samestep, function).findings[0]
+    assert (finding.side, finding.stage, finding.module) == ("run", stage, module)
+    assert source in finding.source

@@ -20,7 +20,7 @@ from samestep.launch.journals import is_running
 MISHAPS = Path(__file__).parent / "faults" / "mishaps.py"
 GALLERY = Path(__file__).parents[2] / "examples/gallery"
 #: The subcommands that take a training command, each with the options for its reports.
-SUBCOMMANDS = {"check": ["--json=r.json", "--junit=r.xml"]}
+SUBCOMMANDS = {"check": ["--json=r.json", "--junit=r.xml"], "explain": ["--json=r.json"]}
 #: Trains, unless it has so many ranks. It then waits for a child that has left its session.
 STALLING = """
 import os, runpy, subprocess
@@ -157,6 +157,10 @@ def test_stopping_a_check(default_stack, tmp_path, subcommand, stage, stop):
         finally:
             command.kill()
     assert_nothing_is_left(family, tmp_path)
+    if subcommand == "explain":
+        assert [file.name for file in (*tmp_path.glob("r.*"), *tmp_path.glob("explanation/*"))] == ["explanation.json"]
+        assert "unfinished" in (tmp_path / "explanation/explanation.json").read_text()
+        return
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["cases"], report["selected"]) == ([], 1)
     assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("errors") == "1"
