@@ -18,6 +18,13 @@ MODES = {
 }
 
 
+class LostGroup(Exception):
+    """A scheduler has more parameter groups than its optimizer."""
+
+
+DROPS_EMPTY_GROUP = pytest.mark.xfail(raises=LostGroup, reason="DeepSpeed drops an empty group behind the scheduler")
+
+
 @pytest.fixture
 def check(cli, tmp_path):
     large_model.write(tmp_path)
@@ -27,6 +34,8 @@ def check(cli, tmp_path):
         done = cli("check", "--gpus", gpus, *options, "--", *command.split(), env=environment)
         (case,) = done.report["cases"]
         print(done.out)
+        if any("zip() argument 2 is longer" in finding["message"] for finding in case["findings"]):
+            raise LostGroup(done.out)
         assert (done.status, case["status"]) == (0, "passed")
         assert not (tmp_path / "out").exists()
         return case
@@ -54,10 +63,13 @@ def test_grpo_says_what_it_could_not_compare(check):
     assert case["checked"] == ["placement", "collectives", "data"]
 
 
-def test_an_example_of_accelerate(check, tmp_path):
+@pytest.mark.parametrize(
+    "mode", ["--multi_gpu", pytest.param("--use_deepspeed --zero_stage 2", marks=DROPS_EMPTY_GROUP)]
+)
+def test_an_example_of_accelerate(check, tmp_path, mode):
     source = "https://github.com/huggingface/accelerate"
     subprocess.run(["git", "clone", "--quiet", "--depth=1", "--branch=v1.9.0", source], cwd=tmp_path, check=True)
-    launch = "accelerate launch --use_deepspeed --zero_stage 2 --gradient_accumulation_steps 2 --num_processes {gpus}"
+    launch = f"accelerate launch {mode} --gradient_accumulation_steps 2 --num_processes {{gpus}}"
     script = "accelerate/examples/by_feature/deepspeed_with_config_support.py"
     options = "--model_name_or_path model --dataset_name texts --block_size 16 --gradient_accumulation_steps 2"
     case = check(f"{launch} {script} {options} --per_device_train_batch_size 2 --output_dir out")
