@@ -20,24 +20,26 @@ expect:
     match: no attribute 'CB'
     reason: FSDP2 replaces each int8 weight with a plain Parameter, which drops the state that bitsandbytes keeps on it
 
-  - when: {trainer: [sft, dpo], parallelism: fsdp2-offload, adapter: lora, quantization: [none, nf4]}
+  - when: {trainer: sft, parallelism: fsdp2-offload, adapter: lora, quantization: [none, nf4]}
     versions: [trl>=1.20]
-    check: placement
-    match: cpu
-    reason: >-
+    signature: placement:all_gather_into_tensor
+    reason: &offloaded_head >-
       accelerate finds no final norm inside a PEFT model and shards the head alone; TRL's fused head never calls it,
       so the weight stays offloaded, and TRL moves the hidden states to the CPU after it
 
+  - when: {trainer: dpo, parallelism: fsdp2-offload, adapter: lora, quantization: [none, nf4]}
+    versions: [trl>=1.20]
+    signature: placement:mul
+    reason: *offloaded_head
+
   - when: {trainer: sft, parallelism: device_map}
     versions: [trl>=1.20]
-    check: placement
-    match: div got tensors on cuda:1 and cuda:0
+    signature: placement:div
     reason: TRL's fused head leaves the loss on the last GPU, and SFT divides it by a token count on the first
 
   - when: {trainer: dpo, parallelism: device_map}
     versions: [trl>=1.20]
-    check: placement
-    match: mul got tensors on cuda:1 and cuda:0
+    signature: placement:mul
     reason: TRL's fused head leaves its outputs on the last GPU, and DPO multiplies them by a mask on the first
 
   - when: {trainer: ppo, parallelism: fsdp1, quantization: [none, nf4]}

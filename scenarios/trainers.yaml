@@ -34,8 +34,7 @@ expect:
     reason: under FSDP the reference model is loaded with an automatic device map, onto the first GPU in every rank
 
   - when: {trainer: [grpo, rloo], parallelism: fsdp2-offload}
-    check: placement
-    match: embedding got tensors
+    signature: placement:embedding
     reason: generate moves its inputs to the model's device, which is the CPU while the weights are offloaded
 
   - when: {trainer: [sft, grpo, rloo, kto], parallelism: device_map, tie_embeddings: false}
@@ -46,8 +45,7 @@ expect:
 
   - when: {trainer: sft, parallelism: fsdp2-offload, adapter: lora}
     versions: [trl>=1.20]
-    check: placement
-    match: cpu
+    signature: placement:all_gather_into_tensor
     reason: TRL's fused head reads a weight that FSDP2 has not gathered, and follows it to the CPU
 
   - when: {trainer: sft, parallelism: fsdp1, adapter: lora}

@@ -24,7 +24,7 @@ from samestep.engine.expectations import judge
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.engine.store import RunStore, prune_runs
-from samestep.engine.target import Target, choose_target, why_not_on_real_gpus
+from samestep.engine.target import Target, choose_target, require_usable, why_not_on_real_gpus
 from samestep.engine.upgrades import with_usage_and_defaults
 from samestep.errors import CannotRun, Misconfigured
 from samestep.host.cache import explain
@@ -37,6 +37,7 @@ from samestep.records.job import Job
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
+from samestep.stacks.build import NoBuildHere
 from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.stack import Stack, package_changes
 
@@ -136,7 +137,7 @@ class Session:
                 result = _with_base(result, found, target, base_target, is_asked_for=base is not None)
             status, reason = judge(result.findings, case.expectations, target.stack.packages)
             result = dataclasses.replace(result, status=status, reason=reason)
-        except _Skip as skip:
+        except (_Skip, NoBuildHere) as skip:
             result = dataclasses.replace(result, reason=str(skip))
         except CannotRun as error:
             is_misconfigured = isinstance(error, Misconfigured)
@@ -177,7 +178,7 @@ class Session:
         if settings.command:
             self.notify(Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' * (settings.gpus > 1)}"))
         run = execute(target.job(case))
-        evidence = Evidence(run, execute, settings.resume_at, self.notify)
+        evidence = Evidence(run, execute, settings, self.notify)
         result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached)
         if case.unaltered:
             return commands.as_observed(result, run), evidence
@@ -185,6 +186,8 @@ class Session:
             evidence.notes += commands.require_training(run, target.stack)
         elif run.outcome.unsupported:
             raise _Skip(run.outcome.unsupported)
+        elif not any(expectation.check == "crash" for expectation in case.expectations):
+            require_usable(target.stack, run.failure)
         verdicts = run_checks(settings.checks, evidence)
         refused = {name: why for name, why in verdicts.not_checked.items() if not isinstance(why, NothingToCompare)}
         if refused and len(refused) == len(set(settings.checks)):
@@ -192,7 +195,7 @@ class Session:
         # A default check that has nothing to compare, as in one process, is no news.
         told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
         notes = [*(not_checked_note(name, str(why)) for name, why in told.items()), *dict.fromkeys(evidence.notes)]
-        if run.failure and run.failure.is_import_error and "No module named" in run.failure.message:
+        if run.failure and run.failure.kind.startswith(ModuleNotFoundError.__name__):
             notes.append(commands.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)
         checked = dataclasses.replace(

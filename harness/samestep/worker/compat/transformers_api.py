@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib
+import inspect
 import os
+import re
 from typing import Any
 
 import transformers
@@ -27,6 +29,8 @@ def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any
             nearest = difflib.get_close_matches(name, fields, n=1)
             hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
             raise Misconfigured(f"trainer_args: this stack's {config_class.__name__} has no field {name!r}{hint}")
+        if isinstance(chosen[name], str) and _takes_no_text(config_class.__dataclass_fields__[name].type):
+            raise Misconfigured(f"trainer_args: {name} takes no text, and got {chosen[name]!r}; leave out the quotes")
     try:
         return config_class(**{**{name: value for name, value in pinned.items() if name in fields}, **chosen})
     except (ValueError, TypeError) as error:
@@ -36,9 +40,10 @@ def make_config(config_class: Any, pinned: dict[str, Any], chosen: dict[str, Any
         raise
 
 
-def dtype_argument(dtype: Any) -> dict[str, Any]:
-    renamed = isinstance(getattr(transformers.PretrainedConfig, "torch_dtype", None), property)
-    return {"dtype" if renamed else "torch_dtype": dtype}
+def _takes_no_text(annotation: object) -> bool:
+    """Whether a field is a number or a flag. No release checks that, so text would fail later, or count as true."""
+    words = set(re.findall(r"\w+", str(annotation))) - {"class", "typing", "Optional", "Union", "None", "NoneType"}
+    return words <= {"int", "float", "bool"}
 
 
 def token_loss_reference(trainer: Any, job: Job) -> Reference:
@@ -100,5 +105,28 @@ def predates_strict_schedulers() -> bool:
     return int(transformers.__version__.split(".")[0]) < 5
 
 
+def predates_restricted_loading() -> bool:
+    """Whether this release came out before torch 2.6, whose `torch.load` takes only tensors by default."""
+    return tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 49)
+
+
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:
     return any(trainer_args.get(name, "no") != "no" for name in ("eval_strategy", "evaluation_strategy"))
+
+
+def with_rotary_sections(config: Any) -> Any:
+    """A default config may leave out how a head's rotated channels divide among time, height and width.
+
+    The model then fails, or takes sections from its own code, which no shrinking would reach.
+    """
+    text = getattr(config, "text_config", config)
+    name = "rope_parameters" if isinstance(getattr(text, "rope_parameters", None), dict) else "rope_scaling"
+    rope = getattr(text, name, None) or {"type": "default", "rope_type": "default"}
+    if (
+        "mrope_section" in inspect.getsource(inspect.getmodule(type(text)) or type(text))
+        and "mrope_section" not in rope
+    ):
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        pairs = int(head_size * rope.get("partial_rotary_factor", getattr(text, "partial_rotary_factor", 1))) // 2
+        setattr(text, name, {**rope, "mrope_section": [pairs - 2 * (3 * pairs // 8), *[3 * pairs // 8] * 2]})
+    return config

@@ -15,15 +15,14 @@ from samestep.records.job import Job
 
 def as_on_several_ranks(order: Sequence[int], job: Job) -> list[int]:
     """One process gets the rows that the ranks of the case have: those of the epoch, then its first ones again."""
-    is_alone = job.layout.mesh.data_parallel_size == 1
-    return list(itertools.islice(itertools.cycle(order), job.padded_rows) if is_alone and job.rows else order)
+    return list(itertools.islice(itertools.cycle(order), job.padded_rows) if job.ranks == 1 and job.rows else order)
 
 
 def order_rows(trainer: Any, job: Job) -> None:
     if job.data == "some-images":
         changes.note("Rows are not shuffled, so that only the first rank has an image in each step.")
         trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(trainer.train_dataset)
-    if job.data == "stream" or job.padded_rows == job.rows or job.layout.mesh.data_parallel_size > 1:
+    if job.data == "stream" or job.padded_rows == job.rows or job.ranks > 1:
         return
 
     class Padded(torch.utils.data.BatchSampler):  # type: ignore[misc]
