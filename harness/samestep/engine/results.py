@@ -80,7 +80,9 @@ class CaseResult:
         if not comparison.largest_gaps or "parity" in self.checked:
             return result
         others = {name: why for name, why in self.not_checked.items() if name != "parity"}
-        return replace(result, checked=[*self.checked, "parity"], not_checked=others)
+        stale = not_checked_note("parity", self.not_checked.get("parity", ""))
+        notes = [note for note in result.notes if note != stale]
+        return replace(result, checked=[*self.checked, "parity"], not_checked=others, notes=notes)
 
 
 def not_checked_note(check: str, reason: str) -> str:

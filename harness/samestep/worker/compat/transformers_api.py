@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib
+import importlib
 import inspect
+import re
 import os
 import re
 from typing import Any
@@ -129,4 +131,14 @@ def with_rotary_sections(config: Any) -> Any:
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         pairs = int(head_size * rope.get("partial_rotary_factor", getattr(text, "partial_rotary_factor", 1))) // 2
         setattr(text, name, {**rope, "mrope_section": [pairs - 2 * (3 * pairs // 8), *[3 * pairs // 8] * 2]})
+    return config
+
+
+def with_image_token_ids(config: Any) -> Any:
+    """A default config may lack the ids of tokens that mark an image, which its model reads all the same."""
+    if takes_images(config):
+        modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+        names = set(re.findall(r"self\.config\.((?:vision|image|video)\w*_token_id)\b", inspect.getsource(modeling)))
+        for number, name in enumerate(sorted(name for name in names if not hasattr(config, name))):
+            setattr(config, name, -1 - number)  # any that no other token has
     return config

@@ -60,7 +60,8 @@ def _full_config(model: str) -> Any:
         raise Misconfigured(f"model: this stack's transformers knows no model_type {model!r}{hint}")
     try:
         if "/" not in model:
-            return transformers_api.with_rotary_sections(transformers.AutoConfig.for_model(model))
+            default = transformers.AutoConfig.for_model(model)
+            return transformers_api.with_image_token_ids(transformers_api.with_rotary_sections(default))
         return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
