@@ -1,9 +1,11 @@
 name: a06-tensor-parallel-loss
 description: >-
-  Under tensor parallelism, the loss is scaled as if every rank had rows of its own. Both stacks also clip wrongly,
-  which would show first, so only the last case clips. https://github.com/huggingface/transformers/issues/45994
+  Under tensor parallelism, the loss is scaled as if every rank had rows of its own. Both stacks also take the norm of
+  each rank's shards for the whole, which would show first, so only the last case clips and none compares the logs.
+  https://github.com/huggingface/transformers/issues/45994
 trainer: causal_lm
 parallelism: tp
+checks: [placement, engagement, parity, collectives]
 include:
   - {stack: {packages: [trl==1.3.0]}, trainer_args: {max_grad_norm: 0}}
   - {stack: {packages: [trl==1.8.0]}, trainer_args: {max_grad_norm: 0}}

@@ -5,9 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib
-import importlib
 import inspect
-import re
 import os
 import re
 from typing import Any
@@ -134,11 +132,14 @@ def with_rotary_sections(config: Any) -> Any:
     return config
 
 
-def with_image_token_ids(config: Any) -> Any:
-    """A default config may lack the ids of tokens that mark an image, which its model reads all the same."""
+def with_fields_for_images(config: Any) -> Any:
+    """A default config may lack fields that its model reads: the tokens that mark an image, or the vocabulary."""
     if takes_images(config):
         modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
-        names = set(re.findall(r"self\.config\.((?:vision|image|video)\w*_token_id)\b", inspect.getsource(modeling)))
-        for number, name in enumerate(sorted(name for name in names if not hasattr(config, name))):
-            setattr(config, name, -1 - number)  # any that no other token has
+        read = set(re.findall(r"self\.config\.(\w+)", inspect.getsource(modeling)))
+        for number, name in enumerate(sorted(name for name in read if not hasattr(config, name))):
+            if re.fullmatch(r"(vision|image|video)\w*_token_id", name):
+                setattr(config, name, -1 - number)  # any that no other token has
+            elif name == "vocab_size" and hasattr(config, "text_config"):
+                config.vocab_size = config.text_config.vocab_size
     return config

@@ -61,7 +61,7 @@ def _full_config(model: str) -> Any:
     try:
         if "/" not in model:
             default = transformers.AutoConfig.for_model(model)
-            return transformers_api.with_image_token_ids(transformers_api.with_rotary_sections(default))
+            return transformers_api.with_fields_for_images(transformers_api.with_rotary_sections(default))
         return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
