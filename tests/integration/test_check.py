@@ -83,6 +83,7 @@ def test_real_files_where_a_script_saves_stay_as_they_are(cli, tmp_path):
     assert "step 2 of 2" in done.out
 
 
+@pytest.mark.long
 def test_the_fixture_takes_a_command(samestep):
     result = samestep.run(command=[*TORCHRUN, str(GALLERY / "mistakes/gradients_summed.py")], gpus=2)
     (finding,) = result.findings

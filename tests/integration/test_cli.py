@@ -15,10 +15,10 @@ def test_list_defaults_to_the_smoke_scenario(cli):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["bad.yaml"], "bad.yaml:2: parallelism: unknown parallelism 'dpp'; did you mean 'ddp'?"),
+        (["bad.yaml"], "bad.yaml:2: parallelism: unknown parallelism 'ddpp'; did you mean 'ddp'?"),
         (["missing.yaml"], "missing.yaml: no such file"),
         (["-k", "nothing"], "selects none"),
-        (["--case", "dpo-dpp"], "did you mean 'dpo-ddp'"),
+        (["--case", "dpo-ddpp"], "did you mean 'dpo-ddp'"),
         (["--with", "trl=1"], "not a requirement"),
         (["--as-of", "yesterday"], "YYYY-MM-DD"),
         (["--python", "/no/such/python"], "neither a Python interpreter"),
@@ -30,7 +30,7 @@ def test_list_defaults_to_the_smoke_scenario(cli):
     ],
 )
 def test_a_wrong_call_gets_status_2_and_its_cause_on_stderr(cli, tmp_path, arguments, words):
-    (tmp_path / "bad.yaml").write_text("trainer: sft\nparallelism: dpp\n")
+    (tmp_path / "bad.yaml").write_text("trainer: sft\nparallelism: ddpp\n")
     done = cli("run", *arguments)
     assert (done.status, done.out) == (2, "")
     assert words in done.err

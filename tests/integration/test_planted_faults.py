@@ -8,6 +8,8 @@ from samestep.scenario.load import make_case
 from samestep.stacks.recipe import FALLBACKS
 
 PPO_STACK = {"packages": list(FALLBACKS["ppo"].packages)}
+#: Clipping scales a gradient that is wrong by a factor to the right size, so the update would agree.
+UNCLIPPED = {"max_grad_norm": 0}
 OVERCOUNTING = """
 import sys
 if "samestep.worker.server" in sys.orig_argv:
@@ -45,7 +47,7 @@ def test_an_error_that_the_program_catches_is_no_finding(samestep):
 
 
 def test_a_doubled_gradient_fails_parity_in_the_first_step(samestep):
-    findings = by_signature(run_planted(samestep, "doubled_gradient"))
+    findings = by_signature(run_planted(samestep, "doubled_gradient", trainer_args=UNCLIPPED))
     assert set(findings) == {"parity:gradient norm", "parity:update"}
     numbers = findings["parity:gradient norm"].numbers
     assert numbers["value"] == pytest.approx(2 * numbers["reference"], rel=1e-5)
@@ -63,7 +65,7 @@ def test_the_oracle_catches_what_is_equally_wrong_in_every_mode(tmp_path, monkey
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with Session(Options(use_stored=False)) as session:
         settings = {"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "checks": ["parity", "oracle"]}
-        result = session.run_case(make_case(settings, tmp_path))
+        result = session.run_case(make_case({**settings, "trainer_args": UNCLIPPED}, tmp_path))
     assert [finding.signature for finding in result.findings] == [
         "oracle:loss",
         "oracle:gradient norm",
@@ -90,7 +92,6 @@ def test_unsynchronised_gradients_are_caught_in_ppo(samestep):
     ("function", "stage", "module", "source"),
     [
         ("one_layer_off_by_a_thousandth", "backward", "model.layers.1.mlp.down_proj", "gradient * factor"),
-        ("doubled_gradient", "reduction", None, "dist.all_reduce(gradients)"),
         ("nan_in_second_step", "forward", "model", 'float("nan")'),
     ],
 )

@@ -210,7 +210,7 @@ def test_uv_chooses_the_python_where_samesteps_own_does_not_suit(index, monkeypa
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     monkeypatch.setattr(platform, "python_version", lambda: own)
     requests, run_uv = [], stack_building._uv
-    monkeypatch.setattr(stack_building, "_uv", lambda words, *rest: (requests.append(words), run_uv(words, *rest)))
+    monkeypatch.setattr(stack_building, "_uv", lambda words, *rest: requests.append(words) or run_uv(words, *rest))
     assert build("trl==0.1").versions["python"] in SpecifierSet(">=3.11,<3.15")
     assert [words[2] for words in requests if words[0] == "venv"] == ["--python=>=3.11,<3.15"]
 

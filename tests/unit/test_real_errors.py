@@ -98,7 +98,8 @@ def test_the_operation_is_read_from_the_failing_instruction(source, action):
 @pytest.mark.parametrize(("name", "is_import_error"), [("deepspeed.ops", True), ("__main__", False)])
 def test_any_error_in_loading_a_library_is_an_import_error(name, is_import_error):
     error = raised("None.log", "/env/site-packages/deepspeed/ops.py", __name__=name)
-    assert describe_failure(error).is_import_error == is_import_error
+    assert describe_failure(error, {}).is_import_error == is_import_error
+    assert not describe_failure(error).is_import_error  # a command's own import can be bisected
 
 
 def test_only_an_error_in_samesteps_code_alone_is_its_own_fault():

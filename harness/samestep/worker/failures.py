@@ -68,9 +68,12 @@ def cause_of(error: BaseException) -> Cause:
 
 
 def describe_failure(error: BaseException, models: Mapping[str, Any] | None = None) -> Finding:
-    """The finding of an exception. For a misplaced tensor, it names the one of `models` that was running."""
+    """The finding of an exception. For a misplaced tensor, it names the one of a trainer's `models` that was running."""
     finding = virtual.finding_for(error) or _from_cudas_error(error) or _from_message(error)
     frames = list(traceback.walk_tb(error.__traceback__))
+    # For a trainer, a library that fails as it loads is an unusable stack. A command may be there to test that import.
+    if models is not None and finding.check == "crash" and any(_loads_a_library(frame) for frame, _ in frames):
+        finding = dataclasses.replace(finding, is_import_error=True)
     role = _running_model(frames, models or {}) if finding.check == "placement" else None
     return dataclasses.replace(finding, message=f"{finding.message}, in the {role} model") if role else finding
 
@@ -105,9 +108,7 @@ def _from_message(error: BaseException) -> Finding:
 def _is_import_error(error: BaseException) -> bool:
     # transformers and TRL wrap the errors of their lazy imports.
     wrapped = traceback.walk_tb(error.__cause__.__traceback__) if error.__cause__ else ()
-    if isinstance(error, ImportError | SyntaxError) or any(f.f_code.co_name == "import_module" for f, _ in wrapped):
-        return True
-    return any(_loads_a_library(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, ImportError | SyntaxError) or any(f.f_code.co_name == "import_module" for f, _ in wrapped)
 
 
 def _loads_a_library(frame: FrameType) -> bool:

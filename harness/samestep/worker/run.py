@@ -228,7 +228,7 @@ class Run:
 
     def with_momentum(self, trainer_class: Any) -> Any:
         """The class, with momentum in its default SGD. Without it there would be no optimizer state to audit."""
-        if "optim" in self.job.trainer_args:
+        if "optim" in self.job.trainer_args or "optimizer" in self.job.deepspeed_optimization:
             return trainer_class
 
         def create_optimizer(trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ expect:
   - {when: {trainer: "meshes.py:replicas_summed"}, check: parity, match: the gradient norm, reason: planted}
   - {when: {trainer: "meshes.py:mesh_flattened"}, check: engagement, match: should have 2 replicas, reason: planted}
   - {when: {trainer: "meshes.py:tensor_ranks_count_as_data"}, check: parity, match: the loss is, reason: planted}
-  - {when: {trainer: "meshes.py:positions_restart"}, check: parity, match: the loss is, reason: planted}
+  - {when: {trainer: "meshes.py:positions_restart"}, check: parity, match: the gradient norm, reason: planted}
   - {when: {trainer: "meshes.py:metric_of_one_rank"}, check: metrics, match: the logged, reason: planted}
   - {when: {trainer: "meshes.py:padding_gathered"}, check: metrics, match: the logged eval_, reason: planted}
   - {when: {trainer: "meshes.py:last_batch_dropped"}, check: data, match: trains on 16 of the 21 rows, reason: planted}

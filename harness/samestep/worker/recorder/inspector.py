@@ -168,7 +168,7 @@ class Inspector(TorchFunctionMode):  # type: ignore[misc]
                 sums.gradient_squares += float(squares.sum())
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad") or self._phase == "backward":
+        if not kwargs.get("accumulate_grad") or self._phase == "backward" or not self._forward_stack:
             return original(roots, *args, **kwargs)
         now = self._now
         now.backward_passes += 1
