@@ -68,7 +68,7 @@ def cause_of(error: BaseException) -> Cause:
 
 
 def describe_failure(error: BaseException, models: Mapping[str, Any] | None = None) -> Finding:
-    """The finding of an exception. For a misplaced tensor, it names the one of a trainer's `models` that was running."""
+    """The finding of an exception. For a misplaced tensor, it names the one of a trainer's `models` that ran."""
     finding = virtual.finding_for(error) or _from_cudas_error(error) or _from_message(error)
     frames = list(traceback.walk_tb(error.__traceback__))
     # For a trainer, a library that fails as it loads is an unusable stack. A command may be there to test that import.
