@@ -8,6 +8,7 @@ include:
   - {trainer: grpo, checks: [resume]}
   - {trainer: grpo, parallelism: ddp, model: gpt2, steps: 2}
   - {trainer: causal_lm, parallelism: zero2, steps: 2, trainer_args: {optim: adafactor}}
+  - {trainer: causal_lm, parallelism: ddp, model: ./regressions/configs/qwen3_moe}
   # Misplaced tensors
   - {trainer: sft, parallelism: device_map}
   - {trainer: dpo, parallelism: device_map}
@@ -17,6 +18,7 @@ include:
   - {trainer: grpo, parallelism: fsdp2-offload}
   - {trainer: ppo, parallelism: device_map}
   # Crashes
+  - {trainer: causal_lm, parallelism: tp, adapter: dora}
   - trainer: causal_lm
     parallelism: ddp
     adapter: lora
@@ -103,3 +105,11 @@ expect:
     check: export
     match: no attribute 'get'
     reason: PPO puts the policy in the place of the DeepSpeed engine, whose config the Trainer then reads
+  - when: {model: ./regressions/configs/qwen3_moe}
+    check: parity
+    match: the router's loss is counted 2 times
+    reason: the whole loss is multiplied by the world size, although only its token term was divided by all tokens
+  - when: {parallelism: tp, adapter: dora}
+    check: crash
+    match: mixed torch.Tensor and DTensor
+    reason: DoRA adds its plain low-rank weight to a base weight that tensor parallelism has made a DTensor
