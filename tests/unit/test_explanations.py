@@ -62,6 +62,14 @@ def test_a_wrong_count_is_blamed_where_it_was_made():
     assert where(wrong, 0.9, side(factors=[Factor("constant", 1 / 90, None)]))[::2] == ("loss", LIBRARY.location)
 
 
+def test_a_count_that_is_a_python_number_is_blamed_where_it_divides():
+    wrong, right = (
+        scaled(0.9, factors=[Factor("constant", 1 / 100, OTHER)]),
+        side(factors=[Factor("constant", 1 / 90, None)]),
+    )
+    assert where(wrong, 0.9, right) == ("loss", None, OTHER.location)
+
+
 def test_a_right_count_is_not_blamed_for_a_missing_world_size():
     count = Factor("count", 1 / 80, OTHER, LIBRARY)
     assert where(scaled(0.5, ranks=2, factors=[count]), 0.5, side(factors=[count])) == ("loss", None, None)

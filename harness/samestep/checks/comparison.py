@@ -15,6 +15,7 @@ from samestep.checks.run import Curves, Evidence, FinishedRun, NotApplicable
 from samestep.records.finding import Finding, Side
 from samestep.records.job import Job
 
+FIXED = "; the base was wrong, and this release fixes it"
 _UNKNOWN = "unknown: no third run tells the two apart, so the change may be meant"
 
 
@@ -62,7 +63,7 @@ def as_changes(findings: Sequence[Finding], side: Side, words: str, like: Findin
             shared = {key: getattr(like, key) for key in ("stage", "module", "location", "source", "function")}
             details = (*(row for row in like.details if row[0] == "why"), *finding.details)
             finding = dataclasses.replace(finding, details=details, parting=None if changes else like.parting, **shared)
-        message = f"{finding.message}; the base was wrong, and this release fixes it" if side == "base" else None
+        message = f"{finding.message}{FIXED}" if side == "base" else None
         # Kinds of their own, so that a search can tell a change between stacks from a fault within one.
         changes.append(dataclasses.replace(finding, kind=f"changed {finding.kind}", message=message or finding.message))
     return stages.blamed(changes, side, words)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 
+from samestep.checks.comparison import FIXED
 from samestep.errors import CannotRun, UsageError
 from samestep.records.finding import Finding
 from samestep.scenario.vocabulary import USAGE_CHECKS
@@ -89,7 +90,8 @@ class Bisector:
             return probe
         if probe.verdict == "bad":
             return dataclasses.replace(probe, verdict="good", finding=None)
-        return dataclasses.replace(probe, verdict="bad", finding=self._fixed, case=self._case)
+        finding = dataclasses.replace(self._fixed, message=self._fixed.message.removesuffix(FIXED))  # this one has it
+        return dataclasses.replace(probe, verdict="bad", finding=finding, case=self._case)
 
     def _verify_ends(self) -> tuple[Probe, Probe]:
         """Probe both ends, and choose a finding of the bad end to follow, in a case that is clean at the good end."""

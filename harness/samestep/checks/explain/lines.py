@@ -41,6 +41,13 @@ def in_loss(wrong: Inspected, right: Inspected, step: int, ratio: float) -> Caus
             return None  # the count is right, and nothing makes up for the ranks' average
         words = "gives the count of {:.6g} that the loss is divided by"
         return _single((count.origin or count.place, words.format(1 / (count.value or 1))) for count in counts)
+    for due in (factor.value for factor in other.factors if factor.value and factor.value < 1):
+        # A count that was turned into a Python number looks like any constant.
+        others = [f for f in _without_partner(own.factors, other.factors) if f.value and explains(f.value / due, ratio)]
+        if cause := _single(
+            (f.place, f"divides the loss by {1 / (f.value or 1):.6g}, and not by {1 / due:.6g}") for f in others
+        ):
+            return cause
     means = [factor for factor in own.factors if factor.kind == "mean"]
     if micro_batches > 1 and explains(micro_batches, ratio):
         words = f"adds up the gradients of {micro_batches} micro-batches, and nothing divides by their number"
