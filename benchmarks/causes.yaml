@@ -36,3 +36,15 @@ planted:
   resume_forgets_the_optimizer: {stage: optimizer}
   saves_untrained_weights: {stage: weights}
   saves_nothing: {stage: weights}
+# What came of each report in first_try.yaml when it was first run. A finding of another bug is a miss.
+first_try:
+  trl 2468: missed, behind a bug that drops the longest row's last token
+  transformers 33413: caught
+  transformers 29561: caught
+  transformers 36492: caught
+  transformers 40799: caught
+  transformers 38837: caught
+  transformers 35808: caught
+  transformers 48167: caught
+  transformers 37197: caught
+  trl 3068: caught

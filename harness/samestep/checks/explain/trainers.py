@@ -70,7 +70,9 @@ def misreported(findings: Sequence[Finding], wrong: Named, right: Named) -> list
     own, other = (Inspected.of(side.name, [side.again()]) for side in (wrong, right))
     explained = []
     for finding in findings:
-        cause = lines.in_logged_number(own, other, ratio_of(finding.numbers["value"], finding.numbers["reference"]))
+        value, expected = finding.numbers["value"], finding.numbers["reference"]
+        is_count = value.is_integer() and expected.is_integer()  # it may be off by the same factor as a loss by chance
+        cause = None if is_count else lines.in_logged_number(own, other, ratio_of(value, expected))
         explained.append(stages.placed(finding, "loss" if cause else "reduction", cause))
     return explained
 

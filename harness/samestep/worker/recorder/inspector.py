@@ -231,10 +231,16 @@ def _squares(tensor: Any) -> Any:
 
 
 def _factors(root: Any) -> Iterator[Factor]:
-    nodes = [root] if root is not None else []
-    for node in nodes:
+    """`edges` holds each node with the number of the output by which the walk reached it."""
+    edges = [(root, 0)] if root is not None else []
+    for node, output in edges:
         factor = node.metadata.get("factor")
         if factor:
             yield factor
-        if (not factor or factor.kind != "mean") and node.name().startswith(_SCALAR_NODES) and len(nodes) < _MOST_NODES:
-            nodes += [child for child, _ in node.next_functions if child is not None and child not in nodes]
+        if (factor and factor.kind == "mean") or len(edges) >= _MOST_NODES:
+            continue
+        # Wrappers such as DDP pass each of a model's outputs through a function of their own, unchanged.
+        is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+        inputs = node.next_functions[output : output + 1] if is_custom else node.next_functions
+        if is_custom or node.name().startswith(_SCALAR_NODES):
+            edges += [edge for edge in inputs if edge[0] is not None and edge not in edges]
