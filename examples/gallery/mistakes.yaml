@@ -6,6 +6,7 @@ matrix:
     - torchrun --nproc-per-node {gpus} mistakes/all_gather_drops_gradients.py
     - torchrun --nproc-per-node {gpus} mistakes/all_ranks_on_one_gpu.py
     - torchrun --nproc-per-node {gpus} mistakes/all_reduce_on_rank_zero.py
+    - torchrun --nproc-per-node {gpus} mistakes/clamp_before_all_reduce.py
     - torchrun --nproc-per-node {gpus} mistakes/clip_before_all_reduce.py
     - accelerate launch --multi_gpu --num_processes {gpus} mistakes/data_sharded_twice.py
     - torchrun --nproc-per-node {gpus} mistakes/forward_bypasses_ddp.py

@@ -12,6 +12,7 @@ SIGNATURES = {
     "all_gather_drops_gradients": "parity:gradient",
     "all_ranks_on_one_gpu": "placement:shared GPU",
     "all_reduce_on_rank_zero": "collectives:kind mismatch",
+    "clamp_before_all_reduce": "parity:gradient",
     "clip_before_all_reduce": "parity:clipped gradient",
     "data_sharded_twice": "data:lost rows",
     "forward_bypasses_ddp": "parity:ranks",

@@ -31,7 +31,11 @@ def check_command(evidence: Evidence) -> list[Finding]:
     findings = [*_same_rows(epochs, alone), *_same_rows_in_workers(epochs[0]), *_same_order(epochs[0])] or list(
         _lost_rows(evidence, epochs, alone)
     )
-    return [dataclasses.replace(finding, location=epochs[0].location, source=epochs[0].source) for finding in findings]
+    why = (("why", "this line reads the loader; look at how its sampler or its dataset is built"),)
+    return [
+        dataclasses.replace(finding, location=epochs[0].location, source=epochs[0].source, details=why)
+        for finding in findings
+    ]
 
 
 def _same_inputs(evidence: Evidence) -> list[Finding]:

@@ -58,14 +58,15 @@ def bars(finding: Finding) -> dict[str, list[Bar]]:
 
 
 def factor_lists(finding: Finding) -> list[tuple[str, list[FactorRow]]]:
-    def row(factor: Factor) -> FactorRow:
+    def row(factor: Factor, is_first: bool) -> FactorRow:
         value, places = factor.value, [place.location for place in (factor.place, factor.origin) if place]
         amount = (
             "mean" if not value else f"÷ {1 / value:.6g}" if abs(value) < 1 else f"\N{MULTIPLICATION SIGN} {value:.6g}"
         )
         source = factor.place.source if factor.place else None
-        return FactorRow(amount, ", counted at ".join(places), source or "", finding.location in places)
+        return FactorRow(amount, ", counted at ".join(places), source or "", is_first and finding.location in places)
 
     if not (parting := finding.parting) or not any(parting.factors):
         return []
-    return [(side, list(map(row, factors))) for side, factors in zip(parting.sides, parting.factors, strict=False)]
+    sides = enumerate(zip(parting.sides, parting.factors, strict=False))
+    return [(side, [row(factor, not index) for factor in factors]) for index, (side, factors) in sides]

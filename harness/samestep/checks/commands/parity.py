@@ -17,6 +17,8 @@ from samestep.records.finding import Finding, Stage
 
 #: A 16-bit gradient that is further than this share from the fp32 one gets a 16-bit reference of its own.
 _16_BIT_GAP = 0.15
+#: Two sums of the same terms in fp32 are this near. A mean of means over unequal rows hardly ever is.
+_SAME_LOSS = 1e-6
 
 
 def check(evidence: Evidence) -> list[Finding]:
@@ -146,7 +148,11 @@ class _Comparison:
         )
         from_split = first_difference(self._steps, split, self._bounds, name, clipping=clipping)
         if from_split is None:
-            if full and difference and self._is_wrong_factor(full, loosely=True):
+            if (
+                full
+                and difference
+                and (self._is_wrong_factor(full, loosely=True) or self._edits_too_early(full, split))
+            ):
                 return self._explained(difference, [full], full.steps)
             self._note_agreement_with_split(full)
             return self._rate_findings(each[0])
@@ -188,6 +194,14 @@ class _Comparison:
         # Under a loss that compares rows with each other, the gradient alone may come near such a factor by chance.
         losses = self._steps[0].loss / (full.steps[0].loss or math.nan)
         return not loosely or (is_usual and math.isclose(losses, factor, rel_tol=0.25))
+
+    def _edits_too_early(self, full: Reference, split: list[StepNumbers]) -> bool:
+        """The loss is a mean over rows, so it is the script's own change to each rank's gradient that does not add up."""
+        exact = dataclasses.replace(self._bounds, loss=_SAME_LOSS)
+        is_mean = all(
+            same_loss(own.loss, whole.loss, exact) for own, whole in zip(self._steps, full.steps, strict=True)
+        )
+        return is_mean and any(facts.edits_gradient for step in split for facts in step.facts)
 
     def _note_agreement_with_split(self, full: Reference | None) -> None:
         if full:

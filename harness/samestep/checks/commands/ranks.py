@@ -78,7 +78,7 @@ def _drift(run: FinishedRun, kind: TensorKind, step: int, trained: set[str], wor
                     apart.append((key, other_rank, gap / max(norm(other), norm(own))))
         if apart:
             key, other_rank, share = apart[0]
-            message = f"{words}; {shown_name(key)} is {share:.2g} of its norm away from rank {other_rank}'s"
+            message = f"{words}; {shown_name(key)} differs from rank {other_rank}'s by {100 * share:.3g}%"
             details = (("also", f"{len(apart) - 1} more parameters"),) if len(apart) > 1 else ()
             yield Finding("parity", message, kind="ranks", rank=rank, step=step or None, details=details)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import gc
 import itertools
+import itertools
 import math
 import pickle
 import weakref
@@ -58,7 +59,8 @@ class Models:
             for parameter in self.optimized()
             if id(parameter) not in seen and all(offset_in(parameter, piece) is None for piece in stepped)
         )
-        return weights + [weight_of(f"optimizer:parameter {index}", tensor) for index, tensor in enumerate(loose)]
+        names = (f"loose#0:the parameter outside any module, number {number}" for number in itertools.count(1))
+        return weights + [weight_of(name, tensor) for tensor, name in zip(loose, names, strict=False)]
 
     def _roots(self) -> list[tuple[str, Any]]:
         if not self._has_collected:

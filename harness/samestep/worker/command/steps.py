@@ -39,8 +39,6 @@ class _StepSoFar:
     unclipped: dict[str, Any] = field(default_factory=dict)
     applied: dict[str, Any] = field(default_factory=dict)
     applied_squares: dict[str, float] = field(default_factory=dict)
-    #: In a replay in one process, the squared norm of each gradient right after the last backward pass.
-    raw_squares: dict[str, float] = field(default_factory=dict)
     is_stepping: bool = False
 
 
@@ -81,6 +79,8 @@ class Steps:
         self._counts: collections.Counter[int] = collections.Counter()
         self._scheduler_steps = 0
         self._loss_scale = 1.0
+        #: In a replay in one process, the squared norm of each gradient right after the last backward pass.
+        self._raw_squares: dict[str, float] = {}
 
     def install(self) -> None:
         self.models.install()
@@ -167,7 +167,7 @@ class Steps:
             result = original(tensors, *args, **kwargs)
         if is_outermost and isinstance(self._weights, WeightReader) and self._recording.world_size == 1:
             gradients = self._gradients(self.models.optimized())
-            self._now.raw_squares = {key: _squares(sketch) / self._loss_scale**2 for key, sketch in gradients.items()}
+            self._raw_squares = {key: _squares(sketch) / self._loss_scale**2 for key, sketch in gradients.items()}
         return result
 
     def _scale_loss(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -296,8 +296,8 @@ class Steps:
         now, self._now, step = self._now, _StepSoFar(), self._recorder.step
         self._recorder.keep("applied_gradient", step, now.applied)
         self._recorder.keep("unclipped_gradient", step, {k: v for k, v in now.unclipped.items() if k in now.applied})
-        raw = sum(now.raw_squares.get(key, 0.0) for key in now.applied)
-        handed = sum(_squares(now.unclipped.get(key, sketch)) for key, sketch in now.applied.items())
+        raw = self._raw_squares
+        handed = {key: _squares(now.unclipped.get(key, sketch)) for key, sketch in now.applied.items() if key in raw}
         facts = StepFacts(
             self.loaders.batches_in(step),
             now.inputs,
@@ -306,7 +306,7 @@ class Steps:
             now.clip_norms[0] if len(now.clip_norms) == 1 else None,
             hasattr(type(optimizer), "gradient_clipping"),
             sorted(now.divisors),
-            bool(now.raw_squares) and not math.isclose(raw, handed, rel_tol=1e-3),
+            any(not math.isclose(raw[key], squares, rel_tol=1e-3) for key, squares in handed.items()),
             now.applied_squares,
         )
         self._recorder.add_step(facts)
