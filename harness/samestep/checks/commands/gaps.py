@@ -39,7 +39,8 @@ def first_difference(
                 is_factor = alignment(value, target) > 0.8
                 pattern = constant_factor(gaps[0], accumulation, ranks) if is_factor else None
                 finding = gap_finding(gaps[0], f"in {name}", len(gaps) - 1, pattern)
-                details = (*finding.details, ("loss", f"{own.loss:.7g}, against {expected.loss:.7g}"))
+                losses = [("loss", f"{own.loss:.7g}, against {expected.loss:.7g}")] * (not math.isnan(own.loss))
+                details = (*finding.details, *losses)
                 return dataclasses.replace(finding, details=details)
         if not same_loss(own.loss, expected.loss, bounds):
             bound = bounds.loss * max(1.0, abs(expected.loss))

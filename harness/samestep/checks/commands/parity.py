@@ -196,7 +196,7 @@ class _Comparison:
         return not loosely or (is_usual and math.isclose(losses, factor, rel_tol=0.25))
 
     def _edits_too_early(self, full: Reference, split: list[StepNumbers]) -> bool:
-        """The loss is a mean over rows, so it is the script's own change to each rank's gradient that does not add up."""
+        """The loss is a mean over rows, so what does not add up is the script's change to each rank's gradient."""
         exact = dataclasses.replace(self._bounds, loss=_SAME_LOSS)
         is_mean = all(
             same_loss(own.loss, whole.loss, exact) for own, whole in zip(self._steps, full.steps, strict=True)

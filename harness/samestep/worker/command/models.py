@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import gc
 import itertools
-import itertools
 import math
 import pickle
 import weakref
