@@ -142,7 +142,8 @@ class Recorder:
         @functools.wraps(stock)
         def clip(parameters: Any, max_norm: float, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
             norm = stock(parameters, max_norm, norm_type, *args, **kwargs)
-            if max_norm < UNREACHED_NORM and norm_type == 2:
+            # Earlier stages of a user's function may train and clip before the one that is recorded.
+            if self.started and max_norm < UNREACHED_NORM and norm_type == 2:
                 self.clips_to(max_norm)
                 self.add_unclipped_norm(norm)
             return norm
