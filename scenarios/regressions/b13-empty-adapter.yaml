@@ -7,8 +7,13 @@ adapter: lora
 checks: [placement, engagement, parity, collectives, export]
 include:
   - stack: {packages: [transformers==4.57.6]}
-  - stack: {}  # transformers 5.0.0 has the fix, but also the crash of a03
+  - stack: {packages: [transformers==5.0.0]}
+  - stack: {}
 expect:
   - versions: [transformers<5]
     check: export
     reason: save_model writes the ranks' empty stand-ins
+  - versions: [transformers==5.0.0]
+    check: crash
+    match: zip()
+    reason: this release has the fix, but also the bug of a03
