@@ -58,6 +58,16 @@ def test_a_mean_over_micro_batches_may_equal_a_run_with_the_same_ones():
     assert signatures(["metrics"], run, alter) == []
 
 
+@pytest.mark.parametrize(("own", "in_pieces", "is_found"), [(4.02, 3.99, False), (4.2, 3.99, True), (6.0, 8.0, True)])
+def test_a_number_may_differ_about_as_much_as_plain_runs_do_among_themselves(own, in_pieces, is_found):
+    logging(run := healthy(parallelism="ddp", grad_accum=2), "entropy", own, 4.0)
+
+    def alter(other):
+        logging(other, "entropy", in_pieces if other.job.grad_accum > 1 else 4.0, 4.0)
+
+    assert signatures(["metrics"], run, alter) == ["metrics:entropy"] * is_found
+
+
 def test_metrics_leave_a_difference_in_training_to_parity():
     logging(run := healthy(parallelism="ddp"), "loss", 8.0, 8.0)
     change_step(run, 0, 1, loss=12.0)

@@ -21,6 +21,8 @@ _OF_THE_MACHINE = re.compile(r"time|second|per_sec|speed|throughput|mem(ory)?(_|
 #: Some Trainers round what they log to four decimals.
 _ROUNDING = 2e-4
 _MOST_FINDINGS = 3
+#: One pair of runs shows only the size of such a spread. Beyond this share of the number, it is no longer the cause.
+_SPREADS, _UNEVEN_BATCHES = 10, 0.05
 
 
 def check(evidence: Evidence) -> list[Finding]:
@@ -38,6 +40,7 @@ def check(evidence: Evidence) -> list[Finding]:
             # A mean of means trains otherwise on other micro-batches, so only its first step can be compared.
             last = None if evidence.reference_kind == "full_batch" else 1
             differing = {name: gap for name, gap in differing.items() if _first_gap(run, other, name, last)}
+            differing = {name: gap for name, gap in differing.items() if not _depends_on_batches(gap, other)}
     if not differing:
         return []
     where = describe_run(evidence.reference)
@@ -64,6 +67,12 @@ def _other_equals(evidence: Evidence) -> Iterator[Job]:
     if evidence.reference_kind != "same_ranks":
         yield together
         yield job.reference("micro_batches")
+
+
+def _depends_on_batches(gap: Gap, other: FinishedRun) -> bool:
+    """Whether two plain runs differ about as much, as they do in a mean of means over batches that are drawn anew."""
+    spread = abs(other.traces[0].metrics.get(gap.quantity, {}).get(str(gap.step), math.nan) - gap.expected)
+    return gap.gap <= _SPREADS * spread <= _UNEVEN_BATCHES * abs(gap.expected)
 
 
 def _first_gap(run: FinishedRun, other: FinishedRun, name: str, last: int | None = None) -> Gap | None:
