@@ -29,7 +29,7 @@ def test_f1_names_the_reference_model_and_is_fixed_in_the_next_release(cli, scen
     assert finding["check"] == "placement"
     assert "reference model" in finding["message"]
     assert "rerun   samestep run s.yaml -k dpo-fsdp1-trl0.15.2" in done.out
-    assert "no numbers on the base stack" in done.report["cases"][1]["notes"][0]
+    assert any("no numbers on the base stack" in note for note in done.report["cases"][1]["notes"])
 
 
 @pytest.mark.long

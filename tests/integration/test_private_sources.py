@@ -4,6 +4,7 @@ import base64
 import functools
 import http.server
 import os
+import re
 import threading
 
 import pytest
@@ -52,7 +53,8 @@ def test_a_token_opens_its_source_and_is_kept_nowhere(index, private, make_repos
     searched = cli("bisect", with_wheel, "--package=trl", f"--repo={private}/trl.git", *ends, *command, env=environment)
     assert searched.report["first_bad"] == repository.commits[1]
     missing = cli("exec", f"--with=git+{private}/missing.git", *command, env=environment)
-    assert (missing.status, "***@127.0.0.1" in missing.err) == (3, True)
+    assert missing.status == 3
+    assert re.search(r"\*\*\*\d*@127.0.0.1", missing.err)  # masks are numbered once a host has had several secrets
 
     assert [done for done in (ran, searched, missing, cli("cache")) if TOKEN in str(done)] == []
     files = [file for file in (tmp_path / "cache").rglob("*") if file.is_file() and not file.is_symlink()]

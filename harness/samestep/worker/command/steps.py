@@ -19,6 +19,7 @@ from samestep.virtual.core import patching
 from samestep.worker.command import rows
 from samestep.worker.command.loaders import Loaders
 from samestep.worker.command.models import Models, WeightReader, WeightWriter
+from samestep.worker.compat import torch_api
 from samestep.worker.hooks import after, around
 from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.parts import Part, gradients_of
@@ -272,13 +273,12 @@ class Steps:
         return args[:1], {**kwargs, "closure": evaluate}
 
     def _note_gradients(self, optimizer: Any, kwargs: dict[str, Any]) -> None:
-        # Fused optimizers undo the loss scale, and skip an overflowed step, by themselves.
-        state = {**vars(optimizer), **kwargs}
-        if self.is_over or state.get("found_inf"):
+        # Fused optimizers skip an overflowed step by themselves.
+        if self.is_over or {**vars(optimizer), **kwargs}.get("found_inf"):
             return
         groups = [group for group in optimizer.param_groups if group["params"]]
         squares: dict[str, float] = {}
-        scale = float(state.get("grad_scale") or 1)
+        scale = 1 / torch_api.gradient_factor(optimizer, kwargs)
         gradients = self._gradients([p for group in groups for p in group["params"]], scale, squares)
         if not self._now.backwards and not any(sketch.any() for sketch in gradients.values()):
             return  # libraries take an empty step to create the optimizer's state

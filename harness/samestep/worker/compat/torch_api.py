@@ -42,3 +42,13 @@ def flat_shards(flat: Any) -> Iterator[tuple[Any, str, int, int, Any, Any]]:
             own = shard[place.offset_in_shard : place.offset_in_shard + place.numel_in_shard]
             stepped = flat._params[index] if flat._params else own
             yield owner.module, owner.param_name, shape.numel(), place.intra_param_start_idx, own, stepped
+
+
+def gradient_factor(optimizer: Any, step_arguments: dict[str, Any]) -> float:
+    """What an optimizer's kernel multiplies each gradient by, so that nobody has to pass over them beforehand.
+
+    `grad_scale` is a divisor where torch's GradScaler sets it as an attribute, and a factor where it is passed to
+    DeepSpeed's `step`.
+    """
+    divisor = getattr(optimizer, "grad_scale", None)
+    return float(step_arguments.get("grad_scale", 1.0)) / (1.0 if divisor is None else float(divisor))

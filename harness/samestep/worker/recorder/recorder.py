@@ -256,8 +256,7 @@ class Recorder:
         if now.learning_rate is None:
             now.learning_rate = next((float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None), None)
         names = {id(parameter): name for name, parameter in self._trainable.items()}
-        # Fused optimizers undo the loss scale themselves.
-        scale = 1.0 if getattr(optimizer, "grad_scale", None) is None else float(optimizer.grad_scale)
+        factor = torch_api.gradient_factor(optimizer, kwargs)
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if parameter.grad is None or id(parameter) in now.stepped:
                 continue
@@ -265,7 +264,7 @@ class Recorder:
             now.audit.note("optimizer", "gradient", name, parameter.grad)
             is_split = hasattr(parameter.grad, "device_mesh") and hasattr(parameter, "device_mesh")
             own = torch_api.local_like(parameter.grad, parameter) if is_split else local_part(parameter.grad)
-            gradient = own.detach().cpu().double() / scale
+            gradient = own.detach().cpu().double() * factor
             now.stepped[id(parameter)] = gradient.numel()
             now.gradient_squares += float(gradient.square().sum()) / self._wrapper.copies(parameter)
             if self.keeps_gradients or self._is_own_reference():
