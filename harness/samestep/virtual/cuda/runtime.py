@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import Any
 
 import torch
@@ -69,11 +70,12 @@ class _Runtime:
 
 
 def _refuse(owner: Any, name: str, refused: Any) -> None:
-    """A class stays a class, because libraries name it in annotations and in `isinstance`."""
-    if isinstance(getattr(owner, name, None), type):
+    """A class stays a class and a function keeps its attributes, because libraries read both at import."""
+    original = getattr(owner, name, None)
+    if isinstance(original, type):
         getattr(owner, name).__new__ = refused
-    else:
-        patching.replace(owner, {name: refused})
+    elif original is not None:
+        patching.replace(owner, {name: functools.wraps(original)(refused)})
 
 
 def install() -> None:

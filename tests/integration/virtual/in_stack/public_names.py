@@ -52,6 +52,11 @@ def check_every_name_of_torch_cuda():
                 pass
 
 
+def check_a_refused_function_keeps_what_torch_s_compiler_reads_at_import():
+    importlib.import_module("torch._dynamo")
+    assert torch.cuda.use_mem_pool.__wrapped__.__name__ == torch.cuda.use_mem_pool.__name__ == "use_mem_pool"
+
+
 def check_the_submodules_of_torch_cuda():
     ones = torch.ones(2, device="cuda")
     for refused in (

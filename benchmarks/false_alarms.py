@@ -1,0 +1,64 @@
+"""Sound training with meshes, forms of data and further architectures: `python benchmarks/false_alarms.py [SEED...]`.
+
+Each seed shuffles the matrix, and so gives another set of cases that covers it pairwise. Any finding is a false alarm.
+"""
+
+import json
+import random
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from samestep.engine.results import CaseResult
+from samestep.engine.session import Session
+from samestep.scenario.case import Case
+from samestep.scenario.load import load_scenario
+
+SEEDS = range(1, 11)
+MATRIX: dict[str, list[Any]] = {
+    "trainer": ["causal_lm", "sft"],
+    "parallelism": ["ddp", "fsdp1", "fsdp2", "zero2", "zero3", "dp", "hsdp", "tp", "fsdp2-tp", "cp", "sp"],
+    "adapter": ["none", "lora", "dora"],
+    "model": ["llama", "qwen3", "qwen3_moe", "qwen2_5_vl"],
+    "attention": ["auto", "eager", "flash_attention_2"],
+    "data": ["rows", "stream", "chat", "images"],
+    "rows": [None, 21],
+    "width": [64, 96],
+    "grad_accum": [1, 2],
+    "trainer_args": [{}, {"eval_strategy": "steps", "eval_steps": 2}],
+}
+#: Training that is not sound. scenarios/upstream.yaml has a case of each, with its cause.
+UPSTREAM_BUGS = [
+    {"trainer": "sft", "parallelism": "dp"},
+    {"parallelism": ["tp", "fsdp2-tp"], "adapter": "dora"},
+]
+IMPOSSIBLE = [{"data": "images", "model": ["llama", "qwen3", "qwen3_moe"]}]
+
+
+def covering_cases(seed: int, folder: Path) -> list[Case]:
+    shuffled = {name: random.Random(f"{seed} {name}").sample(values, len(values)) for name, values in MATRIX.items()}
+    scenario = {"coverage": "pairwise", "matrix": shuffled, "exclude": UPSTREAM_BUGS + IMPOSSIBLE}
+    file = folder / f"healthy-{seed}.yaml"
+    file.write_text(json.dumps({**scenario, "seed": seed, "steps": 2}))
+    return load_scenario(file)
+
+
+def show(index: int, result: CaseResult) -> None:
+    reason = f"{result.findings[0].headline}; see {result.logs}" if result.findings else result.reason
+    print(f"{result.status} {result.case.id} {result.seconds:.0f} s {reason or ''}", flush=True)
+
+
+def main(seeds: list[int]) -> int:
+    with tempfile.TemporaryDirectory() as folder, Session() as session:
+        cases = [case for seed in seeds for case in covering_cases(seed, Path(folder))]
+        results = session.run_cases(cases, on_result=show)
+    statuses = Counter(result.status for result in results)
+    compared = sum("parity" in result.checked for result in results)
+    print(f"{len(cases)} cases, {compared} with parity checked: {dict(statuses)}")
+    return int(statuses["passed"] < len(cases))
+
+
+if __name__ == "__main__":
+    sys.exit(main([int(seed) for seed in sys.argv[1:]] or list(SEEDS)))
