@@ -128,3 +128,8 @@ def test_options_are_parsed_as_the_command_parses_them():
 def test_wrong_options_are_refused(arguments, words):
     with pytest.raises(samestep.UsageError, match=words):
         samestep.Options.parse(**arguments)
+
+
+@pytest.mark.parametrize(("settings", "notes"), [({"gpus": 4}, 1), ({}, 0), ({"gpus": 4, "parallelism": "ddp"}, 0)])
+def test_several_gpus_without_a_mode_get_a_note(settings, notes):
+    assert sum("`gpus` has no effect" in note for note in samestep.run(**settings).notes) == notes

@@ -30,8 +30,9 @@ class Target:
         return job_for(case, self.devices, shares_gpu=self.shares_gpu)
 
     def described_in(self, result: CaseResult) -> CaseResult:
+        notes = [*result.case.notes, *self.notes]
         return dataclasses.replace(
-            result, devices=self.devices, versions=self.stack.versions, packages=self.stack.packages, notes=self.notes
+            result, devices=self.devices, versions=self.stack.versions, packages=self.stack.packages, notes=notes
         )
 
 

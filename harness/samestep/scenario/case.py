@@ -37,6 +37,8 @@ class Case:
     unaltered: Command | None = None
     #: A search names the checks that hold the case against a base. With None, the case's settings decide.
     compares: tuple[str, ...] | None = None
+    #: What a scenario file would be warned of, for a case that was made in Python.
+    notes: tuple[str, ...] = ()
 
     @property
     def compares_numbers(self) -> bool:

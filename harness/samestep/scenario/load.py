@@ -13,7 +13,7 @@ from samestep.credentials import hide
 from samestep.errors import UsageError
 from samestep.scenario.case import Case, case_id
 from samestep.scenario.document import Document, Route, read_document
-from samestep.scenario.matrix import expand, idle_entries, why_too_large
+from samestep.scenario.matrix import IDLE_GPUS, expand, idle_entries, why_too_large
 from samestep.scenario.names import known_name, unknown_name
 from samestep.scenario.recognize import looks_like_scenario
 from samestep.scenario.schema import ScenarioFile, written
@@ -74,12 +74,14 @@ def load_scenario(path: Path, warn: Callable[[str], None] | None = None) -> list
 def make_case(settings: dict[str, Any], folder: Path, varying: Collection[str] = ()) -> Case:
     """A case from settings given in Python. Relative paths start at `folder`."""
     try:
-        point = Settings.model_validate(settings, context={"folder": folder}).with_implications()
+        given = Settings.model_validate(settings, context={"folder": folder})
+        point = given.with_implications()
     except ValidationError as error:
         raise UsageError("\n".join(map(_describe, error.errors()))) from None
     if problem := point.why_misplaced():
         raise UsageError(problem)
-    return Case(case_id(point, varying), point, folder=folder)
+    is_idle = written(given).get("gpus", 1) > 1 and not point.uses_several_gpus
+    return Case(case_id(point, varying), point, folder=folder, notes=(IDLE_GPUS,) if is_idle else ())
 
 
 def _files(name: str) -> list[Path]:

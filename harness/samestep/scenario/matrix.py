@@ -17,6 +17,8 @@ from samestep.scenario.settings import FEASIBILITY, IMPLYING, Settings
 MAX_CASES = 100_000
 MAX_PAIRS = 5_000
 
+IDLE_GPUS = "`gpus` has no effect, because `single` runs on one GPU; set `parallelism` to a mode such as ddp"
+
 
 def why_too_large(scenario: ScenarioFile) -> str | None:
     lengths = [len(values) for values in written(scenario.matrix).values()]
@@ -58,14 +60,13 @@ def idle_entries(scenario: ScenarioFile, cases: Sequence[Case]) -> Iterator[tupl
         if not removes_a_case(written(exclusion)):
             remark = "; cases under `include` are never excluded" if scenario.include else ""
             yield ("exclude", index), f"this exclusion matches no case of the matrix, so it has no effect{remark}"
-    one_gpu = "`gpus` has no effect, because `single` runs on one GPU; set `parallelism` to a mode such as ddp"
     for route, section in ((("gpus",), scenario), (("matrix", "gpus"), scenario.matrix)):
         if written(section).get("gpus", 1) not in (1, [1]) and not any(c.settings.uses_several_gpus for c in cases):
-            yield route, one_gpu
+            yield route, IDLE_GPUS
     for index, extra in enumerate(scenario.include):
         point = _fixed(scenario).model_copy(update=written(extra))
         if written(extra).get("gpus", 1) > 1 and not point.uses_several_gpus:
-            yield ("include", index, "gpus"), one_gpu
+            yield ("include", index, "gpus"), IDLE_GPUS
     used = {id(expectation) for case in cases for expectation in case.expectations}
     for index, expectation in enumerate(scenario.expect):
         if id(expectation) not in used:
