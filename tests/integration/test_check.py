@@ -64,6 +64,19 @@ def test_a_loop_without_a_loader_is_still_held_to_its_own_ranks(cli, tmp_path):
     assert (finding["message"], finding["step"], finding["rank"]) == ("the loss is NaN", 2, 1)
 
 
+def test_a_rank_whose_helper_has_ended_is_waited_for(cli, tmp_path):
+    slow_with_helper = (
+        "if rank == 0:\n"
+        "    import subprocess, sys, time\n"
+        "    subprocess.run([sys.executable, '-c', ''])\n"
+        "    optimizer.register_step_pre_hook(lambda *_: time.sleep(0.5))\n"
+        "for step in"
+    )
+    (tmp_path / "own.py").write_text(OWN_BATCHES.replace("for step in", slow_with_helper))
+    done = cli("check", "--gpus=2", "--steps=1", "--", *TORCHRUN, "own.py", env={"FAULT": "none"})
+    assert (done.status, done.report["cases"][0]["status"]) == (0, "passed"), done.out
+
+
 def test_real_files_where_a_script_saves_stay_as_they_are(cli, tmp_path):
     def contents():
         files = sorted(file for file in (tmp_path / "out").rglob("*") if file.is_file())

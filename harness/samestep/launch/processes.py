@@ -92,6 +92,13 @@ class Processes:
     def ranks(self) -> list[Process]:
         return sorted((process for process in self if process.rank is not None), key=lambda each: each.rank or 0)
 
+    @property
+    def idle_ranks(self) -> set[int]:
+        """The ranks that have ended by themselves. A rank's helpers inherit its number, and may end before it."""
+        ranks = [(process.rank, process) for process in self if process.rank is not None]
+        left = {rank for rank, process in ranks if process.has_left_cleanly}
+        return left - {rank for rank, process in ranks if not process.last_event and is_running(process.pid)}
+
     def by_pid(self, pid: int) -> Process:
         return self._by_pid.setdefault(pid, Process(pid))
 

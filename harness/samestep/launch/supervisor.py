@@ -103,8 +103,8 @@ class Supervisor:
     def _all_finished(self) -> bool:
         finished = self._processes.events("finished")
         # A rank of a command that has nothing to train ends by itself.
-        idle = [rank for rank in self._processes.ranks if self._is_command and rank.has_left_cleanly]
-        ranks = {*(event.rank for event in finished), *(rank.rank for rank in idle)}
+        idle = self._processes.idle_ranks if self._is_command and finished else ()
+        ranks = {*(event.rank for event in finished), *idle}
         return bool(finished) and len(ranks) >= max(event.world_size for event in finished)
 
     def _let_ranks_linger(self) -> None:

@@ -120,7 +120,7 @@ def _hide_mps() -> None:
     """Libraries prefer a Mac's own GPU to CUDA."""
     torch._C._has_mps = False
     torch._C._mps_is_available = lambda: False
-    torch.backends.mps.is_available = lambda: False  # it remembers its first answer
+    torch.backends.mps.is_available.cache_clear()
 
 
 def install() -> None:

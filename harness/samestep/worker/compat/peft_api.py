@@ -19,7 +19,10 @@ def lora_config(model: Any, task_type: str, *, dora: bool = False) -> Any:
     import peft  # optional in a user's own environment
 
     head = model.get_output_embeddings()
-    names = {name.rpartition(".")[2] for name, layer in model.named_modules() if is_linear(layer) and layer is not head}
+    adapted = {name for name, layer in model.named_modules() if is_linear(layer) and layer is not head}
+    # PEFT matches the end of a name, and a layer's last name, such as its index in a list, may be another module's too.
+    taken = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in adapted}
+    names = {name if (last := name.rpartition(".")[2]) in taken else last for name in adapted}
     if dora and not accepts(peft.LoraConfig, "use_dora"):
         raise Unsupported("this release of PEFT has no DoRA")
     options = {"target_modules": sorted(names), "task_type": task_type, **({"use_dora": True} if dora else {})}
