@@ -43,6 +43,7 @@ def _arguments(config: Any, layers: int | None, width: int) -> tuple[dict[str, A
     for name, nested in nested_configs(config).items():
         before[name], after[name] = _arguments(nested, layers, width)
     declared = {name for kind in inspect.getmro(type(config))[:-1] for name in inspect.signature(kind).parameters}
+    declared |= {stored for name, stored in config.attribute_map.items() if name in declared}
     undeclared = {name for name, value in before.items() if name not in declared and type(value) in (int, list)}
     if undeclared:
         rebuilt = _build(config, {name: value for name, value in before.items() if name not in undeclared})
