@@ -138,7 +138,7 @@ def case_other_heads():
 def case_experts_and_hybrids():
     mixtral = CausalLM.from_pretrained(published("mixtral", vocab_size=512, router_aux_loss_coef=0.25))
     assert mixtral.config.router_aux_loss_coef == 0.25 and learns(mixtral)
-    for model_type in {"deepseek_v3", "qwen3_next", "gpt_oss", "mamba2"} & set(hf.CONFIG_MAPPING.keys()):
+    for model_type in {"deepseek_v3", "qwen3_moe", "qwen3_next", "gpt_oss", "mamba2"} & set(hf.CONFIG_MAPPING.keys()):
         model, loading = CausalLM.from_pretrained(published(model_type, vocab_size=512), output_loading_info=True)
         assert model.num_parameters() < 10**6 and not loading["missing_keys"] and learns(model)
         if model_type in ("qwen3_next", "gpt_oss"):
