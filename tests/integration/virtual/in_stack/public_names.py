@@ -54,7 +54,8 @@ def check_every_name_of_torch_cuda():
 
 def check_a_refused_function_keeps_what_torch_s_compiler_reads_at_import():
     importlib.import_module("torch._dynamo")
-    assert torch.cuda.use_mem_pool.__wrapped__.__name__ == torch.cuda.use_mem_pool.__name__ == "use_mem_pool"
+    assert torch.cuda.make_graphed_callables.__wrapped__.__name__ == "make_graphed_callables"
+    assert torch.backends.mps.is_available.__wrapped__() is False
 
 
 def check_the_submodules_of_torch_cuda():
