@@ -38,8 +38,10 @@ class Checkpoints:
             self._models = {_GENERATOR: tiny.skeleton(config, self._classes[_GENERATOR])}
         else:
             self._models = {_GENERATOR: tiny.tried_model(job.model, config, self._classes[_GENERATOR], job.seed)}
-        with contextlib.suppress(Exception):  # not every architecture can score, and most trainers need none
-            self._models[_SCORER] = tiny.skeleton(self._configs[_SCORER], self._classes[_SCORER])
+        # Asked first, because transformers imports every model that can score in order to word its refusal.
+        if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            with contextlib.suppress(Exception):  # most trainers need none
+                self._models[_SCORER] = tiny.skeleton(self._configs[_SCORER], self._classes[_SCORER])
 
     def model_class(self, role: str) -> Any:
         return self._classes[self._kind(role)]
