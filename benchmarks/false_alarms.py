@@ -33,6 +33,7 @@ MATRIX: dict[str, list[Any]] = {
 UPSTREAM_BUGS = [
     {"trainer": "sft", "parallelism": "dp"},
     {"parallelism": ["tp", "fsdp2-tp"], "adapter": "dora"},
+    {"parallelism": ["tp", "fsdp2-tp"], "adapter": "none", "model": ["qwen3", "qwen3_moe"], "grad_accum": 2},
 ]
 IMPOSSIBLE = [{"data": "images", "model": ["llama", "qwen3", "qwen3_moe"]}]
 

@@ -9,6 +9,7 @@ include:
   - {trainer: grpo, parallelism: ddp, model: gpt2, steps: 2}
   - {trainer: causal_lm, parallelism: zero2, steps: 2, trainer_args: {optim: adafactor}}
   - {trainer: causal_lm, parallelism: ddp, model: ./regressions/configs/qwen3_moe}
+  - {trainer: causal_lm, parallelism: tp, model: qwen3, grad_accum: 2}
   # Misplaced tensors
   - {trainer: sft, parallelism: device_map}
   - {trainer: dpo, parallelism: device_map}
@@ -109,6 +110,10 @@ expect:
     check: parity
     match: the router's loss is counted 2 times
     reason: the whole loss is multiplied by the world size, although only its token term was divided by all tokens
+  - when: {parallelism: tp, model: qwen3}
+    check: parity
+    match: the gradient norm
+    reason: after each micro-batch, a hook sums the accumulated gradient of a head's norm over the ranks once more
   - when: {parallelism: tp, adapter: dora}
     check: crash
     match: mixed torch.Tensor and DTensor
