@@ -46,6 +46,8 @@ def _same_inputs(evidence: Evidence) -> list[Finding]:
     if len(inputs) > 1 and None not in inputs[0] and inputs[0] == inputs[1] and losses[0] == losses[1]:
         message = "the ranks read the same rows: ranks 0 and 1 gave the model the same input in every step"
         return [Finding("data", message, kind="same rows")]
+    if recording_of(run).passes:
+        raise NothingToCompare("an epoch cannot be listed, as where a sampler gives packs instead of rows")
     raise NothingToCompare("no DataLoader feeds the loop, so the rows of an epoch cannot be listed")
 
 
