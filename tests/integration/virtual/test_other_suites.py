@@ -17,7 +17,7 @@ from support import large_model, source_packages
 pytestmark = pytest.mark.long
 
 PLUGINS = Path(__file__).parent / "other_suites"
-TEST_TOOLS = ("pytest", "pytest-xdist", "parameterized", "scipy")
+TEST_TOOLS = ("pytest", "pytest-xdist", "parameterized", "scipy", "torchdata")
 #: DeepSpeed's source package has no tests, so they come from the tag of the installed release.
 DEEPSPEED = "0.19.5"
 DEEPSPEED_TRAINING = "checkpoint comm pipe runtime ops/adam ops/adagrad ops/lion v1/half_precision v1/moe v1/zero"
@@ -46,7 +46,8 @@ def run_on_gpus(run_pytest, tmp_path):
 
     def run(stack, *arguments, folder):
         report = tmp_path / "junit.xml"
-        gpus = ["--samestep-gpus=2", "--samestep-devices=virtual", f"--samestep-python={stack.python}"]
+        # Some tests fill a GPU, which must then fit into this machine's memory.
+        gpus = ["--samestep-gpus=2", "--samestep-gpu-memory=2GiB", f"--samestep-python={stack.python}"]
         run_pytest(sys.executable, "-m", "pytest", *gpus, f"--junitxml={report}", *arguments, folder=folder)
         assert report.exists(), (tmp_path / "pytest.log").read_text()
         outcomes = collections.defaultdict(list)
@@ -71,7 +72,7 @@ def assert_enough_pass(outcomes, least):
     assert passed >= LEAST_SHARE * (passed + len(failed)), failed
 
 
-@pytest.mark.parametrize(("package", "least"), [("accelerate", 1), ("peft", 1)])
+@pytest.mark.parametrize(("package", "least"), [("accelerate", 55), ("peft", 1)])
 def test_the_tests_that_are_skipped_without_gpus(run_pytest, run_on_gpus, tmp_path, package, least):
     stack = StackProvider().get(StackChoice(TEST_TOOLS))
     source = source_packages.unpack(package, stack.packages[package], tmp_path)
@@ -79,6 +80,7 @@ def test_the_tests_that_are_skipped_without_gpus(run_pytest, run_on_gpus, tmp_pa
     (source / "tests/__init__.py").touch()
     gated = re.compile(r"require_(cuda|non_cpu|multi|single|torch_(multi_)?(gpu|acc)|bnb|bits)|cuda\.is_available")
     files = [str(file.relative_to(source)) for file in sorted(source.glob("tests/test_*.py"))]
+    files = [file for file in files if file != "tests/test_examples.py"]  # its scripts are not in the package
     arguments = ["-o", "addopts=", *(file for file in files if gated.search((source / file).read_text()))]
     skipped = tmp_path / "skipped.json"
     run_pytest(stack.python, "-m", "pytest", "--collect-only", f"--list-skipped={skipped}", *arguments, folder=source)

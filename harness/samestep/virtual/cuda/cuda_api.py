@@ -93,6 +93,7 @@ def _install_cuda() -> None:
     }
     patching.replace(torch.cuda, functions)
     torch.cuda.__class__ = _Cuda
+    torch._C._cuda_isInBadFork = devices.is_in_bad_fork
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(torch.cuda.nvtx, name, _nothing)
     torch.cuda.profiler.start = torch.cuda.profiler.stop = _nothing

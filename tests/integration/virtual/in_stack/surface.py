@@ -193,6 +193,7 @@ def check_a_forked_worker_cannot_use_the_gpu():
     torch.ones(1).cuda()
     with raises(RuntimeError, "Cannot re-initialize CUDA in forked subprocess"):
         list(DataLoader([1], num_workers=1, collate_fn=lambda rows: torch.tensor(rows).cuda()))
+    assert list(DataLoader([1], num_workers=1, collate_fn=lambda rows: torch._C._cuda_isInBadFork())) == [True]
 
 
 def check_a_forked_worker_cannot_read_a_dataset_on_the_gpu():
