@@ -1,6 +1,7 @@
 """Trains every architecture of the default stack under DDP: `python benchmarks/architectures.py [MODEL_TYPE...]`.
 
 It prints each one that does not pass with parity checked, with the reason. Vision-language ones are given images.
+A `parity` finding counts as checked, so each must be traced; docs/upstream.md has the causes.
 """
 
 import json
@@ -39,7 +40,8 @@ def main(chosen: list[str]) -> None:
             settings = {"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "batch_size": 4, "data": data}
             cases = [make_case({**settings, "model": name}, Path()) for name in names if name in (chosen or names)]
             results = session.run_cases(cases, on_result=show)
-            print(f"{sum(map(passes, results))} of {len(cases)} {kind} architectures pass with parity checked")
+            checked, passed = sum("parity" in each.checked for each in results), sum(map(passes, results))
+            print(f"{checked} of {len(cases)} {kind} architectures train with parity checked, and {passed} pass")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from samestep.scenario.case import Case
 from samestep.scenario.load import load_scenario
 
 SEEDS = range(1, 11)
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 MATRIX: dict[str, list[Any]] = {
     "trainer": ["causal_lm", "sft"],
     "parallelism": ["ddp", "fsdp1", "fsdp2", "zero2", "zero3", "dp", "hsdp", "tp", "fsdp2-tp", "cp", "sp"],
@@ -27,12 +28,17 @@ MATRIX: dict[str, list[Any]] = {
     "rows": [None, 21],
     "width": [64, 96],
     "grad_accum": [1, 2],
-    "trainer_args": [{}, {"eval_strategy": "steps", "eval_steps": 2}],
+    "trainer_args": [{}, EVALUATING],
 }
 #: Training that is not sound. scenarios/upstream.yaml has a case of each, with its cause.
 UPSTREAM_BUGS = [
     {"trainer": "sft", "parallelism": "dp"},
-    {"parallelism": ["tp", "fsdp2-tp"], "adapter": "dora"},
+    {"parallelism": "dp", "attention": "flash_attention_2"},
+    {"parallelism": "dp", "data": "images"},
+    {"parallelism": "dp", "trainer_args": EVALUATING},
+    {"parallelism": ["fsdp1", "tp", "fsdp2-tp"], "adapter": "dora"},
+    {"parallelism": "fsdp2-tp", "adapter": "lora"},
+    {"parallelism": "sp", "model": "qwen2_5_vl"},
     {"parallelism": ["tp", "fsdp2-tp"], "adapter": "none", "model": ["qwen3", "qwen3_moe"], "grad_accum": 2},
 ]
 IMPOSSIBLE = [{"data": "images", "model": ["llama", "qwen3", "qwen3_moe"]}]

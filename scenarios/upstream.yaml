@@ -10,6 +10,10 @@ include:
   - {trainer: causal_lm, parallelism: zero2, steps: 2, trainer_args: {optim: adafactor}}
   - {trainer: causal_lm, parallelism: ddp, model: ./regressions/configs/qwen3_moe}
   - {trainer: causal_lm, parallelism: tp, model: qwen3, grad_accum: 2}
+  - {trainer: causal_lm, parallelism: fsdp2-tp, adapter: lora, checks: [parity]}
+  - {trainer: causal_lm, parallelism: dp, precision: bf16}
+  - {trainer: causal_lm, parallelism: dp, trainer_args: {eval_strategy: steps, eval_steps: 1}}
+  - {trainer: causal_lm, parallelism: ddp, model: bart}
   # Misplaced tensors
   - {trainer: sft, parallelism: device_map}
   - {trainer: dpo, parallelism: device_map}
@@ -20,6 +24,9 @@ include:
   - {trainer: ppo, parallelism: device_map}
   # Crashes
   - {trainer: causal_lm, parallelism: tp, adapter: dora}
+  - {trainer: causal_lm, parallelism: fsdp1, adapter: dora}
+  - {trainer: causal_lm, parallelism: dp, model: qwen2_5_vl, data: images}
+  - {trainer: causal_lm, parallelism: sp, model: qwen2_5_vl}
   - trainer: causal_lm
     parallelism: ddp
     adapter: lora
@@ -114,6 +121,33 @@ expect:
     check: parity
     match: the gradient norm
     reason: after each micro-batch, a hook sums the accumulated gradient of a head's norm over the ranks once more
+  - when: {parallelism: fsdp2-tp, adapter: lora}
+    check: parity
+    match: the ranks drift apart
+    reason: the half of an adapter that tensor parallelism splits is never averaged over the other ranks
+  - when: {parallelism: dp, precision: bf16}
+    signature: engagement:precision
+    reason: the Trainer does not hand nn.DataParallel to accelerate, which alone turns autocast on
+  - when: {parallelism: dp, precision: fp32, model: llama}
+    check: metrics
+    match: eval_loss
+    reason: the loss is multiplied by the number of GPUs, although a short batch reaches fewer of them
+  - when: {model: bart}
+    check: parity
+    match: which is the world size
+    reason: the model takes any keyword and ignores the token count, so its mean is multiplied by the world size
+  - when: {parallelism: fsdp1, adapter: dora}
+    check: crash
+    match: dora.py
+    reason: DoRA reads the shape of a weight that FSDP1 has flattened and not gathered
+  - when: {parallelism: dp, model: qwen2_5_vl}
+    check: crash
+    match: StopIteration
+    reason: the model asks its parameters for a type, and a replica has none
+  - when: {parallelism: sp, model: qwen2_5_vl}
+    check: crash
+    match: not NoneType
+    reason: the model hands its attention no position ids, which Ulysses gathers
   - when: {parallelism: tp, adapter: dora}
     check: crash
     match: mixed torch.Tensor and DTensor

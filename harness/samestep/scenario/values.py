@@ -131,7 +131,7 @@ def as_model(value: Any, info: ValidationInfo) -> str:
     # Real architectures add to the built-in names, as gemma3 does. One that only lacks letters is a slip.
     if (nearest := nearest_name(value, vocabulary.MODELS, 0.8)) and not Counter(value.lower()) - Counter(nearest):
         raise ValueError(f"unknown model {value!r}; did you mean {nearest!r}?")
-    if re.fullmatch(r"[\w-]+", value):
+    if re.fullmatch(r"[\w-]+(\.\d+)?", value):
         return value.lower()  # only the stack knows its architectures
     raise ValueError(f"expected a model_type such as qwen3_moe, a folder, or a hub id as owner/name, not {value!r}")
 

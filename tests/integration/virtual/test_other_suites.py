@@ -17,7 +17,7 @@ from support import large_model, source_packages
 pytestmark = pytest.mark.long
 
 PLUGINS = Path(__file__).parent / "other_suites"
-TEST_TOOLS = ("pytest", "pytest-xdist", "parameterized", "scipy", "torchdata")
+TEST_TOOLS = ("pytest", "pytest-xdist", "parameterized", "scipy", "torchdata", "diffusers", "pillow")
 #: DeepSpeed's source package has no tests, so they come from the tag of the installed release.
 DEEPSPEED = "0.19.5"
 DEEPSPEED_TRAINING = "checkpoint comm pipe runtime ops/adam ops/adagrad ops/lion v1/half_precision v1/moe v1/zero"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib
-import inspect
 import os
 import re
 from typing import Any
@@ -112,34 +111,3 @@ def predates_restricted_loading() -> bool:
 
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:
     return any(trainer_args.get(name, "no") != "no" for name in ("eval_strategy", "evaluation_strategy"))
-
-
-def with_rotary_sections(config: Any) -> Any:
-    """A default config may leave out how a head's rotated channels divide among time, height and width.
-
-    The model then fails, or takes sections from its own code, which no shrinking would reach.
-    """
-    text = getattr(config, "text_config", config)
-    name = "rope_parameters" if isinstance(getattr(text, "rope_parameters", None), dict) else "rope_scaling"
-    rope = getattr(text, name, None) or {"type": "default", "rope_type": "default"}
-    if (
-        "mrope_section" in inspect.getsource(inspect.getmodule(type(text)) or type(text))
-        and "mrope_section" not in rope
-    ):
-        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        pairs = int(head_size * rope.get("partial_rotary_factor", getattr(text, "partial_rotary_factor", 1))) // 2
-        setattr(text, name, {**rope, "mrope_section": [pairs - 2 * (3 * pairs // 8), *[3 * pairs // 8] * 2]})
-    return config
-
-
-def with_fields_for_images(config: Any) -> Any:
-    """A default config may lack fields that its model reads: the tokens that mark an image, or the vocabulary."""
-    if takes_images(config):
-        modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
-        read = set(re.findall(r"self\.config\.(\w+)", inspect.getsource(modeling)))
-        for number, name in enumerate(sorted(name for name in read if not hasattr(config, name))):
-            if re.fullmatch(r"(vision|image|video)\w*_token_id", name):
-                setattr(config, name, -1 - number)  # any that no other token has
-            elif name == "vocab_size" and hasattr(config, "text_config"):
-                config.vocab_size = config.text_config.vocab_size
-    return config

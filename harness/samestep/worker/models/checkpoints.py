@@ -13,7 +13,7 @@ from samestep.records import changes
 from samestep.records.job import Job
 from samestep.worker.compat import transformers_api
 from samestep.worker.models import tiny
-from samestep.worker.refusals import Misconfigured, Unsupported
+from samestep.worker.refusals import CannotShrink, Misconfigured, Unsupported
 
 _GENERATOR, _SCORER = "generator", "scorer"
 #: Each role's kind of model, and what is added to the seed of its weights.
@@ -26,18 +26,15 @@ class Checkpoints:
     def __init__(self, job: Job, folder: Path) -> None:
         self._seed = job.seed
         self._folder = folder
-        config = tiny.tiny_config(job)
+        # Made now: once ZeRO-3 is set up, transformers shards even a model without weights among the ranks.
+        config, generator = _generator(job)
         self._configs = {_GENERATOR: config, _SCORER: copy.deepcopy(config)}
         self._configs[_SCORER].num_labels = 1
         self._classes = {
             _GENERATOR: transformers_api.generator_class(config),
             _SCORER: transformers.AutoModelForSequenceClassification,
         }
-        # Made now: once ZeRO-3 is set up, transformers shards even a model without weights among the ranks.
-        if job.model in tiny.BUILT_IN:
-            self._models = {_GENERATOR: tiny.skeleton(config, self._classes[_GENERATOR])}
-        else:
-            self._models = {_GENERATOR: tiny.tried_model(job.model, config, self._classes[_GENERATOR], job.seed)}
+        self._models = {_GENERATOR: generator}
         # Asked first, because transformers imports every model that can score in order to word its refusal.
         if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             with contextlib.suppress(Exception):  # most trainers need none
@@ -65,3 +62,17 @@ class Checkpoints:
         if _ROLES[role][0] not in self._models:
             raise Unsupported(f"this architecture has no sequence classifier to serve as the {role} model")
         return _ROLES[role][0]
+
+
+def _generator(job: Job, *, completed: bool = False) -> tuple[Any, Any]:
+    """The policy's config, and a model to read its layers from. Any but a built-in one has been tried."""
+    config = tiny.tiny_config(job, completed=completed)
+    model_class = transformers_api.generator_class(config)
+    if job.model in tiny.BUILT_IN:
+        return config, tiny.skeleton(config, model_class)
+    try:
+        return config, tiny.tried_model(job.model, config, model_class, job.seed)
+    except CannotShrink:
+        if completed or "/" in job.model:
+            raise
+    return _generator(job, completed=True)

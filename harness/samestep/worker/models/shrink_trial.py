@@ -72,6 +72,8 @@ def plain_config(config: Any) -> Any:
     for each in shrink.all_configs(config):
         vars(each).pop("quantization_config", None)
         each._attn_implementation = "eager"
+        if getattr(each, "use_cache", False):
+            each.use_cache = False  # training needs none, and one without an attention layer cannot size a mask
     return config
 
 
@@ -119,6 +121,14 @@ def try_model(model: Any, full_size: Any) -> None:
         with torch.device("meta"):
             original = _failure(_predict, full_size, _inputs(model)) if full_size is not None else None
         if original is None or (model.main_input_name in inputs.keys() & {"input_ids"} and _differ(error, original)):
+            raise error
+
+
+def try_loss(model: Any) -> None:
+    """Raise whatever a causal model raises when it is given labels. A multimodal one may insist on an image."""
+    if (inputs := _inputs(model)).keys() <= {"input_ids", "attention_mask"} and inputs:
+        error = _failure(_predict, model, {**inputs, "labels": inputs["input_ids"]})
+        if error and not _failure(_predict, model, inputs):
             raise error
 
 

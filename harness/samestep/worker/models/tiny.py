@@ -15,7 +15,7 @@ import transformers
 from samestep.records import changes
 from samestep.records.job import Job
 from samestep.worker.compat import loading_api, transformers_api
-from samestep.worker.models import data, shrink, shrink_trial
+from samestep.worker.models import data, default_configs, shrink, shrink_trial
 from samestep.worker.models.shrink_weights import weight
 from samestep.worker.refusals import CannotShrink, Misconfigured
 
@@ -23,17 +23,21 @@ from samestep.worker.refusals import CannotShrink, Misconfigured
 BUILT_IN = {"llama": False, "qwen2": False, "gpt2": True, "gemma": True}
 _MAX_PARAMETERS = 40_000_000
 _RANDOM_SHARE = re.compile(r".*dropout.*|.*drop|drop_path.*|.*jitter_noise")
+_VOCABULARY_SIZE = re.compile(r"(decoder|unpadded)_vocab_size|vocab_size_per_layer_input")
 _TOKEN_ID = re.compile(r".*token_(id|index)")
 #: The side of a made-up image, in patches.
 _PATCHES = 4
 
 
-def tiny_config(job: Job) -> Any:
+def tiny_config(job: Job, *, completed: bool = False) -> Any:
+    """The case's config, shrunk. A default config is `completed` only where it builds no working model as it is."""
     config = _full_config(job.model)
     has_images = transformers_api.takes_images(config)
     if not has_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         config = getattr(config, "text_config", None) or config
     try:
+        if completed:
+            default_configs.complete(config)
         shrink.shrink(config, job.layers, job.width)
         values = config.to_dict()
         for name in ("quantization_config", "architectures", "auto_map"):
@@ -43,9 +47,10 @@ def tiny_config(job: Job) -> Any:
         if job.model in BUILT_IN:  # they share keys and values among heads, and GPT-2's layers are as wide as others'
             sizes = {"num_key_value_heads": 2, "n_inner": 2 * job.width}
             values |= {name: size for name, size in sizes.items() if name in values}
-        if not job.shares_keys and values.get("num_key_value_heads"):
+        text = values.get("text_config") or values
+        if not job.shares_keys and text.get("num_key_value_heads"):
             changes.note("Each attention head has its own keys and values, which context parallelism needs in fp32.")
-            values["num_key_value_heads"] = values["num_attention_heads"]
+            text["num_key_value_heads"] = text["num_attention_heads"]
         return type(config).from_dict(values)
     except Exception as error:
         raise CannotShrink(job.model, shrink.one_line(error)) from error
@@ -58,10 +63,12 @@ def _full_config(model: str) -> Any:
         nearest = difflib.get_close_matches(model, list(transformers.CONFIG_MAPPING.keys()), n=1)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
         raise Misconfigured(f"model: this stack's transformers knows no model_type {model!r}{hint}")
+    if "/" not in model:
+        try:
+            return default_configs.default_config(model)
+        except Exception as error:  # some classes have no valid defaults
+            raise CannotShrink(model, shrink.one_line(error)) from error
     try:
-        if "/" not in model:
-            default = transformers.AutoConfig.for_model(model)
-            return transformers_api.with_fields_for_images(transformers_api.with_rotary_sections(default))
         return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise Misconfigured(f"model: cannot read the config of {model}: {str(error).splitlines()[0]}") from None
@@ -70,7 +77,8 @@ def _full_config(model: str) -> Any:
 def _fit(values: dict[str, Any], config: Any, job: Job, vocabulary: int, spare_ids: dict[int, int]) -> None:
     """Fit a config's fields, and those of the configs in it, to the made-up tokenizer and images."""
     is_text = "vocab_size" in values
-    sizes = {"vocab_size": vocabulary, "vocab_size_per_layer_input": vocabulary, "mm_tokens_per_image": 4}
+    sizes = dict.fromkeys(("vocab_size", *filter(_VOCABULARY_SIZE.fullmatch, values)), vocabulary)
+    sizes["mm_tokens_per_image"] = 4
     if (is_text and "rope_scaling" not in values and "rope_parameters" not in values) or job.model in BUILT_IN:
         sizes["max_position_embeddings"] = 256
     if isinstance(patch := values.get("patch_size"), int):
@@ -110,6 +118,7 @@ def tried_model(name: str, config: Any, model_class: Any, seed: int) -> Any:
             for key, parameter in model.named_parameters():
                 parameter.data.copy_(weight(key, tuple(parameter.shape), seed))
             shrink_trial.try_model(model, None)
+            shrink_trial.try_loss(model)
     except Exception as error:
         raise CannotShrink(name, shrink.one_line(error)) from error
     return model

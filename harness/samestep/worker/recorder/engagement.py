@@ -46,7 +46,8 @@ class EngagementWatch:
         )
 
     def _note_output(self, layer: Any, inputs: Any, output: Any) -> None:
-        self._dtypes.add(str(output.dtype).removeprefix("torch."))
+        if torch.is_tensor(output):  # a router may derive from a linear layer, and return several results
+            self._dtypes.add(str(output.dtype).removeprefix("torch."))
 
 
 def _quantization(layer: Any) -> str | None:

@@ -63,6 +63,7 @@ class Recorder:
         self._models = models
         self._tensors: dict[str, Any] = {}
         self._now = _StepSoFar()
+        self._given_shape: tuple[int, ...] = ()
         #: The number of steps that a resumed run skips.
         self.steps_before = 0
         #: Whether the optimizer's gradients are kept even in a run that has a reference.
@@ -96,6 +97,7 @@ class Recorder:
         for role, module in self._models.items():
             if (embeddings := _token_embeddings(module)) is not None:
                 embeddings.register_forward_pre_hook(functools.partial(self._note_batch, role), prepend=True)
+        self._models["policy"].register_forward_pre_hook(self._note_shape, with_kwargs=True)
         self._models["policy"].register_forward_hook(self._note_router_loss)
         register_optimizer_step_pre_hook(self._note_gradients)
         self._trace.started = True
@@ -230,10 +232,15 @@ class Recorder:
                 if id(tensor) not in seen:
                     audit.note("policy", kind, name, tensor)
 
+    def _note_shape(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self._given_shape = tuple(getattr(kwargs.get("input_ids"), "shape", ()))
+
     def _note_batch(self, role: str, layer: Any, inputs: tuple[Any, ...]) -> None:
         if not inputs:
             return
         tokens = inputs[0]
+        if tokens.dim() == 2 and tokens.shape == self._given_shape[::-1] != self._given_shape:
+            tokens = tokens.T  # the model puts the sequence first
         self._now.audit.note(role, "batch", "input_ids", tokens)
         # Seen at the embeddings and without padding, rows look the same under every collator and release.
         if self._name_rows and role == "policy" and torch.is_grad_enabled() and tokens.dim():

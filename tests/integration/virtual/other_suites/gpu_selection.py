@@ -1,5 +1,6 @@
 """A pytest plugin that lists the tests which a suite skips, or runs a fixed sample of those that need GPUs."""
 
+import gc
 import json
 import multiprocessing
 import zlib
@@ -19,6 +20,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.preload:
         multiprocessing.set_forkserver_preload([config.option.preload])
+
+
+def pytest_runtest_setup():
+    """Tests that count a GPU's memory rely on the skipped ones before them to set off the garbage collector."""
+    gc.collect()
 
 
 def is_skipped(item):
