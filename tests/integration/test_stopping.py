@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import signal
@@ -148,7 +149,10 @@ def test_stopping_a_check(default_stack, tmp_path, subcommand, stage, stop):
         "--nproc-per-node={gpus}",
         "train.py",
     ]
-    with subprocess.Popen(call, cwd=tmp_path, env={**os.environ, "SAMESTEP_CACHE": str(tmp_path / "cache")}) as command:
+    environment = {**os.environ, "SAMESTEP_CACHE": str(tmp_path / "cache")}
+    # Under nohup, samestep rightly goes on ignoring SIGHUP.
+    heed_hangups = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(call, cwd=tmp_path, env=environment, preexec_fn=heed_hangups) as command:
         try:
             family = wait_until(lambda: stalled_family(command), 120)
             assert family
