@@ -1,6 +1,7 @@
-"""Sound training with meshes, forms of data and further architectures: `python benchmarks/false_alarms.py [SEED...]`.
+"""Sound training with meshes, forms of data and further architectures: `python benchmarks/false_alarms.py [PART...]`.
 
-Each seed shuffles the matrix, and so gives another set of cases that covers it pairwise. Any finding is a false alarm.
+Any finding is a false alarm. The parts `pairs-1` and `pairs-2` each cover all the settings pairwise, with other cases.
+The part `product` multiplies out those that decide how rows and tokens are counted.
 """
 
 import json
@@ -16,7 +17,6 @@ from samestep.engine.session import Session
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_scenario
 
-SEEDS = range(1, 11)
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 MATRIX: dict[str, list[Any]] = {
     "trainer": ["causal_lm", "sft"],
@@ -29,6 +29,14 @@ MATRIX: dict[str, list[Any]] = {
     "width": [64, 96],
     "grad_accum": [1, 2],
     "trainer_args": [{}, EVALUATING],
+}
+PRODUCT = {
+    "trainer": MATRIX["trainer"],
+    "model": ["llama", "qwen3_moe"],
+    "data": ["rows", "stream", "chat"],
+    "rows": MATRIX["rows"],
+    "grad_accum": MATRIX["grad_accum"],
+    "parallelism": ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3", "dp", "tp", "cp", "sp"],
 }
 #: Training that is not sound. scenarios/upstream.yaml has a case of each, with its cause.
 UPSTREAM_BUGS = [
@@ -44,11 +52,17 @@ UPSTREAM_BUGS = [
 IMPOSSIBLE = [{"data": "images", "model": ["llama", "qwen3", "qwen3_moe"]}]
 
 
-def covering_cases(seed: int, folder: Path) -> list[Case]:
+def pairs(seed: int) -> dict[str, Any]:
     shuffled = {name: random.Random(f"{seed} {name}").sample(values, len(values)) for name, values in MATRIX.items()}
-    scenario = {"coverage": "pairwise", "matrix": shuffled, "exclude": UPSTREAM_BUGS + IMPOSSIBLE}
-    file = folder / f"healthy-{seed}.yaml"
-    file.write_text(json.dumps({**scenario, "seed": seed, "steps": 2}))
+    return {"coverage": "pairwise", "matrix": shuffled, "seed": seed}
+
+
+PARTS = {"pairs-1": pairs(1), "pairs-2": pairs(2), "product": {"matrix": PRODUCT}}
+
+
+def cases_of(part: str, folder: Path) -> list[Case]:
+    file = folder / f"{part}.yaml"
+    file.write_text(json.dumps({**PARTS[part], "exclude": UPSTREAM_BUGS + IMPOSSIBLE, "steps": 2}))
     return load_scenario(file)
 
 
@@ -57,9 +71,9 @@ def show(index: int, result: CaseResult) -> None:
     print(f"{result.status} {result.case.id} {result.seconds:.0f} s {reason or ''}", flush=True)
 
 
-def main(seeds: list[int]) -> int:
+def main(parts: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder, Session() as session:
-        cases = [case for seed in seeds for case in covering_cases(seed, Path(folder))]
+        cases = [case for part in parts for case in cases_of(part, Path(folder))]
         results = session.run_cases(cases, on_result=show)
     statuses = Counter(result.status for result in results)
     compared = sum("parity" in result.checked for result in results)
@@ -68,4 +82,4 @@ def main(seeds: list[int]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main([int(seed) for seed in sys.argv[1:]] or list(SEEDS)))
+    sys.exit(main(sys.argv[1:] or list(PARTS)))
