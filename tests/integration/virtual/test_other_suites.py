@@ -46,8 +46,7 @@ def run_on_gpus(run_pytest, tmp_path):
 
     def run(stack, *arguments, folder):
         report = tmp_path / "junit.xml"
-        # Some tests fill a GPU, which must then fit into this machine's memory.
-        gpus = ["--samestep-gpus=2", "--samestep-gpu-memory=2GiB", f"--samestep-python={stack.python}"]
+        gpus = ["--samestep-gpus=2", "--samestep-devices=virtual", f"--samestep-python={stack.python}"]
         run_pytest(sys.executable, "-m", "pytest", *gpus, f"--junitxml={report}", *arguments, folder=folder)
         assert report.exists(), (tmp_path / "pytest.log").read_text()
         outcomes = collections.defaultdict(list)
@@ -84,14 +83,16 @@ def test_the_tests_that_are_skipped_without_gpus(run_pytest, run_on_gpus, tmp_pa
     arguments = ["-o", "addopts=", *(file for file in files if gated.search((source / file).read_text()))]
     skipped = tmp_path / "skipped.json"
     run_pytest(stack.python, "-m", "pytest", "--collect-only", f"--list-skipped={skipped}", *arguments, folder=source)
-    assert_enough_pass(run_on_gpus(stack, f"--only={skipped}", *arguments, folder=source), least)
+    memory = "--samestep-gpu-memory=2GiB"  # some tests fill a GPU, which must then fit into this machine's memory
+    assert_enough_pass(run_on_gpus(stack, memory, f"--only={skipped}", *arguments, folder=source), least)
 
 
 def test_a_sample_of_deepspeed_s_tests_of_training(run_on_gpus, tmp_path):
-    stack = StackProvider().get(StackChoice((*TEST_TOOLS, f"deepspeed=={DEEPSPEED}")))
+    stack = StackProvider().get(StackChoice(("pytest<8.4", "triton", f"deepspeed=={DEEPSPEED}")))
     source = "https://github.com/deepspeedai/DeepSpeed"
     subprocess.run(["git", "clone", "--quiet", "--depth=1", f"--branch=v{DEEPSPEED}", source], cwd=tmp_path, check=True)
     tests = shutil.move(tmp_path / "DeepSpeed/tests", tmp_path)  # beside the checkout, they would import that instead
     folders = [f"unit/{name}" for name in DEEPSPEED_TRAINING.split()]
-    outcomes = run_on_gpus(stack, f"--sample={DEEPSPEED_SAMPLE}", "--preload=deepspeed", *folders, folder=tests)
-    assert_enough_pass(outcomes, 1)
+    without_mup = "--ignore=unit/runtime/test_mup_optimizers.py"  # that package would bring torchvision
+    options = [f"--sample={DEEPSPEED_SAMPLE}", "--preload=deepspeed", without_mup]
+    assert_enough_pass(run_on_gpus(stack, *options, *folders, folder=tests), 75)
