@@ -71,7 +71,7 @@ def assert_enough_pass(outcomes, least):
     assert passed >= LEAST_SHARE * (passed + len(failed)), failed
 
 
-@pytest.mark.parametrize(("package", "least"), [("accelerate", 55), ("peft", 1)])
+@pytest.mark.parametrize(("package", "least"), [("accelerate", 55), ("peft", 25)])
 def test_the_tests_that_are_skipped_without_gpus(run_pytest, run_on_gpus, tmp_path, package, least):
     stack = StackProvider().get(StackChoice(TEST_TOOLS))
     source = source_packages.unpack(package, stack.packages[package], tmp_path)
