@@ -15,6 +15,13 @@ from samestep.virtual.core.labels import Tensor
 _Key = torch._C.DispatchKey
 _IMPLICIT = _Key.CompositeImplicitAutograd
 _COMPOSITE_KEYS = (_IMPLICIT, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
+_Methods, _Functions = torch._C.TensorBase, torch._C._VariableFunctions
+#: torch's own bindings of the most frequent operators. They parse their arguments a microsecond faster than a schema.
+_BINDINGS = {
+    **{(f"aten::{name}", ""): getattr(_Methods, name) for name in ("t", "view", "detach", "mm", "neg", "rsqrt")},
+    ("aten::transpose", "int"): _Methods.transpose,
+    **{(f"aten::{name}", "Tensor"): getattr(_Functions, name) for name in ("add", "mul")},
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Operator:
     def __init__(self, overload: Any) -> None:
         schema = overload._schema
         self.overload = overload
-        self.call = overload._op
+        self.call = _BINDINGS.get((schema.name, schema.overload_name), overload._op)
         self.namespace, self.name = schema.name.split("::")
         self.variant: str = schema.overload_name
         #: The name that findings and rules use, without the underscores of an in-place or private variant.
