@@ -78,7 +78,8 @@ Of {faults} faults, samestep catches {by_checks}, an exit code {by_exit}, and a 
 ## False alarms
 
 {alarms} in the {healthy} cases of [benchmarks/healthy.yaml](../benchmarks/healthy.yaml): six trainers, three modes,
-three precisions and four seeds, on the pinned default stack.
+three precisions and four seeds, on the pinned default stack. Meshes, forms of data and further architectures have
+[a benchmark of their own](checks.md#false-alarms).
 """
 
 

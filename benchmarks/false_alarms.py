@@ -46,7 +46,9 @@ UPSTREAM_BUGS = [
     {"parallelism": "dp", "trainer_args": EVALUATING},
     {"parallelism": ["fsdp1", "tp", "fsdp2-tp"], "adapter": "dora"},
     {"parallelism": "fsdp2-tp", "adapter": "lora"},
-    {"parallelism": "sp", "model": "qwen2_5_vl"},
+    {"parallelism": ["cp", "sp"], "model": "qwen2_5_vl"},
+    {"parallelism": "sp", "grad_accum": 2},
+    {"trainer": "sft", "parallelism": ["fsdp2", "hsdp"], "model": "qwen2_5_vl", "adapter": "none"},
     {"parallelism": ["tp", "fsdp2-tp"], "adapter": "none", "model": ["qwen3", "qwen3_moe"], "grad_accum": 2},
 ]
 IMPOSSIBLE = [{"data": "images", "model": ["llama", "qwen3", "qwen3_moe"]}]

@@ -5,7 +5,8 @@ description: >-
 steps: 2
 trainer: causal_lm
 include:
-  - {params: {report: trl 2468}, trainer: dpo, parallelism: ddp, stack: {packages: [trl==0.12.2]}}
+  # Its first try had rows of unequal length, on which another bug of that release hides it.
+  - {params: {report: trl 2468}, trainer: dpo, parallelism: ddp, ragged_rows: false, stack: {packages: [trl==0.12.2]}}
   - {params: {report: transformers 33413}, parallelism: fsdp1, grad_accum: 4, rows: 8, epochs: 2, stack: {packages: [transformers==4.45.2]}}
   - {params: {report: transformers 29561}, parallelism: ddp, grad_accum: 4, rows: 24, stack: {packages: [transformers==4.45.2]}}
   - {params: {report: transformers 36492}, parallelism: dp, stack: {packages: [transformers==4.46.3]}}

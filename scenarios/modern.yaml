@@ -19,3 +19,13 @@ expect:
     check: crash
     match: mixed torch.Tensor and DTensor
     reason: DoRA adds its plain low-rank weight to a base weight that tensor parallelism has made a DTensor
+  - when: {parallelism: sp, model: qwen2_5_vl}
+    check: crash
+    match: not NoneType
+    reason: the model hands its attention no position ids, which Ulysses gathers
+  - when: {parallelism: cp, model: qwen2_5_vl}
+    signature: parity:loss
+    reason: a model that takes no token count averages over each rank's piece of a row, however many tokens that has
+  - when: {trainer: sft, parallelism: [fsdp2, hsdp], model: qwen2_5_vl, adapter: none}
+    signature: parity:gradient norm
+    reason: TRL's fused head gathers a weight that is sharded alone, so its gradient is never averaged over the ranks

@@ -14,6 +14,9 @@ include:
   - {trainer: causal_lm, parallelism: dp, precision: bf16}
   - {trainer: causal_lm, parallelism: dp, trainer_args: {eval_strategy: steps, eval_steps: 1}}
   - {trainer: causal_lm, parallelism: ddp, model: bart}
+  - {trainer: causal_lm, parallelism: sp, grad_accum: 2}
+  - {trainer: causal_lm, parallelism: cp, model: qwen2_5_vl}
+  - {trainer: sft, parallelism: fsdp2, model: qwen2_5_vl}
   # Misplaced tensors
   - {trainer: sft, parallelism: device_map}
   - {trainer: dpo, parallelism: device_map}
@@ -136,6 +139,15 @@ expect:
     check: parity
     match: which is the world size
     reason: the model takes any keyword and ignores the token count, so its mean is multiplied by the world size
+  - when: {parallelism: sp, grad_accum: 2}
+    signature: parity:loss
+    reason: under Ulysses the Trainer stops counting the tokens of a step, and takes a mean of each micro-batch's mean
+  - when: {parallelism: cp, model: qwen2_5_vl}
+    signature: parity:loss
+    reason: a model that takes no token count averages over each rank's piece of a row, however many tokens that has
+  - when: {trainer: sft, parallelism: fsdp2, model: qwen2_5_vl}
+    signature: parity:gradient norm
+    reason: TRL's fused head gathers a weight that is sharded alone, so its gradient is never averaged over the ranks
   - when: {parallelism: fsdp1, adapter: dora}
     check: crash
     match: dora.py
