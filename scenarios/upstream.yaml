@@ -46,7 +46,7 @@ expect:
     check: oracle
     match: the loss is
     reason: GPT-2 has no loss type, so the Trainer counts the label that its loss shifts away
-  - when: {trainer: causal_lm, parallelism: fsdp1, quantization: none}
+  - when: {trainer: causal_lm, parallelism: fsdp1, adapter: lora, quantization: none}
     check: resume
     match: the starting value
     reason: PEFT misreads FSDP1's parameter names, and silently loads none of the checkpoint's adapter
