@@ -26,6 +26,8 @@ _PATTERNS = (
         )(?P<after>@[\w.-]*)""",
         re.VERBOSE | re.IGNORECASE,
     ),
+    # A URL that was taken for a path has lost a slash.
+    re.compile(r"""(?P<before>https?:/)(?P<secret>[^\s/"<>\\]{1,4096})(?P<after>@[\w.-]*)""", re.IGNORECASE),
     re.compile(
         r"(?P<before>[?&][\w-]{0,40}(?:token|signature|sig|password|secret|api[_-]?key)=)"
         r"""(?P<secret>[^\s&#"'<>\\]+)(?P<after>)""",

@@ -86,7 +86,7 @@ def test_no_report_and_no_terminal_holds_a_token(monkeypatch, arguments, scenari
 
 
 @pytest.mark.parametrize(
-    "arguments", [["run", URL], ["doctor", URL], ["run", f"--with=trl = {URL}"], ["run", "s.yaml"]]
+    "arguments", [["run", URL], ["report", URL], ["doctor", URL], ["run", f"--with=trl = {URL}"], ["run", "s.yaml"]]
 )
 def test_a_wrong_call_does_not_repeat_a_token(arguments):
     Path("s.yaml").write_text(f"steps: http://me:{TOKEN * 8}@127.0.0.1/")

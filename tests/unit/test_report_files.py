@@ -95,6 +95,22 @@ def test_a_file_that_is_no_report_is_not_overwritten(call):
     assert done.stderr.startswith(f"error: {call[1]}: ") and "s.yaml" in done.stderr
 
 
+def test_a_page_replaces_neither_its_own_input_nor_notes_on_samestep():
+    samestep("run", "s.yaml", "--json=r.json")
+    Path("notes.md").write_text("## samestep notes\n")
+    before = [Path(name).read_text() for name in ("r.json", "notes.md")]
+    assert samestep("report", "r.json", "--html=r.json").exit_code == 2
+    assert samestep("report", "r.json", "--markdown=notes.md").exit_code == 2
+    assert [Path(name).read_text() for name in ("r.json", "notes.md")] == before
+
+
+@pytest.mark.parametrize("option", ["--json=loop", f"--json={'n' * 300}", "--with=~nobody0/r.txt", "--with=~nobody0/p"])
+def test_a_path_that_leads_nowhere_is_a_wrong_call(option):
+    Path("loop").symlink_to("loop")
+    done = samestep("run", "s.yaml", option)
+    assert (done.exit_code, done.stderr.startswith(f"error: {option.partition('=')[0]}: ")) == (2, True)
+
+
 def test_two_reports_cannot_share_a_file():
     done = samestep("run", "s.yaml", "--json=out", "--html=./out")
     assert (done.exit_code, "another report is written to out" in done.stderr) == (2, True)

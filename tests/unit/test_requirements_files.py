@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from samestep import Options, UsageError
 from samestep.cli import main
+from samestep.scenario.requirements import url_extras
 from samestep.stacks.index import Sources
 from support.runs import train_on_paper
 
@@ -65,6 +66,13 @@ def test_checkouts_and_sources_are_kept_without_their_credentials(monkeypatch):
     stack = chosen(f"-i {address}/simple\n-f wheels\n-e .\ntrl @ git+{address}/trl@main\n")
     assert stack.packages == (f"mine @ {Path.cwd().as_uri()}", "trl @ git+http://***@127.0.0.7:9/trl@main")
     assert stack.files[0].sources == Sources("http://***@127.0.0.7:9/simple", (), (str(Path("wheels").resolve()),))
+
+
+def test_a_checkout_keeps_its_extras():
+    Path("pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
+    (requirement,) = Options.parse([".[dev,fast]"]).stack.packages
+    assert (requirement, url_extras(requirement)) == (f"mine[dev,fast] @ {Path.cwd().as_uri()}", "[dev,fast]")
+    assert chosen("-e .[dev,fast]\n").packages == (requirement,)
 
 
 def test_what_needs_a_gpu_is_left_out_and_named(monkeypatch):

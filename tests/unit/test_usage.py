@@ -183,11 +183,12 @@ def test_a_measuring_run_that_fails_is_no_finding_and_no_pass(monkeypatch):
     ("sizes", "found", "notes"),
     [
         (range(0, 8 * MIB, MIB), ["memory:leak"], 0),
+        ([step // 2 * MIB for step in range(8)], ["memory:leak"], 0),
         ([0, *[MIB] * 7], [], 0),
         ([0, MIB, 2 * MIB, 3 * MIB] * 2, [], 0),
         (range(0, 8 * 512, 512), [], 1),
     ],
-    ids=["a leak", "state that is made once", "a buffer that is emptied", "one scalar a step"],
+    ids=["a leak", "every second step", "state that is made once", "a buffer that is emptied", "one scalar a step"],
 )
 def test_a_single_run_finds_memory_that_grows_with_every_step(monkeypatch, sizes, found, notes):
     Path("s.yaml").write_text("parallelism: ddp\nchecks: [memory]\n")

@@ -43,10 +43,12 @@ check_command = check
 
 def _leak(rank: int, usage: RankUsage) -> Finding | None:
     kept = [step.kept for step in usage.steps[_SETTLED_STEP - 1 :]]
-    if not all(later.bytes > earlier.bytes for earlier, later in itertools.pairwise(kept)):
+    growth = [later.bytes - earlier.bytes for earlier, later in itertools.pairwise(kept)]
+    # A cache grows now and then, as longer rows come, and a buffer that is emptied falls.
+    if min(growth) < 0 or 2 * sum(map(bool, growth)) < len(growth):
         return None
     per_step = (kept[-1].bytes - kept[0].bytes) / (len(kept) - 1)
-    message = f"GPU memory grows by {readable_bytes(per_step)} with every step"
+    message = f"GPU memory grows by {readable_bytes(per_step)} with every step{'' if all(growth) else ', on average'}"
     finding = Finding("memory", message, kind="leak", rank=rank, numbers={"bytes_per_step": per_step})
     # A leaked tensor is an activation in its own step and a buffer later, so kinds are not told apart.
     last, first = ([replace(share, kind="") for share in level.shares] for level in (kept[-1], kept[0]))

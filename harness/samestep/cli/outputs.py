@@ -20,8 +20,8 @@ Output = tuple[Path | None, Callable[[], str]]
 _REPORT_PARAMETERS = ("json_file", "junit_file", "html_file", "markdown_file")
 #: How the JSON, the JUnit file, the Markdown and the HTML page begin.
 _REPORT_START = re.compile(
-    rb'\s*(\{\s*"schema":\s*1\s*,|<testsuites>\s*<testsuite name="samestep"|## samestep[: ]'
-    rb"|<!doctype html>.*<title>samestep: |\Z)",
+    rb'\s*(\{\s*"schema":\s*1\s*,|<testsuites>\s*<testsuite name="samestep"'
+    rb"|## samestep(:| (bisect|scan|probe|nightly)\b)|<!doctype html>.*<title>samestep: |\Z)",
     re.DOTALL,
 )
 
@@ -29,7 +29,11 @@ _REPORT_START = re.compile(
 def writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
     """Refuses now what would otherwise fail after the whole run."""
     if path is not None:
-        nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+        try:
+            nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+            path.resolve()
+        except (OSError, RuntimeError) as error:  # a name that is too long, or a loop of links
+            raise UsageError(f"{option.opts[0]}: cannot write to {path}: {error}") from None
         if not os.access(nearest, os.W_OK) or (nearest != path.absolute() and not nearest.is_dir()):
             raise UsageError(f"{option.opts[0]}: cannot write to {path}")
     return path

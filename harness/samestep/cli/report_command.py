@@ -10,6 +10,7 @@ import click
 
 from samestep.cli.options import report_option
 from samestep.cli.outputs import from_json, write_all
+from samestep.errors import UsageError
 from samestep.report import page_run, page_search
 from samestep.report.json_report import to_json
 from samestep.report.merge import merge_reports, report_status
@@ -28,6 +29,9 @@ def command(
 
     Exit status: that of the merged run, and 3 if it has no findings but a shard is missing or was cut short.
     """
+    for page in filter(None, (html_file, markdown_file)):
+        if page.resolve() in (file.resolve() for file in files):
+            raise UsageError(f"{page} is read as a report, so a page cannot be written to it")
     merged = merge_reports([(file, read_report(file)) for file in files])
     write_all(from_json(functools.cache(lambda: to_json(**merged)), json_file, html_file, markdown_file))
     report = parse_report(merged)

@@ -72,7 +72,7 @@ def stack_choice(
                 packages = overlay(packages, files[-1].packages)
             else:
                 packages = overlay(packages, [normalize_requirement(text, Path.cwd())])
-    except (ValueError, UsageError) as error:
+    except (ValueError, UsageError, RuntimeError) as error:  # the last is pathlib's, for `~` with an unknown user
         raise UsageError(f"{option}: {error}") from None
     try:
         day = datetime.date.fromisoformat(as_of) if as_of else None

@@ -29,16 +29,28 @@ def normalize_requirement(text: str, folder: Path) -> str:
         is_bare_repository = text.endswith(".git") and "git+" not in text and _URL.fullmatch(text)
         return f"git+{text}" if is_bare_repository else text
     if text.startswith((".", "~")) or "/" in text or text.endswith(".whl"):
-        path = (folder / Path(text).expanduser()).resolve()
+        location, extras = _split_extras(text)
+        path = (folder / Path(location).expanduser()).resolve()
         if not (path.is_file() or any((path / name).is_file() for name in BUILD_FILES)):
             raise ValueError(f"{path} is neither a package file nor a folder with {' or '.join(BUILD_FILES[:2])}")
-        return path.as_uri()
+        return f"{package_name(path.as_uri())}{extras} @ {path.as_uri()}" if extras else path.as_uri()
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
         raise ValueError(f"{text!r} is not a requirement; write it like trl==1.12.0, or give a URL or a path") from None
     requirement.name = canonicalize_name(requirement.name)
     return str(requirement)
+
+
+def _split_extras(text: str) -> tuple[str, str]:
+    found = re.search(r"\[[\w,. -]+\]$", text)
+    return (text[: found.start()], found[0]) if found else (text, "")
+
+
+def url_extras(requirement: str) -> str:
+    """Return the extras of a requirement that is a URL, with their brackets, or nothing."""
+    named = _NAMED_URL.fullmatch(requirement)
+    return (named and named[2]) or ""
 
 
 def requirement_url(requirement: str) -> str | None:

@@ -27,7 +27,7 @@ from samestep.host.cache import cache_folder, cache_root, keep_in_use
 from samestep.host.driver import torch_backend
 from samestep.host.process import KeptProcess
 from samestep.progress import Activity, Notify, Progress, ignore
-from samestep.scenario.requirements import local_path, package_name
+from samestep.scenario.requirements import local_path, package_name, url_extras
 from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
@@ -171,7 +171,8 @@ def _install(
     arguments = []
     for requirement in recipe.packages:
         checkout = local_path(requirement)
-        arguments += ["--editable", str(checkout)] if checkout and checkout.is_dir() else [requirement]
+        is_editable = checkout and checkout.is_dir()
+        arguments += ["--editable", f"{checkout}{url_extras(requirement)}"] if is_editable else [requirement]
     if recipe.constraints:
         (folder / "constraints.txt").write_text("\n".join(recipe.constraints), encoding="utf-8")
         install.append(f"--constraints={folder.name}/constraints.txt")  # uv would split a path at its spaces

@@ -57,7 +57,22 @@ def _with_lengths_on_cpu(function: Function) -> Function:
     return run
 
 
+def _with_listed_lengths(ctc_loss: Function) -> Function:
+    """torch reads tensors of lengths into lists, except under a dispatch mode, where it divides by them as they are."""
+
+    @functools.wraps(ctc_loss)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        lengths = args[2:4]
+        if all(type(each) is torch.Tensor and not (each.is_floating_point() or each.is_meta) for each in lengths):
+            args = (*args[:2], *(each.reshape(-1).tolist() for each in lengths), *args[4:])
+        return ctc_loss(*args, **kwargs)
+
+    return run
+
+
 def install() -> None:
+    torch.ctc_loss = _with_listed_lengths(torch.ctc_loss)
+
     message = "'lengths' argument should be a 1D CPU int64 tensor, but got 1D {device} Long tensor"
     pack = _requiring_cpu(torch._pack_padded_sequence, 1, "lengths", RuntimeError, message)
     torch._VF._pack_padded_sequence = _with_lengths_on_cpu(pack)

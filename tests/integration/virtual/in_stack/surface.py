@@ -189,6 +189,16 @@ def check_loader_with_workers_and_pinning():
     assert torch.cat(batches).tolist() == [*range(8)]
 
 
+def check_the_lengths_of_a_ctc_loss_may_be_on_either_device():
+    scores, targets = torch.randn(5, 2, 4).log_softmax(2), torch.tensor([[1, 2], [2, 1]])
+    expected = torch.nn.functional.ctc_loss(scores, targets, (5, 4), (2, 1))
+    for device in ("cpu", "cuda"):
+        lengths = torch.tensor([[5, 4], [2, 1]], device=device)
+        loss = torch.nn.CTCLoss()(scores.cuda().requires_grad_(), targets.cuda(), *lengths)
+        loss.backward()
+        assert loss.is_cuda and loss.item() == expected.item()
+
+
 def check_a_forked_worker_cannot_use_the_gpu():
     torch.ones(1).cuda()
     with raises(RuntimeError, "Cannot re-initialize CUDA in forked subprocess"):
