@@ -46,6 +46,7 @@ UPSTREAM_BUGS = [
     {"parallelism": "dp", "trainer_args": EVALUATING},
     {"parallelism": ["fsdp1", "tp", "fsdp2-tp"], "adapter": "dora"},
     {"parallelism": "fsdp2-tp", "adapter": "lora"},
+    {"trainer": "causal_lm", "parallelism": ["tp", "fsdp2-tp"], "trainer_args": EVALUATING},
     {"parallelism": ["cp", "sp"], "model": "qwen2_5_vl"},
     {"parallelism": "sp", "grad_accum": 2},
     {"trainer": "sft", "parallelism": ["fsdp2", "hsdp"], "model": "qwen2_5_vl", "adapter": "none"},

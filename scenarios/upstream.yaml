@@ -17,6 +17,8 @@ include:
   - {trainer: causal_lm, parallelism: sp, grad_accum: 2}
   - {trainer: causal_lm, parallelism: cp, model: qwen2_5_vl}
   - {trainer: sft, parallelism: fsdp2, model: qwen2_5_vl}
+  - {trainer: causal_lm, parallelism: ddp, model: hunyuan_vl, data: images, batch_size: 4}
+  - {trainer: causal_lm, parallelism: tp, trainer_args: {eval_strategy: steps, eval_steps: 1}}
   # Misplaced tensors
   - {trainer: sft, parallelism: device_map}
   - {trainer: dpo, parallelism: device_map}
@@ -148,6 +150,13 @@ expect:
   - when: {trainer: sft, parallelism: fsdp2, model: qwen2_5_vl}
     signature: parity:gradient norm
     reason: TRL's fused head gathers a weight that is sharded alone, so its gradient is never averaged over the ranks
+  - when: {model: hunyuan_vl}
+    signature: parity:loss
+    reason: the model numbers images through the whole batch, so a row's positions depend on the rows before it
+  - when: {parallelism: tp, model: llama, adapter: none}
+    check: metrics
+    match: gathered_predictions
+    reason: predictions are gathered from all ranks, although those that split a model hold the same rows
   - when: {parallelism: fsdp1, adapter: dora}
     check: crash
     match: dora.py

@@ -158,3 +158,21 @@ def test_ranks_with_the_same_tokens_have_not_split_their_rows():
     run = healthy(parallelism="cp")
     change_step(run, 1, 1, rows=run.traces[0].steps[0].rows)
     assert signatures(["engagement"], run) == ["engagement:sequence shards"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "router_loss", "reason"),
+    [
+        ({"parallelism": "cp"}, 0.1, "a router is balanced over each rank's pieces"),
+        ({"parallelism": "dp", "rows": 21, "grad_accum": 2}, 0.1, "deals a short batch out evenly"),
+        ({"parallelism": "dp", "rows": 24, "grad_accum": 2}, 0.1, None),
+        ({"parallelism": "dp", "rows": 21, "grad_accum": 2}, 0.0, None),
+        ({"parallelism": "cp"}, 0.0, None),
+    ],
+)
+def test_a_run_that_no_other_equals_is_not_held_to_one(settings, router_loss, reason):
+    run = healthy(trainer="causal_lm", **settings)
+    change_step(run, 0, 1, router_loss=router_loss)
+    verdicts = verdicts_of(["parity"], run, lambda other: change_step(other, 0, 1, loss=9.0))
+    assert bool(verdicts.findings) == (reason is None)
+    assert reason is None or reason in str(verdicts.not_checked["parity"])

@@ -32,7 +32,7 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NothingToCompare("no Trainer logged a number")
     if any(finding.check == "parity" for finding in evidence.findings) or any(not_training(run)):
         raise NothingToCompare("the training itself differs, and its numbers with it")
-    if run.job.trainer_args.get("neftune_noise_alpha") or evidence.reference is run or evidence.reference.failure:
+    if evidence.why_no_reference or evidence.reference is run or evidence.reference.failure:
         raise NothingToCompare("no simpler run equals this one")
     differing = {name: gap for name in names if (gap := _first_gap(run, evidence.reference, name))}
     for job in _other_equals(evidence) if differing else ():

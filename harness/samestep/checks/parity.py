@@ -27,8 +27,10 @@ def check(evidence: Evidence) -> list[Finding]:
     findings = trainers.own_faults(list(_inconsistent(run)), run, evidence.execute) or decomposition.window_findings(
         evidence
     )
-    if not findings and run.job.trainer_args.get("neftune_noise_alpha"):
-        raise NotApplicable("NEFTune draws noise for each micro-batch, so no other run equals this one")
+    if why := evidence.why_no_reference:
+        if findings:
+            return findings
+        raise NotApplicable(f"{why}, so no other run equals this one")
     reference = evidence.reference
     if reference is run:
         findings += _frozen_in_own_reference(evidence)

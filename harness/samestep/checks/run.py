@@ -162,6 +162,22 @@ class Evidence:
     @property
     def reference_kind(self) -> Reference:
         """What the trainer declared. A router is balanced over each micro-batch, so no full batch equals it."""
-        trace = self.run.traces[0]
-        has_router_loss = any(step.router_loss for step in trace.steps)
-        return "micro_batches" if trace.reference == "full_batch" and has_router_loss else trace.reference
+        declared = self.run.traces[0].reference
+        return "micro_batches" if declared == "full_batch" and self._has_router_loss else declared
+
+    @property
+    def why_no_reference(self) -> str | None:
+        """Why no other run is mathematically equal to the one under test, or None if one is."""
+        job = self.run.job
+        if job.trainer_args.get("neftune_noise_alpha"):
+            return "NEFTune draws noise for each micro-batch"
+        if job.layout.mesh.context > 1 and self._has_router_loss:
+            return "a router is balanced over each rank's pieces of the rows"
+        is_scattered = job.layout.mode.wrapper == "data_parallel" and self.reference_kind == "micro_batches"
+        if is_scattered and (job.padded_rows or 0) % (job.micro_batch_size * job.layout.data_parallel_size):
+            return "the loss is a mean over each GPU's rows, and nn.DataParallel deals a short batch out evenly"
+        return None
+
+    @property
+    def _has_router_loss(self) -> bool:
+        return any(step.router_loss for step in self.run.traces[0].steps)
