@@ -53,9 +53,8 @@ def run(scenario: str, *options: str) -> tuple[float, int, int]:
 
 
 def launchers() -> None:
-    for jobs in ("-j1", "-j2"):
-        warm, cold = (run(MATRIX, jobs, "--launcher", name)[0] for name in ("warm", "accelerate"))
-        print(f"24 cases, {jobs}: warm {warm:.0f} s, accelerate {cold:.0f} s, {cold / warm:.1f} times faster")
+    warm, cold = (run(MATRIX, "-j2", "--launcher", name)[0] for name in ("warm", "accelerate"))
+    print(f"24 cases: warm {warm:.0f} s, accelerate {cold:.0f} s, {cold / warm:.1f} times faster")
 
 
 def growth() -> None:
