@@ -22,8 +22,9 @@ def scenario(tmp_path):
 
 
 def test_f1_names_the_reference_model_and_is_fixed_in_the_next_release(cli, scenario):
+    case = "trainer: dpo\nparallelism: fsdp1\nsteps: 1\nchecks: [placement, parity]\n"
     stacks = "[{packages: [trl==0.15.2]}, {packages: [trl==0.16.0]}]"
-    done = cli("run", "--no-cache", scenario(f"trainer: dpo\nparallelism: fsdp1\nmatrix:\n  stack: {stacks}\n"))
+    done = cli("run", "--no-cache", scenario(f"{case}matrix:\n  stack: {stacks}\n"))
     assert (done.status, list(statuses(done).values())) == (1, ["failed", "passed"]), done.out
     (finding,) = done.report["cases"][0]["findings"]
     assert finding["check"] == "placement"

@@ -164,6 +164,7 @@ def test_a_gpu_that_mig_splits_counts_as_one_instance(install_gpus, monkeypatch,
         *(pytest.param("dpo", mode, marks=pytest.mark.long) for mode in ("fsdp1", "fsdp2", "zero3")),
     ],
 )
+@pytest.mark.long
 def test_ranks_share_one_gpu_and_agree_with_virtual_devices(session_on, tmp_path, trainer, parallelism):
     case = make_case({"trainer": trainer, "parallelism": parallelism, "checks": ["placement", "engagement"]}, tmp_path)
     with session_on(1, "both") as session:

@@ -12,7 +12,7 @@ from samestep.launch import real
 from samestep.scenario.load import make_case
 
 LAUNCHERS = ("accelerate", "torchrun", "deepspeed")
-QUICK = [("accelerate", "dpo", "fsdp2")]
+QUICK = [("accelerate", "causal_lm", "device_map")]
 OTHERS = [
     pytest.param(launcher, *run, marks=pytest.mark.long)
     for launcher in LAUNCHERS

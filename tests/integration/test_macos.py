@@ -51,6 +51,7 @@ def test_the_keeper_ends_orphans_that_it_cannot_adopt(monkeypatch, own_session):
             psutil.Process(orphan).kill()
 
 
+@pytest.mark.long
 def test_libraries_do_not_find_the_macs_own_gpu(default_stack):
     environment = worker_environment(default_stack, "virtual")
     found = subprocess.check_output([default_stack.python, "-c", WITH_MPS], env=environment, text=True)

@@ -51,6 +51,7 @@ def test_ranks_that_disagree_on_a_collective_are_reported_with_their_lines(sames
     assert [label for label, text in finding.details if "mishaps.py" in text] == ["rank 0", "rank 1"]
 
 
+@pytest.mark.long
 def test_a_rank_that_prints_without_end_cannot_fill_the_disk(samestep):
     finding, logs = only_finding(samestep, "floods", parallelism="single", timeout=2)
     assert finding.check == "timeout"

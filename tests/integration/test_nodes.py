@@ -15,6 +15,7 @@ from samestep.scenario.load import make_case
         ),
     ],
 )
+@pytest.mark.long
 def test_two_nodes_pass_parity(samestep, trainer, parallelism, gpus):
     result = samestep.check(trainer=trainer, parallelism=parallelism, gpus=gpus, nodes=2, steps=2)
     homes = [device for rank in result.modules for device in set(rank["policy"].values())]

@@ -62,6 +62,7 @@ LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0
     ],
     ids=lambda config: config["model_type"],
 )
+@pytest.mark.long
 def test_a_models_own_config_is_shrunk(samestep, tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
     samestep.check(model=str(tmp_path), parallelism="fsdp2", tie_embeddings=True, steps=1)
@@ -78,6 +79,7 @@ def test_a_models_own_config_is_shrunk(samestep, tmp_path, config):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_usual_trainer_arguments_raise_no_false_alarm(samestep, arguments):
     """qwen2 has biases whose true gradient is next to nothing."""
     result = samestep.check(parallelism="ddp", model="qwen2", trainer_args=arguments, steps=2)
@@ -117,6 +119,7 @@ def test_the_whole_example_scenario_passes(cli):
     assert (done.status, [case["status"] for case in done.report["cases"]]) == (0, ["passed"] * 6)
 
 
+@pytest.mark.long
 def test_a_trainer_module_without_its_function_stops_the_import(default_stack, tmp_path):
     copy = PackageCopy(tmp_path)
     (copy.path / "worker/trainers/unwritten.py").touch()

@@ -77,12 +77,14 @@ def test_the_oracle_catches_what_is_equally_wrong_in_every_mode(tmp_path, monkey
     ("function", "parallelism"),
     [("ppo_doubled_gradient", "ddp"), ("ppo_doubled_backward", "ddp"), ("ppo_doubled_backward", "zero2")],
 )
+@pytest.mark.long
 def test_a_doubled_gradient_is_caught_in_ppo(samestep, function, parallelism):
     (finding,) = run_planted(samestep, function, parallelism=parallelism, stack=PPO_STACK).findings
     assert (finding.signature, finding.step) == ("parity:gradient", 1)
     assert finding.numbers["value"] == pytest.approx(2 * finding.numbers["reference"], rel=1e-4)
 
 
+@pytest.mark.long
 def test_unsynchronised_gradients_are_caught_in_ppo(samestep):
     findings = by_signature(run_planted(samestep, "ppo_unsynchronised", stack=PPO_STACK))
     assert set(findings) == {"parity:ranks", "parity:gradient"}

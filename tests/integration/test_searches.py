@@ -62,6 +62,7 @@ def test_bisect_steps_around_unknown_releases_and_says_what_else_changed(index, 
     assert "changed: peft 0.1 -> 0.2" in done.out
 
 
+@pytest.mark.long
 def test_a_date_of_the_users_holds_for_every_probe(index, cli):
     publish(index, GOOD, BAD)
     index.publish("peft", "0.2", "2026-04-02")
@@ -113,6 +114,7 @@ def test_a_bisect_that_cannot_start_says_why(index, cli, arguments, status, word
     assert words in done.err
 
 
+@pytest.mark.long
 def test_an_interrupted_search_resumes(index, tmp_path):
     publish(index, GOOD, GOOD, BAD, BAD)
     command = [sys.executable, "-m", "samestep", "scan", "--package=toy", "--from=1.0", "--to=1.3", *IMPORT_TOY]
@@ -148,6 +150,7 @@ def repository(make_repository):
     return make_repository({"backend.py": BACKEND, "pyproject.toml": PYPROJECT}, "toy.py", codes)
 
 
+@pytest.mark.long
 def test_a_commit_bisect_leaves_the_work_tree_alone(index, cli, repository):
     (repository.path / "toy.py").write_text("unsaved work")
     before = {file: file.read_bytes() for file in repository.path.rglob("*") if file.is_file()}
@@ -157,6 +160,7 @@ def test_a_commit_bisect_leaves_the_work_tree_alone(index, cli, repository):
     assert {file: file.read_bytes() for file in repository.path.rglob("*") if file.is_file()} == before
 
 
+@pytest.mark.long
 def test_git_bisect_can_drive_samestep(index, repository):
     repository.git("bisect", "start", repository.commits[-1], repository.commits[0])
     printed = repository.git("bisect", "run", sys.executable, "-m", "samestep", "probe", "--with", ".", *IMPORT_TOY)

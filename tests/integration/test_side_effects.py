@@ -179,6 +179,7 @@ def test_the_overlay_behaves_like_the_real_file_system(run):
         assert overlaid == real
 
 
+@pytest.mark.long
 def test_libraries_save_and_upload_without_effect(run, hub, tmp_path):
     names = "model.pt x.safetensors model.safetensors tokenizer.json array.npy log.txt checkpoint-0/optimizer.pt"
     notes = run(SAVERS, [f"out/{name}" for name in names.split()])

@@ -30,7 +30,7 @@ if int(os.environ["WORLD_SIZE"]) == {ranks}:
 runpy.run_path({gallery!r} + "/healthy/ddp_accumulation.py")
 """
 STRAYS = {"RANK": "5", "WORLD_SIZE": "9", "MASTER_PORT": "1", "ACCELERATE_USE_CPU": "true"}
-QUICK = {("warm", "SIGINT"), ("warm", "SIGTERM"), ("warm", "SIGKILL")}
+QUICK = {("warm", "SIGINT"), ("warm", "SIGKILL")}
 STOPS = [
     pytest.param(launcher, stop, marks=[] if (launcher, stop.name) in QUICK else pytest.mark.long)
     for launcher in ("warm", "accelerate", "torchrun", "deepspeed")
@@ -117,6 +117,7 @@ def test_stopping_an_xdist_worker(hanging, tmp_path, launcher, stop):
     assert command.wait(30) != 0
 
 
+@pytest.mark.long
 def test_an_early_interruption_invents_no_result_and_keeps_no_old_one(default_stack, tmp_path):
     (tmp_path / "report.json").write_text('{"schema": 1, "cases": ["old"]}')
     arguments = ["run", "-k", "dpo", "-j2", "--no-cache", "--json", "report.json"]

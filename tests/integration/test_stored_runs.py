@@ -86,6 +86,7 @@ def test_xdist_workers_share_a_reference(own_cache, tmp_path):
     assert sorted(modes) == ["ddp", "fsdp1", "fsdp2", "single"]
 
 
+@pytest.mark.long
 def test_two_commands_at_once_need_no_network_and_heed_no_default_config(own_cache, tmp_path):
     (tmp_path / "s.yaml").write_text("trainer: causal_lm\nparallelism: ddp\nsteps: 1\n")
     (tmp_path / "hf/accelerate").mkdir(parents=True)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 import venv
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import safetensors.numpy
 
 import samestep
 from samestep.engine.jobs import job_for
-from samestep.engine.store import RunStore
+from samestep.engine.store import RunStore, _changed
 from samestep.launch.execution import Executor
 from samestep.records import codec
 from samestep.records.events import Outcome
+from samestep.records.source import file_state
 from samestep.scenario.load import make_case
 from samestep.stacks.recipe import Recipe
 from samestep.stacks.stack import survey
@@ -103,3 +105,12 @@ def test_a_git_stack_follows_its_own_branch_and_no_namesake(make_repository):
         repository.git("branch", "--force", "alice/main", repository.commits[other])
         keys.append(recipe.key())
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_linking_a_file_into_another_stack_is_no_edit():
+    state, since = file_state("mine.py"), time.time()
+    time.sleep(0.02)  # the clock of files is coarse
+    Path("twin.py").hardlink_to("mine.py")
+    assert not _changed("mine.py", state, since)
+    Path("mine.py").write_text("edited during the run")
+    assert _changed("mine.py", file_state("mine.py"), since)

@@ -130,7 +130,11 @@ def prune_runs() -> None:
 
 def _changed(path: str, state: str, since: float) -> bool:
     """The state was noted as the run ended, so an edit during the run shows only in the time."""
-    return file_state(path) != state or (Path(path).exists() and Path(path).stat().st_ctime >= since)
+    if file_state(path) != state:
+        return True
+    status = Path(path).stat() if Path(path).exists() else None
+    # Building another stack links the same files into it, which moves their ctime too.
+    return status is not None and (status.st_mtime if status.st_nlink > 1 else status.st_ctime) >= since
 
 
 def _has_known_inputs(stack: Stack, job: Job) -> bool:

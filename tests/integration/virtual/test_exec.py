@@ -138,6 +138,7 @@ if __name__ == "__main__":
     assert (finding["message"], finding["source"]) == ("add got tensors on cuda:1 and cpu", "tensor + torch.ones(2)")
 
 
+@pytest.mark.long
 def test_accelerate_launch_trains_on_every_gpu(run_exec, free_port):
     script = """\
 import torch
@@ -174,11 +175,13 @@ def test_ranks_that_disagree_are_reported_with_their_lines(run_ranks, second, ki
     assert waited < 15
 
 
+@pytest.mark.long
 def test_ranks_that_wait_for_each_other_in_two_groups_are_reported(run_ranks):
     done = run_ranks("dist.new_group([0, 1]); dist.all_reduce(x)", "dist.all_reduce(x, group=dist.new_group([0, 1]))")
     assert [finding["kind"] for finding in done.findings] == ["order mismatch"]
 
 
+@pytest.mark.long
 def test_a_rank_that_never_joins_is_reported(run_exec, torchrun):
     script = (
         "import os\nif os.environ['RANK'] == '0':\n    import torch\n    torch.distributed.init_process_group('nccl')"
@@ -189,11 +192,13 @@ def test_a_rank_that_never_joins_is_reported(run_exec, torchrun):
     ]
 
 
+@pytest.mark.long
 def test_a_rank_that_dies_of_a_misplaced_tensor_is_not_also_blamed_for_leaving(run_ranks):
     (finding,) = run_ranks("dist.all_reduce(x)", "x + x.cpu()").findings
     assert (finding["check"], finding["rank"]) == ("placement", 1)
 
 
+@pytest.mark.long
 def test_a_slow_rank_and_an_early_finisher_are_fine(run_ranks):
     done = run_ranks("time.sleep(2); dist.all_reduce(x); time.sleep(2)", "dist.all_reduce(x)")
     assert (done.status, done.findings) == (0, [])
@@ -206,6 +211,7 @@ def test_a_hang_ends_with_every_ranks_stack(run_ranks):
     assert re.search(r"(?s)rank 0 .*in all_reduce.*train.py:8 in main.*rank 1 .*train.py:10 in main", done.err)
 
 
+@pytest.mark.long
 def test_the_journal_needs_no_virtual_devices(default_stack, tmp_path):
     script = """\
 import os, pathlib, torch, torch.distributed as dist

@@ -76,6 +76,7 @@ def test_the_size_steers_device_maps_and_runs_out(run_exec):
     assert "CUDA out of memory. Tried to allocate 7.00 MiB" in done.err.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_check_reports_a_step_that_does_not_fit(cli, default_stack, tmp_path):
     (tmp_path / "train.py").write_text(TRAINS)
     done = cli(

@@ -138,6 +138,7 @@ def test_another_failure_is_not_blamed_on_a_caught_error(session):
     assert outcome == "failure" and "placement:" not in text
 
 
+@pytest.mark.long
 def test_xdist_workers_answer_for_their_own_ranks(own_python, tmp_path):
     chosen = "test_mismatch[kind] or healthy_ranks or ranks_afterwards or misplaced_here"
     done = run_pytest(own_python, write_suite(tmp_path), "--samestep-gpus=2", "-n", 2, "-k", chosen)
@@ -159,6 +160,7 @@ def test_spawned_and_launched_ranks_in_a_stack_that_is_built_for_the_suite(tmp_p
         assert place_of("kind") in done.results[f"test_slow_{way}[kind]"][1]
 
 
+@pytest.mark.long
 def test_under_exec_the_session_goes_on_and_the_finding_is_reported(run_exec, foreign_python, tmp_path):
     options = [f"--junitxml={tmp_path}/junit.xml", "-k", "test_mismatch[kind] or ranks_afterwards"]
     done = run_exec("python", "-m", "pytest", write_suite(tmp_path), *options, stack=["--python", foreign_python])
@@ -191,6 +193,7 @@ def test_a_wrong_call_names_its_cause(tmp_path, arguments, variables, cause):
     assert done.status == pytest.ExitCode.USAGE_ERROR and cause in done.err
 
 
+@pytest.mark.long
 def test_ctrl_c_gives_pytests_summary_and_leaves_no_process(foreign_python, tmp_path):
     (tmp_path / "test_it.py").write_text(WAITS)
     command = [sys.executable, "-m", "pytest", "--samestep-gpus=1", f"--samestep-python={foreign_python}"]
