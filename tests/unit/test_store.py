@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 import venv
 from pathlib import Path
 
@@ -11,11 +10,10 @@ import safetensors.numpy
 
 import samestep
 from samestep.engine.jobs import job_for
-from samestep.engine.store import RunStore, _changed
+from samestep.engine.store import RunStore
 from samestep.launch.execution import Executor
 from samestep.records import codec
 from samestep.records.events import Outcome
-from samestep.records.source import file_state
 from samestep.scenario.load import make_case
 from samestep.stacks.recipe import Recipe
 from samestep.stacks.stack import survey
@@ -37,6 +35,7 @@ def write_run(job, folder):
     run = healthy_run_of(job)
     folder.output.mkdir(parents=True)
     (folder.output / "checkpoint").write_bytes(b"saved" * 9)
+    folder.events.touch()
     codec.write(folder.trace(0), run.traces[0])
     safetensors.numpy.save_file(run.stored_tensors[0], folder.tensors(0))
     return Outcome()
@@ -107,10 +106,7 @@ def test_a_git_stack_follows_its_own_branch_and_no_namesake(make_repository):
     assert keys[0] == keys[1] != keys[2]
 
 
-def test_linking_a_file_into_another_stack_is_no_edit():
-    state, since = file_state("mine.py"), time.time()
-    time.sleep(0.02)  # the clock of files is coarse
-    Path("twin.py").hardlink_to("mine.py")
-    assert not _changed("mine.py", state, since)
-    Path("mine.py").write_text("edited during the run")
-    assert _changed("mine.py", file_state("mine.py"), since)
+def test_an_event_that_comes_after_the_run_is_no_damage():
+    first = in_session("a")
+    first.folder.events.write_text('{"kind": "reaped"}\n')
+    assert in_session("b").folder == first.folder

@@ -130,11 +130,7 @@ def prune_runs() -> None:
 
 def _changed(path: str, state: str, since: float) -> bool:
     """The state was noted as the run ended, so an edit during the run shows only in the time."""
-    if file_state(path) != state:
-        return True
-    status = Path(path).stat() if Path(path).exists() else None
-    # Building another stack links the same files into it, which moves their ctime too.
-    return status is not None and (status.st_mtime if status.st_nlink > 1 else status.st_ctime) >= since
+    return file_state(path) != state or (Path(path).exists() and Path(path).stat().st_ctime >= since)
 
 
 def _has_known_inputs(stack: Stack, job: Job) -> bool:
@@ -145,7 +141,9 @@ def _has_known_inputs(stack: Stack, job: Job) -> bool:
 def _checksums(folder: RunFolder) -> dict[str, int]:
     """A file can keep its size and its format, and still have lost blocks in a crash of the machine."""
     files = (file for file in folder.path.rglob("*") if file.suffix != ".log" and file.is_file())
-    return {str(file.relative_to(folder.path)): zlib.crc32(file.read_bytes()) for file in files}
+    # The fork server may report a rank's exit after the run is over, and no check reads the events.
+    kept = (file for file in files if file != folder.events)
+    return {str(file.relative_to(folder.path)): zlib.crc32(file.read_bytes()) for file in kept}
 
 
 def _key(stack: Stack, job: Job, launcher: str, tree_state: Callable[[Path], str]) -> str:
