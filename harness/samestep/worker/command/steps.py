@@ -183,16 +183,16 @@ class Steps:
             self._recorder.discard_step()
 
     def _gradients(
-        self, parameters: list[Any], scale: float = 1.0, squares: dict[str, float] | None = None
+        self, parameters: list[Any], factor: float = 1.0, squares: dict[str, float] | None = None
     ) -> dict[str, Any]:
         """Sketches by `Part.key`. `squares` is given each part's exact squared norm."""
         sketches = {}
         with _reading_weights():
             parts: Iterator[Part] = gradients_of(parameters, self.models.weights())
             for part in (part for part in parts if part.tensor.numel()):
-                sketches[part.key] = part.sketch() / scale
+                sketches[part.key] = part.sketch() * factor
                 if squares is not None:
-                    squares[part.key] = _squares(part.tensor.detach().cpu()) / scale**2
+                    squares[part.key] = _squares(part.tensor.detach().cpu()) * factor**2
         return sketches
 
     def _note_clipping(self, parameters: list[Any], norm: float | None) -> None:
@@ -278,8 +278,8 @@ class Steps:
             return
         groups = [group for group in optimizer.param_groups if group["params"]]
         squares: dict[str, float] = {}
-        scale = 1 / torch_api.gradient_factor(optimizer, kwargs)
-        gradients = self._gradients([p for group in groups for p in group["params"]], scale, squares)
+        factor = torch_api.gradient_factor(optimizer, kwargs)
+        gradients = self._gradients([p for group in groups for p in group["params"]], factor, squares)
         if not self._now.backwards and not any(sketch.any() for sketch in gradients.values()):
             return  # libraries take an empty step to create the optimizer's state
         if not self._now.is_stepping:
