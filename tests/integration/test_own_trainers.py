@@ -50,6 +50,33 @@ def test_a_users_accelerate_config_is_held_to_one_process(samestep, tmp_path):
     assert samestep.check(parallelism=str(tmp_path / "fsdp.yaml"), steps=2).case.id == "sft-fsdp-bf16"
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("config", "ranks"),
+    [
+        (
+            {
+                "distributed_type": "FSDP",
+                "fsdp_config": {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"},
+                "parallelism_config": {
+                    "parallelism_config_dp_replicate_size": 2,
+                    "parallelism_config_dp_shard_size": 2,
+                },
+            },
+            4,
+        ),
+        ({"zero_optimization": {"stage": 2, "reduce_bucket_size": 50000}, "tensor_parallel": {"autotp_size": 2}}, 2),
+        ({"zero_optimization": {"stage": 2}, "sequence_parallel_size": 2}, 2),
+    ],
+    ids=["replicas", "tensor", "sequence"],
+)
+def test_the_mesh_of_a_users_config_is_trained_and_held_to_one_process(samestep, tmp_path, config, ranks):
+    (tmp_path / "mesh.yaml").write_text(json.dumps(config))
+    result = samestep.check(trainer="causal_lm", parallelism=str(tmp_path / "mesh.yaml"), steps=2)
+    assert len(list(result.logs.glob("rank-*.json"))) == ranks
+    assert result.curves.loss == pytest.approx(result.reference_curves.loss, rel=1e-5)
+
+
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
 
 

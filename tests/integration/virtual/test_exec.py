@@ -3,7 +3,9 @@
 import os
 import re
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -65,6 +67,25 @@ def test_an_ordinary_crash_is_the_commands_own_business(run_exec):
     done = run_exec("sh", "-c", "python -c '1 / 0' || exit 5")
     assert (done.status, done.findings) == (5, [])
     assert "ZeroDivisionError" in done.err
+    assert "nothing was checked" in done.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("statement", "status", "words"),
+    [("1 / 0", 1, "after ZeroDivisionError"), ("torch.cuda.CUDAGraph()", 3, "virtual")],
+    ids=["a crash", "a refusal"],
+)
+def test_the_last_line_names_what_ended_the_command(run_script, statement, status, words):
+    done = run_script(f"import torch\n{statement}\n")
+    last = done.err.splitlines()[-1]
+    assert ("no findings" in last, words in last, done.status) == (False, True, status), done.err
+
+
+def test_a_program_of_another_environment_is_named(run_exec):
+    """The stack has no pytest, so the one on PATH starts its own Python."""
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = run_exec("pytest", "--version", env={**os.environ, "PATH": search_path})
+    assert re.search(rf"ran {re.escape(str(Path(sys.executable).parent))}/.*, which is not the Python of", done.err)
 
 
 @pytest.mark.parametrize(
