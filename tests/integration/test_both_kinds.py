@@ -32,7 +32,8 @@ def verdicts(done):
 def test_scenarios_give_the_same_verdicts(cli, install_gpus, selection):
     on_virtual = verdicts(cli("run", *selection, "--devices", "virtual"))
     install_gpus(4)
-    done = cli("run", *selection, "--devices", "cuda", "--no-cache")
+    preloads = {"POSING_PRELOADS": "1"} if len(selection) == 1 else {}  # the short selections import as real ranks do
+    done = cli("run", *selection, "--devices", "cuda", "--no-cache", env=preloads)
     assert {case["devices"] for case in done.report["cases"]} == {"cuda"}
     assert not [
         row for case in done.report["cases"] for f in case["findings"] for row in f["details"] if "made at" in row[1]

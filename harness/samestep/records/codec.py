@@ -14,7 +14,7 @@ Record = TypeVar("Record")
 
 
 def dumps(record: Any) -> str:
-    return json.dumps(dataclasses.asdict(record))
+    return json.dumps(record, default=lambda one: {name: getattr(one, name) for name in one.__dataclass_fields__})
 
 
 def loads(kind: type[Record], text: str) -> Record:

@@ -10,6 +10,7 @@ import importlib.metadata
 from collections.abc import Iterable
 
 from samestep.records.job import BuiltInTrainer, Job
+from samestep.worker import sources
 
 #: The modules that touch no GPU as they load. A process that has touched one cannot fork ranks that use CUDA.
 _SAFE_ON_REAL_GPUS = (
@@ -71,6 +72,8 @@ def _load(names: Iterable[str]) -> None:
         # Errors are ignored: a rank that needs a module which fails here meets the error itself, and reports it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    if new:
+        sources.note_modules()
     gc.freeze()  # or each rank's first collection would copy every page
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     gc.enable()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from typing import Any
 
 import samestep
@@ -12,6 +13,10 @@ from samestep.records.job import Job, RunFolder
 from samestep.records.source import file_state
 
 _NOT_INPUTS = ("/proc/", "/sys/", "/dev/")
+
+#: The modules that have been looked at, and the files of those that lie outside the stack.
+_known_modules: set[str] = set()
+_module_files: set[str] = set()
 
 
 def watch_opened_files() -> set[str]:
@@ -25,20 +30,32 @@ def watch_opened_files() -> set[str]:
     return opened
 
 
-def outside_the_stack(opened: set[str], job: Job, folder: RunFolder) -> dict[str, str]:
+def note_modules() -> None:
+    """Look at the modules that are new. The fork server does so once, or each rank would copy a page for every one."""
+    new = {name: sys.modules.get(name) for name in sys.modules.keys() - _known_modules}
+    _known_modules.update(new)
     # Read from the namespace: lazy modules answer any attribute by importing.
-    modules = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
-    installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    skipped = (*_NOT_INPUTS, *(f"{place}/" for place in (*installed, *samestep.__path__, folder.path)))
+    _module_files.update(_inputs(getattr(module, "__dict__", {}).get("__file__") for module in new.values()))
+
+
+def outside_the_stack(opened: set[str], job: Job, folder: RunFolder) -> dict[str, str]:
+    note_modules()
     # Native code opens files unseen, so those that the settings name count as read.
     named = [path for path in _paths_in([job.params, job.trainer_args]) if not path.startswith(_NOT_INPUTS)]
     # A new file in one of these folders could shadow a module.
     search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)[1:]
-    return {
-        path: file_state(path)
-        for path in {*opened, *modules, *search_path, *named}
+    paths = _inputs({*opened, *_module_files, *search_path, *named})
+    return {path: file_state(path) for path in paths if not path.startswith(f"{folder.path}/")}
+
+
+def _inputs(paths: Iterable[object]) -> list[str]:
+    installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    skipped = (*_NOT_INPUTS, *(f"{place}/" for place in (*installed, *samestep.__path__)))
+    return [
+        path
+        for path in paths
         if isinstance(path, str) and path.startswith("/") and not path.startswith(skipped) and not path.endswith(".pyc")
-    }
+    ]
 
 
 def _paths_in(value: Any) -> list[str]:

@@ -3,6 +3,7 @@
 They raise CUDA's own errors and nothing more, so samestep learns no more from them than from a real GPU.
 """
 
+import dataclasses
 import importlib.util
 import os
 import sys
@@ -33,6 +34,16 @@ def pose_in_ranks(devices):
     devices.prepare = prepare_posing
 
 
+def import_before_forking(preload):
+    """Posing GPUs survive a fork, so a long scenario need not import the libraries in every rank."""
+    for_stack, for_job = preload.preload_stack, preload.preload_for
+
+    def as_if_virtual(job):
+        for_job(dataclasses.replace(job, layout=dataclasses.replace(job.layout, devices="virtual")))
+
+    preload.preload_stack, preload.preload_for = lambda devices: for_stack("virtual"), as_if_virtual
+
+
 def keep_cpu_builds(provider):
     """The stacks that are built for virtual devices serve for the posing ones too."""
     get = provider.StackProvider._built
@@ -45,3 +56,5 @@ if importlib.util.find_spec("samestep"):
 
     patching.after_import("samestep.worker.devices", pose_in_ranks)
     patching.after_import("samestep.stacks.provider", keep_cpu_builds)
+    if os.environ.get("POSING_PRELOADS"):
+        patching.after_import("samestep.worker.preload", import_before_forking)

@@ -33,11 +33,16 @@ def _softmax_to_float(operator: Operator, cpu_kernel: Kernel, values: Tensor, di
     return cpu_kernel(values.float() if half_to_float else values, dim, False)
 
 
-def _floating_product(operator: Operator, cpu_kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
-    dtype = args[0].dtype
-    if not (dtype.is_floating_point or dtype.is_complex) and all(matrix.numel() for matrix in args):
-        raise RuntimeError(f"{operator.name} on CUDA is not implemented for {dtype}")
-    return cpu_kernel(*args, **kwargs)
+def _floating_product(operator: Operator, cpu_kernel: Kernel) -> Kernel:
+    """Products are frequent, so the device is looked up only for the dtypes that CUDA refuses."""
+
+    def product(first: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_refused = not (first.dtype.is_floating_point or first.dtype.is_complex)
+        if is_refused and labels.device_of(first).type == "cuda" and all(each.numel() for each in (first, *args)):
+            raise RuntimeError(f"{operator.name} on CUDA is not implemented for {first.dtype}")
+        return cpu_kernel(first, *args, **kwargs)
+
+    return product
 
 
 def _unmixed_layer_norm(operator: Operator, cpu_kernel: Kernel, values: Tensor, shape: Any, *args: Any) -> Any:
@@ -48,9 +53,9 @@ def _unmixed_layer_norm(operator: Operator, cpu_kernel: Kernel, values: Tensor, 
     return cpu_kernel(values, shape, *args)
 
 
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot")
 _GAPS: dict[tuple[str, str], Kernel] = {
     ("native_layer_norm", ""): _unmixed_layer_norm,
-    **{(name, ""): _floating_product for name in ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot")},
     ("histc", ""): _integer_histogram,
     ("_softmax", ""): _softmax_to_float,
     ("_log_softmax", ""): _softmax_to_float,
@@ -71,7 +76,9 @@ def fill_gap(operator: Operator) -> None:
     if operator.namespace != "aten":
         return
     gap, cpu_kernel = _GAPS.get((operator.name, operator.variant)), operator.call
-    if gap is not None:
+    if operator.name in _PRODUCTS and not operator.variant:
+        operator.call = _floating_product(operator, cpu_kernel)
+    elif gap is not None:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             on_gpu = labels.device_of(args[0]).type == "cuda"

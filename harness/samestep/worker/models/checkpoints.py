@@ -64,15 +64,15 @@ class Checkpoints:
         return _ROLES[role][0]
 
 
-def _generator(job: Job, *, completed: bool = False) -> tuple[Any, Any]:
+def _generator(job: Job) -> tuple[Any, Any]:
     """The policy's config, and a model to read its layers from. Any but a built-in one has been tried."""
-    config = tiny.tiny_config(job, completed=completed)
+    config = tiny.tiny_config(job)
     model_class = transformers_api.generator_class(config)
     if job.model in tiny.BUILT_IN:
         return config, tiny.skeleton(config, model_class)
     try:
         return config, tiny.tried_model(job.model, config, model_class, job.seed)
     except CannotShrink:
-        if completed or "/" in job.model:
+        if "/" in job.model or (completed := tiny.tiny_config(job, completed=True)).to_dict() == config.to_dict():
             raise
-    return _generator(job, completed=True)
+    return completed, tiny.tried_model(job.model, completed, transformers_api.generator_class(completed), job.seed)
