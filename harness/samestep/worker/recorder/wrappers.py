@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 _WRAPPER_NAMES = re.compile(r"^(module\.|_orig_mod\.)+|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
 _ADAPTER_NAMES = re.compile(r"^base_model\.model\.|base_layer\.")
@@ -125,7 +124,7 @@ class Wrapper:
 class Fsdp1(Wrapper):
     def __init__(self, model: Any, root: Any) -> None:
         super().__init__(model, "fsdp1")
-        self._shards = 1 if root.sharding_strategy == ShardingStrategy.NO_SHARD else int(root.world_size)
+        self._shards = 1 if root.sharding_strategy.name == "NO_SHARD" else int(root.world_size)
 
     def copies(self, parameter: Any) -> int:
         is_managed = getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
@@ -133,7 +132,7 @@ class Fsdp1(Wrapper):
 
     @contextlib.contextmanager
     def _gathered(self) -> Iterator[None]:
-        with FullyShardedDataParallel.summon_full_params(self.model, writeback=False):
+        with dist.fsdp.FullyShardedDataParallel.summon_full_params(self.model, writeback=False):
             yield
 
 
@@ -165,9 +164,11 @@ def _outermost(model: Any) -> Wrapper:
     if hasattr(type(model), "zero_optimization_stage"):
         return Zero(model)
     for module in model.modules():
-        if isinstance(module, FullyShardedDataParallel):
+        # By name, because importing FSDP takes a second, which a command's launcher would spend too.
+        classes = [kind.__name__ for kind in type(module).__mro__]
+        if "FullyShardedDataParallel" in classes:
             return Fsdp1(model, module)
-        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+        if "FSDPModule" in classes:
             return Wrapper(model, "fsdp2")
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             return Wrapper(model, "ddp")

@@ -36,7 +36,15 @@ _STACK = f"{os.path.realpath(sys.prefix)}/lib/"
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
+def _is_untouched_stack(path: Any) -> bool:
+    """Imports look at installed files tens of thousands of times, and scripts rarely change those."""
+    shared = f"{path}/"[: len(_STACK)]
+    return _STACK.startswith(shared) and not mode_of(OVERLAY.root + shared[:-1])
+
+
 def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+    if not flags & WRITING and _is_untouched_stack(path):
+        return posix.open(path, flags, mode)
     place = locate(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL))
     if not flags & WRITING or place.passes or stat.S_ISFIFO(mode_of(place.actual)):
         this_thread.expected = True
@@ -55,11 +63,7 @@ def _io_open(real: Callable[..., Any], file: Any, *args: Any, opener: Any = None
 def _on_path(name: str, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
     """Call the function `name` of `os`, which reads or changes one existing entry."""
     call = getattr(posix, name)
-    # Imports look at installed files tens of thousands of times, and scripts rarely change those.
-    shared = f"{path}/"[: len(_STACK)]
-    if isinstance(path, int) or (
-        name in _READERS and _STACK.startswith(shared) and not mode_of(OVERLAY.root + shared[:-1])
-    ):
+    if isinstance(path, int) or (name in _READERS and _is_untouched_stack(path)):
         return call(path, *args, **kwargs)
     place = locate(path, dir_fd, name not in ("lstat", "readlink") and kwargs.get("follow_symlinks", True))
     if name in _READERS or place.passes:
@@ -135,6 +139,8 @@ class _Entries(map, contextlib.AbstractContextManager):  # type: ignore[type-arg
 
 
 def _scandir(path: Any = None) -> Any:
+    if _is_untouched_stack(path):
+        return posix.scandir(path)
     place = locate(".", path) if isinstance(path, int) else locate(path := "." if path is None else path)
     if place.real and not place.own and (isinstance(path, int) or os.path.abspath(path) == place.path):
         return posix.scandir(path)
