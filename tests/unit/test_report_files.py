@@ -95,6 +95,31 @@ def test_a_file_that_is_no_report_is_not_overwritten(call):
     assert done.stderr.startswith(f"error: {call[1]}: ") and "s.yaml" in done.stderr
 
 
+def test_a_json_file_with_a_schema_of_its_own_is_not_taken_for_a_report():
+    Path("mine.json").write_text(own := json.dumps({"schema": 1, "learning_rate": 0.1}, indent=2))
+    assert (samestep("run", "s.yaml", "--json=mine.json").exit_code, Path("mine.json").read_text()) == (2, own)
+
+
+@pytest.mark.parametrize("call", [["run", "s.yaml"], ["list", "s.yaml"], ["probe", "s.yaml"], ["cache", "list"]])
+def test_a_command_replaces_its_own_earlier_json(call):
+    assert [samestep(*call, "--json=r.json").exit_code for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "parallelism: ~nobody0/a.yaml",
+        "trainer: ~nobody0/a.py:f",
+        "model: ~nobody0/m",
+        "stack: {packages: [~nobody0/p]}",
+    ],
+)
+def test_the_home_of_an_unknown_user_in_a_scenario_is_a_wrong_call(line):
+    Path("s.yaml").write_text(line)
+    done = samestep("list", "s.yaml")
+    assert (done.exit_code, "s.yaml:1" in done.stderr, "~nobody0" in done.stderr) == (2, True, True), done.stderr
+
+
 def test_a_page_replaces_neither_its_own_input_nor_notes_on_samestep():
     samestep("run", "s.yaml", "--json=r.json")
     Path("notes.md").write_text("## samestep notes\n")

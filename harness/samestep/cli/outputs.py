@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from samestep.errors import CannotRun, UsageError
+from samestep.report.json_report import FIRST_KEYS
 
 #: A file, or None if it was not asked for, and the function that makes its text.
 Output = tuple[Path | None, Callable[[], str]]
@@ -20,8 +21,8 @@ Output = tuple[Path | None, Callable[[], str]]
 _REPORT_PARAMETERS = ("json_file", "junit_file", "html_file", "markdown_file")
 #: How the JSON, the JUnit file, the Markdown and the HTML page begin.
 _REPORT_START = re.compile(
-    rb'\s*(\{\s*"schema":\s*1\s*,|<testsuites>\s*<testsuite name="samestep"'
-    rb"|## samestep(:| (bisect|scan|probe|nightly)\b)|<!doctype html>.*<title>samestep: |\Z)",
+    rf'\s*(\{{\s*"schema":\s*1\s*,\s*"({"|".join(FIRST_KEYS)})"|<testsuites>\s*<testsuite name="samestep"'
+    r"|## samestep(:| (bisect|scan|probe|nightly)\b)|<!doctype html>.*<title>samestep: |\Z)".encode(),
     re.DOTALL,
 )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from shutil import which
 
 from samestep.errors import UsageError
+from samestep.host.paths import typed_path
 from samestep.scenario.names import unknown_name
 from samestep.scenario.requirements import normalize_requirement, overlay
 from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
@@ -68,11 +69,11 @@ def stack_choice(
     try:
         for text in requirements:
             if names_a_file(text):
-                files.append(read_requirements_file(Path(text).expanduser().absolute()))
+                files.append(read_requirements_file(typed_path(text).absolute()))
                 packages = overlay(packages, files[-1].packages)
             else:
                 packages = overlay(packages, [normalize_requirement(text, Path.cwd())])
-    except (ValueError, UsageError, RuntimeError) as error:  # the last is pathlib's, for `~` with an unknown user
+    except (ValueError, UsageError) as error:
         raise UsageError(f"{option}: {error}") from None
     try:
         day = datetime.date.fromisoformat(as_of) if as_of else None
@@ -98,7 +99,7 @@ def sides_to_compare(options: Options, base: Sequence[str], head: Sequence[str])
 
 
 def _interpreter(typed: str) -> Path:
-    path = Path(typed).expanduser()
+    path = typed_path(typed)
     found = which(path / "bin" / "python") if path.is_dir() else which(path)
     if found is None:
         raise UsageError(f"--python: {typed} is neither a Python interpreter nor an environment's folder")

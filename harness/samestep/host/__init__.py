@@ -1,1 +1,1 @@
-"""What every layer of the controller needs from this machine: the cache folder, processes and git."""
+"""What every layer of the controller needs from this machine: paths, the cache folder, processes and git."""

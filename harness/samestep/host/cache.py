@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from samestep.errors import CannotRun
+from samestep.host.paths import typed_path
 
 _in_use: dict[Path, int] = {}
 
@@ -17,7 +18,7 @@ _in_use: dict[Path, int] = {}
 def cache_root() -> Path:
     chosen = os.environ.get("SAMESTEP_CACHE")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (Path(chosen).expanduser() if chosen else home / "samestep").resolve()
+    return (typed_path(chosen) if chosen else home / "samestep").resolve()
 
 
 def cache_folder(name: str) -> Path:

@@ -75,6 +75,10 @@ def config_changes_of(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+#: The keys that follow `schema` in the reports of the commands. They tell a report from a user's own JSON file.
+FIRST_KEYS = ("shard", "cases", "package", "probes", "finding", "failures", "command", "machine", "root")
+
+
 def to_json(**keys: Any) -> str:
     return hide(json.dumps(_finite({"schema": SCHEMA, **keys}), indent=2, allow_nan=False)) + "\n"
 

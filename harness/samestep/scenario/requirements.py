@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from samestep.credentials import hide
+from samestep.host.paths import typed_path
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 GIT_URL = re.compile(r"git\+(?P<address>\w+://[^/]*/[^@#]*)(?:@(?P<revision>[^#]+))?(?P<fragment>#.*)?")
@@ -30,7 +31,7 @@ def normalize_requirement(text: str, folder: Path) -> str:
         return f"git+{text}" if is_bare_repository else text
     if text.startswith((".", "~")) or "/" in text or text.endswith(".whl"):
         location, extras = _split_extras(text)
-        path = (folder / Path(location).expanduser()).resolve()
+        path = (folder / typed_path(location)).resolve()
         if not (path.is_file() or any((path / name).is_file() for name in BUILD_FILES)):
             raise ValueError(f"{path} is neither a package file nor a folder with {' or '.join(BUILD_FILES[:2])}")
         return f"{package_name(path.as_uri())}{extras} @ {path.as_uri()}" if extras else path.as_uri()

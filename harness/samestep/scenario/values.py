@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
+from samestep.host.paths import typed_path
 from samestep.records.layout import MODES
 from samestep.scenario import user_config, vocabulary
 from samestep.scenario.document import WrittenFloat
@@ -102,7 +103,7 @@ def as_trainer(value: Any, info: ValidationInfo) -> str:
     file, _, function = value.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
         raise ValueError(f"a trainer of your own is written path.py:function, not {value!r}")
-    path = (_folder(info) / Path(file).expanduser()).resolve()
+    path = (_folder(info) / typed_path(file)).resolve()
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
     return f"{path}:{function}"
@@ -111,7 +112,7 @@ def as_trainer(value: Any, info: ValidationInfo) -> str:
 def as_parallelism(value: Any, info: ValidationInfo) -> str:
     if not isinstance(value, str) or not value.lower().endswith(user_config.SUFFIXES):
         return one_of("parallelism", MODES)(value)
-    path = (_folder(info) / Path(value).expanduser()).resolve()
+    path = (_folder(info) / typed_path(value)).resolve()
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
     read_user_config(str(path))  # its faults are reported now, with its own lines
@@ -121,7 +122,7 @@ def as_parallelism(value: Any, info: ValidationInfo) -> str:
 def as_model(value: Any, info: ValidationInfo) -> str:
     if not isinstance(value, str) or known_name(value, vocabulary.MODELS):
         return one_of("model", vocabulary.MODELS)(value)
-    folder = (_folder(info) / Path(value).expanduser()).resolve()
+    folder = (_folder(info) / typed_path(value)).resolve()
     if (folder / "config.json").is_file():
         return str(folder)
     if folder.exists() or value.startswith((".", "/", "~")):

@@ -14,6 +14,7 @@ from samestep.credentials import hide
 from samestep.errors import CannotRun, UsageError
 from samestep.host.cache import cache_folder
 from samestep.host.git import git
+from samestep.host.paths import typed_path
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Repository:
     """A copy of a git repository in the cache, from which commits are listed and checked out."""
 
     def __init__(self, address: str) -> None:
-        local = Path(address).expanduser()
+        local = typed_path(address)
         if not local.exists() and ":" not in address:
             raise UsageError(f"--repo: there is no folder {address}")
         self._address = str(local.resolve()) if local.exists() else hide(address.removeprefix("git+"))

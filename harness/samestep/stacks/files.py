@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from samestep.errors import UsageError
+from samestep.host.paths import typed_path
 from samestep.scenario.requirements import local_path
 from samestep.stacks.index import Sources
 from samestep.stacks.listing import read_listing
@@ -57,7 +58,7 @@ def names_a_file(text: str) -> bool:
     """Whether the value of an option such as `--with` is a file of requirements, and not one requirement."""
     if "://" in text or text.lower().endswith(_ARCHIVES):
         return False
-    return text.lower().endswith(_SUFFIXES) or ("/" in text and Path(text).expanduser().is_file())
+    return text.lower().endswith(_SUFFIXES) or ("/" in text and typed_path(text).is_file())
 
 
 def read_requirements_file(path: Path) -> RequirementsFile:

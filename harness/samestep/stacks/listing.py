@@ -19,6 +19,7 @@ import uv
 
 from samestep.credentials import hide
 from samestep.errors import UsageError
+from samestep.host.paths import typed_path
 from samestep.scenario.document import read_text
 from samestep.stacks.index import pip_sources
 
@@ -74,7 +75,7 @@ def _follow(text: str, chain: tuple[Path, ...], entries: list[str], listing: Lis
             lines.append(_EDITABLE_GIT.sub("", line))
             continue
         name, value = _SHORT_NAMES.get(option["name"], option["name"]), hide(os.path.expandvars(option["value"]))
-        place = value if "://" in value else str((path.parent / Path(value).expanduser()).resolve())
+        place = value if "://" in value else str((path.parent / typed_path(value)).resolve())
         if name in ("-r", "-c"):
             if "://" in place:
                 raise UsageError(f"{path} includes {place}; download that file, and name the copy")
