@@ -87,6 +87,19 @@ def test_what_needs_a_gpu_is_left_out_and_named(monkeypatch):
         assert any(note.startswith("on the base stack, r.txt: ") and note.endswith(name) for note in case["notes"])
 
 
+@pytest.mark.parametrize(
+    "line", ["-e /gone/my proj", "-e file:///gone/my%20proj#egg=proj", "--editable=/gone/my_proj[a]"]
+)
+def test_a_project_that_was_frozen_on_another_machine_is_left_out_and_named(line):
+    stack = chosen(f"{line}\ntrl\n")
+    assert (stack.packages, stack.files[0].omissions[0].endswith("this machine: my-proj")) == (("trl",), True)
+
+
+def test_continued_lines_and_options_of_a_build_are_read_as_pip_reads_them():
+    Path("more.txt").write_text("peft --config-settings='a=b c' --global-option x\n")
+    assert set(chosen("# no continuation \\\ntrl\n-r \\\r\n  more.txt\n").packages) == {"trl", "peft"}
+
+
 def test_a_rerun_names_the_file_and_what_replaced_a_part_of_it():
     options = Options(chosen("trl==0.17.0\npeft==0.15.2\n", "trl==1.0"))
     assert options.as_arguments() == ["--with", str(Path("r.txt").absolute()), "--with", "trl==1.0"]

@@ -1,6 +1,7 @@
 """`memory`, `traffic` and changed defaults, in comparisons and searches, on made-up stacks and runs."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from click.testing import CliRunner
 from samestep.cli import main
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
+from samestep.records.source import module_path
 from samestep.records.usage import Level, Share
 from support.runs import MIB, change_step, train_on_paper
 
@@ -98,6 +100,38 @@ def test_every_case_reports_its_usage_and_a_plain_run_measures_nothing(monkeypat
     assert (case["usage"]["peak_bytes"], case["usage"]["collective_bytes"]) == ([4 * MIB] * 2, [MIB] * 2)
     assert "memory" not in case["checked"]
     assert not any(job.is_measuring for job in jobs)
+
+
+def test_bytes_that_only_move_to_another_function_are_not_blamed(monkeypatch):
+    def rename(run):
+        steps = run.traces[-1].usage.steps
+        shares = [replace(share, function=f"{share.function}_anew") for share in steps[1].peak.shares]
+        steps[1] = replace(steps[1], peak=replace(steps[1].peak, shares=shares))
+
+    since(monkeypatch, "1.4", rename, higher_peak(MIB))
+    (finding,) = case_of("compare", *SIDES)["findings"]
+    assert (finding["location"], [label for label, _ in finding["details"]].count("also")) == (CACHE.location, 0)
+
+
+def test_a_checkout_and_a_release_name_their_files_alike():
+    Path("v2/src/lib/models").mkdir(parents=True)
+    Path("v2/src/lib/__init__.py").touch()
+    files = (Path("v2/src/lib/models/a.py").absolute(), "/env/site-packages/lib/models/a.py")
+    assert [module_path(str(file)) for file in files] == ["lib/models/a.py"] * 2
+
+
+def test_the_markdown_of_a_comparison_that_passes_says_what_was_compared(monkeypatch):
+    train_on_paper(monkeypatch)
+    assert samestep("compare", *SIDES, "--markdown=r.md").exit_code == 0
+    assert all(words in Path("r.md").read_text() for words in ("trl 1.1 -> 1.4", "`sft-ddp`: largest gaps `loss 0.0"))
+
+
+@pytest.mark.parametrize(
+    ("more", "words"), [(["--python", sys.executable], "--python is the side"), (["python", "train.py"], "after --")]
+)
+def test_a_comparison_refuses_what_it_would_not_use(more, words):
+    done = samestep("compare", *SIDES, *more)
+    assert (done.exit_code, words in done.stderr) == (2, True)
 
 
 def test_a_peak_that_grows_is_found_with_its_rank_phase_and_line(monkeypatch):

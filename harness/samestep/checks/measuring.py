@@ -111,6 +111,12 @@ def extra_shares(shares: Sequence[Share], base: Sequence[Share], by: str = "byte
             by_function[share.kind, share.function][0] += sign * share.bytes
             by_function[share.kind, share.function][1] += sign * share.count
             by_code[share.kind, share.function, share.source] += sign * getattr(share, by)
+    # What one function loses and another gains, to the byte, has only moved, as when a function is renamed.
+    lost = collections.Counter((kind, -size, -count) for (kind, _), (size, count) in by_function.items())
+    for key, (size, count) in by_function.items():
+        if size > 0 and lost[key[0], size, count]:
+            lost[key[0], size, count] -= 1
+            by_function[key] = [0, 0]
     extra: dict[tuple[str, str], Share] = {}
     for share in sorted(shares, key=lambda share: -by_code[share.kind, share.function, share.source]):
         size, count = by_function[key := (share.kind, share.function)]

@@ -145,6 +145,8 @@ class TakesCommand(click.Command):
         split = args.index("--") if "--" in args else len(args)
         rest = super().parse_args(ctx, args[:split])
         ctx.params["words"] = tuple(args[split + 1 :])
+        if not ctx.resilient_parsing and any(str(name).endswith(".py") for name in ctx.params.get("files") or ()):
+            raise UsageError("a Python file is no scenario; to test a command, write it after --")
         return rest
 
 

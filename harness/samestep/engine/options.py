@@ -89,6 +89,8 @@ def sides_to_compare(options: Options, base: Sequence[str], head: Sequence[str])
     if not base and not head:
         raise UsageError("give --base or --head, or there is nothing to compare")
     own = options.stack
+    if own.python and base and head:
+        raise UsageError("--python is the side that is left out, so it cannot be combined with both --base and --head")
     base_stack, head_stack = (
         stack_choice(side, None, None, option).over(own.packages, own.as_of, own.files) if side else own
         for option, side in (("--base", base), ("--head", head))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import re
+from pathlib import Path
 
 _INSTALL_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
 
@@ -12,6 +13,14 @@ _INSTALL_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
 def location(filename: str, line: int) -> str:
     """Return `file:line`. An installed file is named from its package down, which reads the same in every stack."""
     return f"{_INSTALL_FOLDER.sub('', filename)}:{line}"
+
+
+def module_path(filename: str) -> str:
+    """Name a file from its package down, so that a checkout reads like another checkout, and like its releases."""
+    if _INSTALL_FOLDER.match(filename):
+        return _INSTALL_FOLDER.sub("", filename)
+    packages = [folder for folder in Path(filename).parents if (folder / "__init__.py").exists()]
+    return str(Path(filename).relative_to(packages[-1].parent)) if packages else Path(filename).name
 
 
 def source_line(filename: str, line: int) -> str | None:

@@ -22,7 +22,7 @@ from samestep.report.stored import (
     StoredCulprit,
     parse_report,
 )
-from samestep.report.text import finding_rows, labelled, next_command, scope_rows
+from samestep.report.text import describe_changes, finding_rows, labelled, next_command, scope_rows
 
 #: GitHub drops a step's summary beyond 1 MiB, and a step may write more than one page.
 _PAGE_BYTES = 400_000
@@ -65,6 +65,7 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
     if stacks := page_run.stacks_used(report.cases):
         yield "### Stacks"
         yield _list(f"{code_span(stack)}: {page_run.counted(count, 'case')}" for stack, count in stacks)
+    yield from _comparisons(report.cases)
     changes = (change for case in report.cases for change in case.changed_defaults)
     if rows := dict.fromkeys((f"{c.config}.{c.name}", repr(c.base), repr(c.head)) for c in changes):
         yield "### Changed defaults"
@@ -81,6 +82,22 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
             f"{label} {code_span(text)}: {page_run.counted(n, 'case')}" for (label, text), n in counts.most_common()
         ]
         yield f"<details><summary>What was checked and changed</summary>\n\n{_list(lines)}\n\n</details>"
+
+
+def _comparisons(cases: Sequence[StoredCase]) -> Iterator[str]:
+    """What differs between the two sides. A case that passes has no section of its own, so its gaps stand here."""
+    compared = [(case, case.comparison) for case in cases if case.comparison]
+    if not compared:
+        return
+    yield "### From base to head"
+    changes = dict.fromkeys(describe_changes(comparison.changed_packages) for _, comparison in compared)
+    yield from _fitting(map(code_block, filter(None, changes)), _DETAIL_BYTES)
+    passed = [case for case, _ in compared if case.status == "passed"]
+    yield _list(
+        f"{code_span(case.id)}: largest gaps {code_span(gaps)}" for case in passed if (gaps := page_run.gaps_of(case))
+    )
+    fixes = ([case.id, *_finding_lines(finding)] for case in passed for finding in case.findings)
+    yield from _fitting((code_block("\n".join(lines)) for lines in fixes), _DETAIL_BYTES)
 
 
 def _grid(cases: Sequence[StoredCase]) -> str:

@@ -87,16 +87,17 @@ def stacks_used(cases: Iterable[StoredCase]) -> list[tuple[str, int]]:
     return Counter(describe_versions(case.versions) for case in cases if case.versions).most_common()
 
 
+def gaps_of(case: StoredCase) -> str:
+    gaps = case.comparison.largest_gaps.items() if case.comparison else ()
+    return ", ".join(f"{name} {'not finite' if gap is None else f'{gap:.1e}'}" for name, gap in gaps)
+
+
 def case_rows(case: StoredCase) -> list[tuple[str, str]]:
     """The labelled lines under a case's findings."""
     rows = [("reason", case.reason), *(("note", note) for note in case.notes)]
     rows += [row for row in scope_rows(case.checked, case.not_checked, case.changed) if row not in rows]
     if case.comparison:
-        gaps = case.comparison.largest_gaps.items()
-        rows += [
-            ("changed", describe_changes(case.comparison.changed_packages)),
-            ("gaps", ", ".join(f"{name} {'not finite' if gap is None else f'{gap:.1e}'}" for name, gap in gaps)),
-        ]
+        rows += [("changed", describe_changes(case.comparison.changed_packages)), ("gaps", gaps_of(case))]
     rows += usage_rows(case)
     if case.devices:
         rows.append(("devices", device_words(case.devices) + (", from a stored run" if case.cached else "")))

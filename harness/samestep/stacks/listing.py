@@ -14,6 +14,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import uv
 
@@ -37,6 +38,10 @@ _OPTION = re.compile(
 _SHORT_NAMES = {"--requirement": "-r", "--constraint": "-c", "--index-url": "-i", "--find-links": "-f"}
 #: `pip freeze` writes a checkout this way, which uv takes only as an ordinary git requirement.
 _EDITABLE_GIT = re.compile(r"^\s*(?:-e|--editable)[ \t=]*(?=git\+)")
+#: It writes a local project with its whole path, which uv refuses if that is on another machine.
+_EDITABLE_PATH = re.compile(r"\s*(?:-e|--editable)[ \t=]*(?:file://)?(?P<path>/[^#\[]*[^#\[\s]).*")
+_BUILD_OPTION = re.compile(r"""\s--(?:config-settings?|global-option|install-option)[ \t=]+(?:"[^"]*"|'[^']*'|\S)+""")
+_CONTINUED = re.compile(r"^(?![ \t]*#)(.*)\\\r?\n", re.MULTILINE)
 _EMPTY_PROJECT = '[project]\nname = "samestep-listing"\nversion = "0"\nrequires-python = ">=3.10"\n'
 
 
@@ -70,9 +75,9 @@ def read_listing(path: Path) -> Listing:
 def _follow(text: str, chain: tuple[Path, ...], entries: list[str], listing: Listing) -> None:
     """`chain` leads from the first file to the one that holds `text`."""
     path, lines = chain[-1], []
-    for line in text.splitlines():
+    for line in _CONTINUED.sub(r"\1", text).splitlines():
         if not (option := _OPTION.fullmatch(line)):
-            lines.append(_EDITABLE_GIT.sub("", line))
+            lines.append(_as_uv_takes_it(line))
             continue
         name, value = _SHORT_NAMES.get(option["name"], option["name"]), hide(os.path.expandvars(option["value"]))
         place = value if "://" in value else str((path.parent / typed_path(value)).resolve())
@@ -87,6 +92,13 @@ def _follow(text: str, chain: tuple[Path, ...], entries: list[str], listing: Lis
         else:
             (listing.find_links if name == "-f" else listing.extra_indexes).append(place)
     entries += _parsed("\n".join(lines), path, Path.cwd())
+
+
+def _as_uv_takes_it(line: str) -> str:
+    if (editable := _EDITABLE_PATH.fullmatch(line)) and not (place := Path(unquote(editable["path"]))).exists():
+        name = "-".join(re.findall("[A-Za-z0-9]+", place.name)) or "project"
+        return f"{name} @ {place.as_uri()}"
+    return _BUILD_OPTION.sub("", _EDITABLE_GIT.sub("", line))
 
 
 def _parsed(text: str, path: Path, folder: Path) -> list[str]:

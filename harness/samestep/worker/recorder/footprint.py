@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from samestep.records.source import location
+from samestep.records.source import location, module_path
 from samestep.records.usage import ACTIVATIONS, BUFFERS, GRADIENTS, KINDS, Level, Phase, Share, Timeline
 from samestep.virtual.core import sites
 from samestep.virtual.core.ledger import Booking
@@ -130,4 +130,4 @@ def _line_of(site: sites.Site | None) -> tuple[str, str | None, str]:
         return "", None, ""
     line, code = sites.site_location(site), site[0]
     function = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has no qualified name here
-    return line, sites.site_source(site), f"{line.rpartition(':')[0]}:{function}"
+    return line, sites.site_source(site), f"{module_path(code.co_filename)}:{function}"
