@@ -36,7 +36,10 @@ def _growth(own: StepUsage, base: StepUsage) -> Finding | None:
     counts = f"from {base.collectives} to {own.collectives}"
     if has_grown(own.collective_bytes, base.collective_bytes, _LEAST_BYTES):
         by, value, expected = "bytes", own.collective_bytes, base.collective_bytes
-        message = f"a step's traffic grew {describe_change(value, expected)}, and its collectives went {counts}"
+        calls = (
+            "in as many collectives" if own.collectives == base.collectives else f"and its collectives went {counts}"
+        )
+        message = f"a step's traffic grew {describe_change(value, expected)}, {calls}"
     elif own.collectives - base.collectives >= max(base.collectives, _LEAST_CALLS):
         by, value, expected = "count", own.collectives, base.collectives
         message = f"the number of collectives in a step grew {counts}"
@@ -48,4 +51,5 @@ def _growth(own: StepUsage, base: StepUsage) -> Finding | None:
 
 
 def _describe(share: Share) -> str:
-    return f"{readable_bytes(share.bytes)} and {share.count} call{'s' * (share.count != 1)} of {share.kind}"
+    calls = f" and {share.count} call{'s' * (share.count != 1)}" if share.count > 0 else ""
+    return f"{readable_bytes(share.bytes)}{calls} of {share.kind}"
