@@ -41,6 +41,22 @@ def test_bisect_calls_the_fix_good(cli, scenario):
 
 
 @pytest.mark.parametrize(
+    ("settings", "pins"),
+    [
+        ("trainer: causal_lm", ["--with=transformers==4.46.3"]),
+        ("trainer: dpo", []),
+        ("trainer: sft\nmodel: gpt2\ntie_embeddings: false\nadapter: lora\ngpus: 3\nlayers: 3", []),
+    ],
+    ids=["old-trainer", "with-a-reference", "lora-on-three-gpus"],
+)
+def test_the_script_splits_the_model_as_the_case_did(cli, scenario, settings, pins):
+    done = cli("explain", scenario(f"{settings}\nparallelism: device_map"), *pins, "--budget=1", "--output=bug")
+    print(done.out)
+    assert (done.status, done.report["script_shows_it"]) == (0, True)
+    assert done.out.count("  shows   placement") == 1
+
+
+@pytest.mark.parametrize(
     ("call", "budget", "needs", "first_bad"),
     [
         ("regressions/b02-loss-times-accumulation -k 4.47.0", 600, {"grad_accum"}, "4.47.0"),

@@ -160,9 +160,8 @@ def _reproduce(session: Session, known: Explanation, folder: Path) -> Reproducti
         shows = done.exit_status == 1 and BUG_SHOWN in lines
     else:
         seen = [*done.findings, *filter(None, [done.crash])]
-        output = [
-            each.headline for each in seen if each.location == finding.location or each.signature == finding.signature
-        ]
+        same = (each for each in seen if each.location == finding.location or each.signature == finding.signature)
+        output = list(dict.fromkeys(each.headline for each in same))
         shows = bool(output)
     problem = (
         None

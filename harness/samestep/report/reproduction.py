@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import tempfile
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ def script_for(result: CaseResult, finding: Finding) -> Script:
         if trainer_version >= Version("0.12" if name else "4.46")
         else "tokenizer",
         quantity=_quantity(finding),
+        device_maps=_device_maps(result) if job.mode.splits_layers else {},
         accelerate=accelerate,
         deepspeed=deepspeed,
         gpus=job.gpus * needs_gpus,
@@ -121,6 +123,15 @@ def _quantity(finding: Finding) -> str:
     return (
         "rows" if finding.check == "data" else "grad_norm" if is_in_norm else by_stage.get(finding.stage or "", "loss")
     )
+
+
+def _device_maps(result: CaseResult) -> dict[str, dict[str, int]]:
+    """The GPU of each module in the run, by model. An automatic map may put a tiny model on one GPU."""
+    return {
+        role: {name: int(device.removeprefix("cuda:")) for name, device in modules.items()}
+        for role, modules in (result.modules[0] if result.modules else {}).items()
+        if modules and all(re.fullmatch(r"cuda:\d+", device) for device in modules.values())
+    }
 
 
 def _libraries(job: Job) -> list[str]:
