@@ -16,21 +16,27 @@ from pathlib import Path
 VARIABLE = "SAMESTEP_CREDENTIALS"
 
 _MASK = re.compile(r"\*\*\*\d*")
+#: How JSON writes a letter beyond ASCII. Any other backslash ends a URL.
+_ESCAPE = r"\\u[0-9a-f]{4}"
 _PATTERNS = (
     re.compile(
-        r"""(?P<before>://)(?P<secret>
-            (?:(?<=http://)|(?<=https://))[^\s/"<>\\]{1,4096}  # elsewhere, a name alone is no secret: ssh://git@
-            |[^\s/"<>\\:@]{0,256}:[^\s/"<>\\]{1,4096}
-            |[^\s/"<>\\:@\[]{1,256}:(?!\d*/)[^\s"<>\\@]{1,4096}  # a password with a slash, unlike a port and a path
+        rf"""(?P<before>://)(?P<secret>
+            # Only in HTTP is a name alone a secret, unlike ssh://git@.
+            (?:(?<=http://)|(?<=https://))(?:[^\s/"<>\\]|{_ESCAPE}){{1,4096}}
+            |(?:[^\s/"<>\\:@]|{_ESCAPE}){{0,256}}:(?:[^\s/"<>\\]|{_ESCAPE}){{1,4096}}
+            # A password may have a slash, but a port and a path are none.
+            |(?:[^\s/"<>\\:@\[]|{_ESCAPE}){{1,256}}:(?!\d*/)(?:[^\s"<>\\@]|{_ESCAPE}){{1,4096}}
             |\*\*\*\d*
         )(?P<after>@[\w.-]*)""",
         re.VERBOSE | re.IGNORECASE,
     ),
     # A URL that was taken for a path has lost a slash.
-    re.compile(r"""(?P<before>https?:/)(?P<secret>[^\s/"<>\\]{1,4096})(?P<after>@[\w.-]*)""", re.IGNORECASE),
     re.compile(
-        r"(?P<before>[?&][\w-]{0,40}(?:token|signature|sig|password|secret|api[_-]?key)=)"
-        r"""(?P<secret>[^\s&#"'<>\\]+)(?P<after>)""",
+        rf"""(?P<before>https?:/)(?P<secret>(?:[^\s/"<>\\]|{_ESCAPE}){{1,4096}})(?P<after>@[\w.-]*)""", re.IGNORECASE
+    ),
+    re.compile(
+        r"(?P<before>[?&][\w-]{0,40}(?:token|signature|sig|password|secret|key|credential)=)"
+        rf"""(?P<secret>(?:[^\s&#"'<>\\]|{_ESCAPE})+)(?P<after>)""",
         re.IGNORECASE,
     ),
 )
@@ -58,6 +64,14 @@ def hide_in_files(files: Iterable[Path]) -> None:
             if (hidden := hide(text)) != text:
                 file.unlink()  # it may be a hard link into uv's cache
                 file.write_bytes(hidden.encode(errors="surrogateescape"))
+
+
+def remove_if_secret(files: Iterable[Path]) -> None:
+    """For binary files, which a mask would corrupt."""
+    for file in files:
+        with contextlib.suppress(OSError):
+            if hide(text := file.read_bytes().decode(errors="surrogateescape")) != text:
+                file.unlink()
 
 
 def for_children() -> dict[str, str]:

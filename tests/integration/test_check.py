@@ -122,3 +122,23 @@ def test_a_command_that_cannot_be_checked_gets_one_line_and_no_finding(cli, tmp_
     assert (done.status, words in done.out + done.err) == (status, True), done.out + done.err
     assert "Traceback" not in done.out + done.err
     assert not any(case["findings"] for case in (done.report or {"cases": []})["cases"])
+
+
+@pytest.mark.parametrize(
+    ("mishap", "words"),
+    [
+        ("os.kill(os.getpid(), 9)", "perhaps for want of memory"),
+        pytest.param("raise OSError(28, os.strerror(28))", "No space left", marks=pytest.mark.long),
+    ],
+    ids=["killed", "full-disk"],
+)
+def test_a_reference_that_the_machine_fails_is_not_replaced_by_a_weaker_one(cli, tmp_path, mishap, words):
+    training = SAVING[: SAVING.index("if rank == 0")] + (
+        "for batch in torch.utils.data.DataLoader(rows, batch_size=4, sampler=sampler):\n"
+        "    (model(batch.cuda()).square().mean() * torch.distributed.get_world_size()).backward()\n"
+        "    optimizer.step()\n"
+        "    optimizer.zero_grad()\n"
+    )
+    (tmp_path / "own.py").write_text(f"import os\nif os.environ['WORLD_SIZE'] == '1':\n    {mishap}\n{training}")
+    done = cli("check", "--gpus=2", "--", *TORCHRUN, "own.py")
+    assert (done.status, words in done.out + done.err) == (3, True)

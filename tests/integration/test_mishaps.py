@@ -27,11 +27,16 @@ def test_the_first_real_error_is_shown_and_each_rank_keeps_its_log(samestep):
     assert "last words" not in (logs / "rank-0.log").read_text()
 
 
-@pytest.mark.parametrize(("function", "name"), [("killed", "SIGKILL"), ("segfaults", "SIGSEGV")])
-def test_a_rank_that_dies_is_blamed_and_not_its_peer(samestep, function, name):
-    finding, _ = only_finding(samestep, function)
-    assert (finding.check, finding.message) == ("crash", f"rank 1 was killed by {name}")
-    assert name == "SIGKILL" or "mishaps.py" in finding.location
+def test_a_rank_that_dies_is_blamed_and_not_its_peer(samestep):
+    finding, _ = only_finding(samestep, "segfaults")
+    assert (finding.check, finding.message) == ("crash", "rank 1 was killed by SIGSEGV")
+    assert "mishaps.py" in finding.location
+
+
+def test_a_rank_that_is_killed_from_outside_is_named_and_is_no_finding(samestep):
+    result = samestep.run(trainer=f"{MISHAPS}:killed", parallelism="ddp")
+    assert (exit_status([result]), result.findings) == (3, [])
+    assert "rank 1 was killed by SIGKILL" in result.reason
 
 
 def test_a_hang_ends_at_the_timeout_with_the_line_of_each_rank(samestep):

@@ -115,7 +115,7 @@ def test_a_bisect_that_cannot_start_says_why(index, cli, arguments, status, word
 
 
 @pytest.mark.long
-def test_an_interrupted_search_resumes(index, tmp_path):
+def test_an_interrupted_search_of_a_command_starts_afresh(index, tmp_path):
     publish(index, GOOD, GOOD, BAD, BAD)
     command = [sys.executable, "-m", "samestep", "scan", "--package=toy", "--from=1.0", "--to=1.3", *IMPORT_TOY]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as first:
@@ -123,8 +123,7 @@ def test_an_interrupted_search_resumes(index, tmp_path):
             assert first.poll() is None
         first.send_signal(signal.SIGINT)
     second = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "resuming after 2 probes" in second
-    assert "probing 1.1" not in second
+    assert "resuming" not in second and "probing 1.1" in second
     assert second.endswith("toy!=1.2,!=1.3\n")
 
 

@@ -15,7 +15,7 @@ STACK = {*LIBRARIES, "torchgen", "tokenizers", "safetensors", "numpy"}
 ALLOWED = {
     "records": {"samestep.records"},
     "virtual": {"samestep.records", "samestep.virtual", "torch", "torchgen", "numpy"},
-    "worker": {"samestep.records", "samestep.virtual", "samestep.worker", "pytest", *STACK},
+    "worker": {"samestep.credentials", "samestep.records", "samestep.virtual", "samestep.worker", "pytest", *STACK},
 }
 
 

@@ -39,6 +39,8 @@ def in_own_folder(tmp_path, monkeypatch):
         ("redis://:a@127.0.0.1 redis://:b@127.0.0.1", "redis://***@127.0.0.1 redis://***1@127.0.0.1"),
         ("redis://:a@127.0.0.1,redis://:b@127.0.0.2", "redis://***@127.0.0.1,redis://***@127.0.0.2"),
         ("http://127.0.0.1/a.whl?private_token=tok&x=1", "http://127.0.0.1/a.whl?private_token=***&x=1"),
+        ("http://127.0.0.1/a?key=k&X-Amz-Credential=c", "http://127.0.0.1/a?key=***&X-Amz-Credential=***"),
+        (json.dumps("http://me:pä@127.0.0.1/?token=tö\n"), '"http://***@127.0.0.1/?token=***\\n"'),
         ("git+ssh://git@127.0.0.1/trl@main", None),
         ("git+http://127.0.0.1:80/trl@main", None),
         ("git+http://[::1]:80/trl@main", None),
@@ -104,6 +106,16 @@ def test_a_command_gets_its_token_and_the_run_folder_keeps_none(monkeypatch):
     Path("train.py").write_text("import os, sys\nraise KeyError(sys.argv[1] == os.environ['DATA'], sys.argv[1])")
     result = samestep.run(command=["python", "train.py", URL], env={"DATA": hide(URL)})
     assert "KeyError: (True, 'http://***@127.0.0.1:9/private')" in result.reason
-    stored = {file.name: file.read_text() for file in cache_root().glob("runs/*/*") if file.is_file()}
-    assert {"job.json", "launcher.log", "events.jsonl"} <= stored.keys()
-    assert [name for name, text in stored.items() if TOKEN in text] == []
+    Path("train.py").write_text("import sys\nraise KeyError('x' * 275 + ' ' + sys.argv[1])")
+    assert TOKEN[:6] not in samestep.run(command=["python", "train.py", URL]).reason  # a long message is cut
+    stored = [(file.name, file.read_text()) for file in cache_root().glob("runs/*/*") if file.is_file()]
+    assert {"job.json", "launcher.log", "events.jsonl"} <= dict(stored).keys()
+    assert [name for name, text in stored if TOKEN in text] == []
+
+
+def test_a_binary_file_goes_only_if_it_holds_a_token():
+    files = [Path("secret.bin"), Path("plain.bin")]
+    for file, url in zip(files, (URL, "http://127.0.0.1/a"), strict=True):
+        file.write_bytes(b"\x80\x02X" + url.encode() + b"q\x00")
+    credentials.remove_if_secret(files)
+    assert [file.exists() for file in files] == [False, True]

@@ -193,3 +193,11 @@ def test_explain_replaces_no_file_of_the_users_and_needs_a_finding(samestep):
     Path("report.md").write_text("mine")
     done, _ = samestep(lambda *_: True, "trainer: sft", "explain", "--output=.")
     assert (done.exit_code, Path("report.md").read_text()) == (2, "mine")
+
+
+def test_explain_does_not_take_a_file_of_the_users_for_its_marker(samestep):
+    files = [Path("explanation.json"), Path("reproduce.py")]
+    for file in files:
+        file.write_text("mine")
+    done, _ = samestep(lambda *_: True, "trainer: sft", "explain", "--output=.")
+    assert (done.exit_code, [file.read_text() for file in files]) == (2, ["mine", "mine"])

@@ -95,6 +95,13 @@ def test_a_file_that_is_no_report_is_not_overwritten(call):
     assert done.stderr.startswith(f"error: {call[1]}: ") and "s.yaml" in done.stderr
 
 
+@pytest.mark.parametrize("name", ["notes.md", "fd/notes.md"])
+def test_notes_about_samestep_are_not_taken_for_a_report_or_a_stream(name):
+    Path("fd").mkdir()
+    Path(name).write_text(own := "## samestep: what we decided\n")
+    assert (samestep("run", "s.yaml", f"--markdown={name}").exit_code, Path(name).read_text()) == (2, own)
+
+
 def test_a_json_file_with_a_schema_of_its_own_is_not_taken_for_a_report():
     Path("mine.json").write_text(own := json.dumps({"schema": 1, "learning_rate": 0.1}, indent=2))
     assert (samestep("run", "s.yaml", "--json=mine.json").exit_code, Path("mine.json").read_text()) == (2, own)

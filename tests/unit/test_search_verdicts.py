@@ -83,3 +83,17 @@ def test_a_bisect_resumes_only_with_the_same_devices_and_launcher(monkeypatch, c
     train_on_paper(monkeypatch, interrupt)
     assert samestep(*bisect).exit_code == 130
     assert ("resuming after 1 probes" in samestep(*bisect, *change).stdout) == (not change)
+
+
+def test_a_bisect_of_a_trainer_of_the_users_starts_afresh(monkeypatch):
+    def interrupt(stack, run):
+        if stack.packages["trl"] == "1.4":
+            raise KeyboardInterrupt
+
+    Path("own.py").write_text("def train(run): ...")
+    Path("s.yaml").write_text("trainer: own.py:train")
+    bisect = ["bisect", "s.yaml", "--package=trl", "--good=1.1", "--bad=1.4"]
+    train_on_paper(monkeypatch, interrupt)
+    assert samestep(*bisect).exit_code == 130
+    again = samestep(*bisect).stdout
+    assert "probing 1.1" in again and "resuming" not in again

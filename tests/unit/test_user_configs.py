@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import samestep
 from samestep.engine.jobs import job_for
 from samestep.errors import UsageError
 from samestep.launch.configs import write_configs
@@ -11,6 +12,7 @@ from samestep.records.job import RunFolder
 from samestep.records.layout import MODES, Mesh, Mode
 from samestep.scenario.case import Case
 from samestep.scenario.load import load_scenario
+from support.runs import train_on_paper
 
 ZERO3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "train_batch_size": 512, "scheduler": {}}
 FSDP2 = "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}\nparallelism_config: "
@@ -35,6 +37,9 @@ def settings_with(tmp_path):
         ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: NO_SHARD}", Mode("fsdp1")),
         ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2, fsdp_offload_params: true}", MODES["fsdp2-offload"]),
         ("distributed_type: DEEPSPEED\ndeepspeed_config: {offload_optimizer_device: cpu}", MODES["zero2-offload"]),
+        ("distributed_type: FSDP\nfsdp_config: {version: 2}", MODES["fsdp2"]),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_backward_prefetch_policy: BACKWARD_PRE}", MODES["fsdp1"]),
+        ('{"zero_optimization": {"stage": 3, "cpu_offload_param": false}, "fp8": {}}', MODES["zero3"]),
         ('{"zero_optimization": {"stage": 0}}', Mode("zero0")),
         ('{"train_batch_size": 8, "note": "http://a/*"}', Mode("zero0")),
         ('{"Zero_Optimization": {"Stage": 3.0}}', MODES["zero3"]),
@@ -99,6 +104,31 @@ def test_an_accelerate_file_leads_to_its_deepspeed_file_and_the_scenario_overrid
     assert settings_with(content, scenario="precision: fp32").precision == "fp32"
 
 
+def test_an_edit_of_the_deepspeed_file_alone_is_seen(settings_with, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(ZERO3))
+    settings = settings_with("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}")
+    assert settings.mode == MODES["zero3"]
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+    assert settings.mode == MODES["zero2"]
+
+
+def test_keys_that_ask_for_more_than_the_case_does_are_named(settings_with, tmp_path, monkeypatch):
+    usual = "distributed_type: MULTI_GPU\ndebug: false\ndowncast_bf16: 'no'\nnum_processes: 8\ntpu_env: []\n"
+    assert settings_with(usual).user_config.left_out == ()
+    settings_with(usual + "dynamo_config: {dynamo_backend: INDUCTOR}\nfsdp_config: {fsdp_version: 2}")
+    train_on_paper(monkeypatch)
+    notes = samestep.run(parallelism=str(tmp_path / "config.yaml")).notes
+    assert "these keys of config.yaml were left out: dynamo_config, fsdp_config" in notes
+
+
+@pytest.mark.parametrize(("keys", "clips"), [({}, True), ({"gradient_clipping": "auto"}, False)])
+def test_an_own_trainers_clipping_is_switched_off_on_both_sides_or_on_neither(settings_with, tmp_path, keys, clips):
+    (tmp_path / "own.py").write_text("def train(run): ...")
+    settings = settings_with(json.dumps(ZERO3 | keys), scenario="trainer: own.py:train")
+    write_configs(job := job_for(Case("", settings), "virtual"), folder := RunFolder(tmp_path))
+    assert (job.clips, "gradient_clipping" not in json.loads(folder.deepspeed_config.read_text())) == (clips, clips)
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -117,6 +147,16 @@ def test_an_accelerate_file_leads_to_its_deepspeed_file_and_the_scenario_overrid
         ('{"zero_optimization": {}, "bf16": {"enabled": true},\n"fp16": {"enabled": true}}', "config.yaml:2: .*both"),
         (FSDP2 + "{parallelism_config_sp_size: 2}", "config.yaml:3: parallelism_config_sp_size needs DeepSpeed"),
         (FSDP2 + "{tp_size: 2}", "config.yaml:3: unknown key 'tp_size'"),
+        ("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stge: 3}", "config.yaml:2: .*mean 'zero_stage'"),
+        ("distributed_type: FSDP\nfsdp_config:\n  fsdp_verison: 2", "config.yaml:3: .*mean 'fsdp_version'"),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: FULL_SHRAD}", "mean 'FULL_SHARD'"),
+        ('{"zero_optimization": {"stge": 3}}', "mean 'stage'"),
+        ('{"zero_optimization": {}, "bf61": {"enabled": true}}', "mean 'bf16'"),
+        ('{"zero_optimization": {}, "fp16": {"enable": true}}', "mean 'enabled'"),
+        (
+            "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: config.yaml, zero_stage: 3}",
+            "refuses zero_stage beside deepspeed_config_file",
+        ),
         ("learning_rate: 3", "neither an accelerate config"),
     ],
 )

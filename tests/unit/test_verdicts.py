@@ -163,3 +163,20 @@ def test_frozen_models_are_watched_in_a_run_that_is_its_own_reference(
 def test_several_gpus_without_a_mode_get_a_warning(text, warnings):
     Path("s.yaml").write_text(text)
     assert CliRunner().invoke(main, ["list", "s.yaml"]).stderr.count("s.yaml:1: `gpus` has no effect") == warnings
+
+
+@pytest.mark.parametrize(
+    ("entry", "reader"),
+    [
+        ("nodes: 2", "parallelism: ddp"),
+        ("matrix: {resume_at: [1, 2]}", "checks: [resume]"),
+        ("params: {a: 1}", "trainer: own.py:train"),
+        ("steps: 5\nrows: 32", None),
+    ],
+)
+def test_a_setting_that_no_case_reads_gets_a_warning(entry, reader):
+    Path("own.py").write_text("def train(run): ...")
+    for text, warnings in ((entry, 1), (f"{entry}\n{reader}" if reader else "steps: 5\nepochs: 2", 0)):
+        Path("s.yaml").write_text(text)
+        done = CliRunner().invoke(main, ["list", "s.yaml"])
+        assert (done.exit_code, done.stderr.count("has no effect")) == (0, warnings)

@@ -20,7 +20,7 @@ from samestep.cli.options import (
     selection_options,
     shared_options,
 )
-from samestep.cli.outputs import writable, write_all, write_report
+from samestep.cli.outputs import holds_report, writable, write_all, write_report
 from samestep.credentials import hide
 from samestep.engine.results import CaseResult
 from samestep.engine.session import Session
@@ -98,13 +98,12 @@ def _claim(folder: Path, inputs: tuple[str, ...]) -> None:
     present = [path for name in _FILES if (path := folder / name).exists()]
     if read := next((path for path in present if path.resolve() in (Path(f).resolve() for f in inputs)), None):
         raise UsageError(f"--output: {read} would be replaced as it is read; name another folder")
-    if present and not (folder / _MARKER).exists():
-        raise UsageError(
-            f"--output: {present[0]} is not from samestep explain; name another folder, or remove it first"
-        )
+    marker = folder / _MARKER
+    if not holds_report(marker) and (foreign := next(filter(Path.exists, [marker, *present]), None)):
+        raise UsageError(f"--output: {foreign} is not from samestep explain; name another folder, or remove it first")
     for path in present:
         path.unlink()
-    write_report(folder / _MARKER, '{"schema": 1, "finding": null, "notes": ["The explanation is unfinished."]}\n')
+    write_report(marker, '{"schema": 1, "finding": null, "notes": ["The explanation is unfinished."]}\n')
 
 
 def _first_failure(session: Session, cases: list[Case]) -> CaseResult:

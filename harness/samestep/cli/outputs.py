@@ -22,7 +22,8 @@ _REPORT_PARAMETERS = ("json_file", "junit_file", "html_file", "markdown_file")
 #: How the JSON, the JUnit file, the Markdown and the HTML page begin.
 _REPORT_START = re.compile(
     rf'\s*(\{{\s*"schema":\s*1\s*,\s*"({"|".join(FIRST_KEYS)})"|<testsuites>\s*<testsuite name="samestep"'
-    r"|## samestep(:| (bisect|scan|probe|nightly)\b)|<!doctype html>.*<title>samestep: |\Z)".encode(),
+    r"|## samestep(: (\d+ (x?passed|x?failed|skipped|error)|Incomplete: |no cases)| (bisect|scan|probe|nightly)\b)"
+    r"|<!doctype html>.*<title>samestep: |\Z)".encode(),
     re.DOTALL,
 )
 
@@ -44,7 +45,7 @@ def report_file(context: click.Context, option: click.Parameter, path: Path | No
     """Also refuses a file whose contents would be lost, such as the first scenario in `--json a.yaml b.yaml`."""
     if writable(context, option, path) is None or path is None or is_stream(path):
         return path
-    if path.exists() and not _holds_report(path):
+    if path.exists() and not holds_report(path):
         raise UsageError(f"{option.opts[0]}: {path} is not a report of samestep; name another file, or remove it first")
     if path.resolve() in (other.resolve() for other in _report_files(context.params)):
         raise UsageError(f"{option.opts[0]}: another report is written to {path} already")
@@ -53,7 +54,7 @@ def report_file(context: click.Context, option: click.Parameter, path: Path | No
 
 def is_stream(path: Path) -> bool:
     """Whether the path is a pipe or a device. /dev/stdout counts even while it leads to a file."""
-    is_descriptor = path.parent == Path("/dev") or path.parent.name == "fd"
+    is_descriptor = re.fullmatch(r"/dev(/fd)?|/proc/.+/fd", str(path.parent.resolve())) is not None
     return path.exists() and (is_descriptor or not path.is_file())
 
 
@@ -66,7 +67,7 @@ def remove_earlier_reports(command: click.Command, arguments: Sequence[str]) -> 
     given = command.make_context(None, own, None, resilient_parsing=True, ignore_unknown_options=True, **lenient).params
     inputs = {Path(file).resolve() for file in given.get("files") or ()}
     for path in _report_files(given):
-        if path.is_file() and not is_stream(path) and path.resolve() not in inputs and _holds_report(path):
+        if path.is_file() and not is_stream(path) and path.resolve() not in inputs and holds_report(path):
             with contextlib.suppress(OSError):  # in a folder that cannot be changed, the file stays, but is empty
                 was_empty = not path.stat().st_size  # someone made it to be filled, as GitHub does a job's summary
                 path.write_bytes(b"")
@@ -118,7 +119,8 @@ def _report_files(parameters: Mapping[str, Any]) -> list[Path]:
     return [path for name in _REPORT_PARAMETERS if isinstance(path := parameters.get(name), Path)]
 
 
-def _holds_report(path: Path) -> bool:
+def holds_report(path: Path) -> bool:
+    """Whether the file is empty or begins as a report of samestep does."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         return bool(_REPORT_START.match(file.read(1024)))
     return False

@@ -52,7 +52,9 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
     values["shares_keys"] = not is_ring_in_fp32
     values["row_stretch"], values["piece_length"] = (6, 32) if is_ring_in_fp32 else (1, 1)
     # DeepSpeed would clip by itself in a loop that never does, and so differ from that loop's reference.
-    values["clips"] = settings.mode.zero_stage is None or not (file or name == "ppo")
+    # A user's file that says nothing of clipping stays so, and then the reference keeps its own default too.
+    is_left_to_deepspeed = config is not None and "gradient_clipping" not in config.section
+    values["clips"] = settings.mode.zero_stage is None or is_left_to_deepspeed or not (file or name == "ppo")
     return Job(UserFunction(file, name) if file else BuiltInTrainer(name), layout, values)
 
 

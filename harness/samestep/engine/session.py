@@ -195,6 +195,8 @@ class Session:
         # A default check that has nothing to compare, as in one process, is no news.
         told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
         notes = [*(not_checked_note(name, str(why)) for name, why in told.items()), *dict.fromkeys(evidence.notes)]
+        if (config := settings.user_config) and config.left_out:
+            notes.append(f"these keys of {Path(settings.parallelism).name} were left out: {', '.join(config.left_out)}")
         if run.failure and run.failure.kind.startswith(ModuleNotFoundError.__name__):
             notes.append(commands.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)

@@ -6,7 +6,7 @@ import shutil
 import sys
 import threading
 
-from samestep.credentials import hide, hide_in_files
+from samestep.credentials import hide, hide_in_files, remove_if_secret
 from samestep.errors import CannotRun
 from samestep.launch.command import CommandLauncher
 from samestep.launch.configs import write_configs
@@ -57,6 +57,7 @@ class Executor:
                 shutil.rmtree(folder.path)
             finally:
                 hide_in_files(file for kind in ("log", "json", "jsonl") for file in folder.path.glob(f"*.{kind}"))
+                remove_if_secret(folder.output.rglob("training_args.bin"))  # no check or resumed run reads it
 
     def _attempt(self, stack: Stack, job: Job, timeout: float, folder: RunFolder) -> Outcome:
         with lease_for(job, self._stopping) as gpus:

@@ -176,12 +176,12 @@ class Supervisor:
         for error in errors:
             if error.cause == "refusal" and not self._is_replay and not has_findings:
                 raise CannotRun(error.text)
-            if error.cause in ("port", "machine") and self._task != "exec" and not self._is_replay:
+            if error.cause in ("port", "machine") and self._task != "exec":
                 problem = PortTaken if error.cause == "port" else CannotRun
                 raise problem(f"cannot run on this machine: {processes.finding_of(error).message}")
             if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):
                 return processes.finding_of(error)
-        if status in _KILLED and not self._is_command:
+        if status in _KILLED and self._task != "exec":
             raise CannotRun(f"{self._launch.name} was killed (status {status}), perhaps for want of memory")
         leaving = (rank.last_event for rank in ranks)
         if departure and any(event and event.kind != "failed" and event.cause != "peer" for event in leaving):
@@ -191,9 +191,11 @@ class Supervisor:
             raise CannotRun(f"{ended} before any rank started:\n{tail(self._folder.launcher_log)}")
         dead = [rank for rank in ranks if rank.has_vanished or (rank.status and "failed" not in rank.events)]
         # A launcher terminates the rest once one rank has died.
-        dead.sort(key=lambda rank: (rank.status is None, rank.status == -signal.SIGTERM))
+        dead.sort(key=lambda rank: (rank.status is None, rank.status == -signal.SIGTERM, rank.status in _KILLED))
         if dead and (status is None or dead[0].status is not None):
             message = f"rank {dead[0].rank} {dead[0].describe_status()}"
+            if dead[0].status == -signal.SIGKILL and self._task != "exec":  # no fault in a process raises this one
+                raise CannotRun(f"{message}, perhaps for want of memory")
             return Finding("crash", message, last_line(self._folder, dead[0]), kind="rank died")
         if errors and (self._is_command or status is None):
             return processes.finding_of(errors[0])

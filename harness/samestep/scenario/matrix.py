@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,12 @@ MAX_CASES = 100_000
 MAX_PAIRS = 5_000
 
 IDLE_GPUS = "`gpus` has no effect, because `single` runs on one GPU; set `parallelism` to a mode such as ddp"
+#: Settings that only some cases read: whether a case does, and why not otherwise.
+_SOMETIMES_READ: dict[str, tuple[Callable[[Settings], bool], str]] = {
+    "nodes": (lambda case: case.mode.distributed, "every case runs as one process"),
+    "params": (lambda case: ":" in case.trainer, "only a trainer of your own reads it; see `trainer_args`"),
+    "resume_at": (lambda case: "resume" in case.checks, "no case has `resume` among its `checks`"),
+}
 
 
 def why_too_large(scenario: ScenarioFile) -> str | None:
@@ -63,6 +69,16 @@ def idle_entries(scenario: ScenarioFile, cases: Sequence[Case]) -> Iterator[tupl
     for route, section in ((("gpus",), scenario), (("matrix", "gpus"), scenario.matrix)):
         if written(section).get("gpus", 1) not in (1, [1]) and not any(c.settings.uses_several_gpus for c in cases):
             yield route, IDLE_GPUS
+    for start, section in (((), scenario), (("matrix",), scenario.matrix)):
+        given = written(section)
+        for name, (is_read, why) in _SOMETIMES_READ.items():
+            default = getattr(Settings(), name)
+            if given.get(name, default) not in (default, [default]) and not any(
+                is_read(case.settings) for case in cases
+            ):
+                yield (*start, name), f"`{name}` has no effect, because {why}"
+        if "steps" in given and (scenario.rows or all(axes.get("rows") or [None])):
+            yield (*start, "steps"), "`steps` has no effect, because `rows` and `epochs` decide the number of steps"
     for index, extra in enumerate(scenario.include):
         point = _fixed(scenario).model_copy(update=written(extra))
         if written(extra).get("gpus", 1) > 1 and not point.uses_several_gpus:

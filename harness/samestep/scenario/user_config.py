@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from samestep.records.layout import MODES, Mode
+from samestep.records.source import file_state
+from samestep.scenario import config_keys
 from samestep.scenario.document import Document, Route, read_document
-from samestep.scenario.names import known_name, nearest_name, unknown_name
+from samestep.scenario.names import known_name, unknown_name
 
 SUFFIXES = (".yaml", ".yml", ".json")
 _TYPES = ("NO", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
-#: The keys that samestep reads. A misspelling of one would silently test something else.
-_READ_KEYS = (
-    *("distributed_type", "mixed_precision", "fsdp_config", "deepspeed_config", "parallelism_config"),
-    *("zero_optimization", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler"),
-    *("tensor_parallel", "sequence_parallel_size"),
-)
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 #: accelerate's own short form of a DeepSpeed config.
 _INLINE_ZERO = {"offload_optimizer_device": "offload_optimizer", "offload_param_device": "offload_param"}
@@ -51,16 +46,22 @@ class UserConfig:
     zero3_init: bool = True
     #: The keys of accelerate's `parallelism_config` that are not sizes.
     mesh_options: dict[str, Any] | None = None
+    #: The keys that have no part in the case.
+    left_out: tuple[str, ...] = ()
+
+
+#: Each config that was read, with the state of every file that it was read from.
+_known: dict[str, tuple[UserConfig, dict[str, str]]] = {}
 
 
 def read_user_config(path: str) -> UserConfig:
-    status = Path(path).stat()
-    return _read(Path(path), status.st_mtime_ns, status.st_size)
+    if path not in _known or any(file_state(file) != state for file, state in _known[path][1].items()):
+        states: dict[str, str] = {}
+        _known[path] = _read(_open(Path(path), states)), states
+    return _known[path][0]
 
 
-@functools.cache
-def _read(path: Path, *_version: int) -> UserConfig:
-    file = _open(path)
+def _read(file: _File) -> UserConfig:
     if file.get("distributed_type") is not None:
         return _accelerate(file)
     if file.section().keys() & _DEEPSPEED_KEYS:
@@ -70,31 +71,31 @@ def _read(path: Path, *_version: int) -> UserConfig:
     )
 
 
-def _open(path: Path) -> _File:
-    """Read a config file. accelerate and DeepSpeed both write their keys in lower case."""
+def _open(path: Path, states: dict[str, str]) -> _File:
+    """Read a config file and note its state. accelerate and DeepSpeed both write their keys in lower case."""
+    states[str(path)] = file_state(str(path))
     document = read_document(path)
 
     def lowered(value: Any, route: Route) -> Any:
         if not isinstance(value, dict):
             return value
-        keys = [key.lower() for key in value]
+        keys = [config_keys.spelling(key, route) for key in value]
         for index, key in enumerate(value):
             if keys[index] in keys[:index]:
                 raise document.error((*route, key), f"{keys[index]!r} is given twice")
-        return {key.lower(): lowered(item, (*route, key)) for key, item in value.items()}
+        return {new: lowered(value[old], (*route, old)) for new, old in zip(keys, value, strict=True)}
 
     data = lowered(document.data, ())
     lines = {tuple(str(part).lower() for part in route): line for route, line in document.lines.items()}
-    file = _File(Document(path, data, dict(lines.items())))
-    for key in data if isinstance(data, dict) else ():
-        if key not in _READ_KEYS and (nearest := nearest_name(key, _READ_KEYS, 0.9)):
-            raise file.document.error((key,), f"unknown key {key!r}; did you mean {nearest!r}?")
-    return file
+    plain = Document(path, data, dict(lines.items()))
+    config_keys.refuse_misspellings(plain)
+    return _File(plain, states)
 
 
 class _File:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, states: dict[str, str]) -> None:
         self.document = document
+        self.states = states
 
     def get(self, *route: str) -> Any:
         """Return the value under these keys, or None if it is missing or left to `auto`."""
@@ -153,7 +154,8 @@ def _accelerate(file: _File) -> UserConfig:
     implied = dict(config.implied)
     if file.get("mixed_precision") is not None:
         implied["precision"] = _PRECISIONS[file.choice(_PRECISIONS, "no", "mixed_precision")]
-    return _with_mesh(file, dataclasses.replace(config, implied=implied))
+    left_out = tuple(config_keys.left_out(file.section(), kind))
+    return _with_mesh(file, dataclasses.replace(config, implied=implied, left_out=left_out))
 
 
 def _with_mesh(file: _File, config: UserConfig) -> UserConfig:
@@ -200,7 +202,10 @@ def _accelerate_deepspeed(file: _File) -> UserConfig:
         found = next((place for place in places if place.is_file()), None)
         if found is None:
             raise file.document.error(("deepspeed_config", "deepspeed_config_file"), f"there is no file {named}")
-        other = _open(found)
+        if twice := next((key for key in file.section("deepspeed_config") if key in config_keys.SHORT_FORM), None):
+            message = f"accelerate refuses {twice} beside deepspeed_config_file; set it in {named}"
+            raise file.document.error(("deepspeed_config", twice), message)
+        other = _open(found, file.states)
         config = _deepspeed(other, other.section())
     else:
         zero: dict[str, Any] = {
@@ -214,7 +219,7 @@ def _accelerate_deepspeed(file: _File) -> UserConfig:
         }
         # accelerate leaves to the Trainer what its short form does not give.
         data = {"zero_optimization": zero, **{key: "auto" if n is None else n for key, n in numbers.items()}}
-        config = _deepspeed(_File(Document(file.document.path, data)), data)
+        config = _deepspeed(_File(Document(file.document.path, data), file.states), data)
     return dataclasses.replace(config, zero3_init=file.flag("deepspeed_config", "zero3_init_flag") is not False)
 
 

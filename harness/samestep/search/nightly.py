@@ -101,7 +101,7 @@ class _SubjectWithDeadline:
     def own_date(self) -> datetime.date | None:
         return self.subject.own_date
 
-    def identity(self) -> str:
+    def identity(self) -> str | None:
         return self.subject.identity()
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:

@@ -12,7 +12,7 @@ from samestep.errors import UsageError
 from samestep.host.cache import cache_folder
 from samestep.progress import Notify, Progress
 from samestep.records import codec
-from samestep.scenario.requirements import overlay
+from samestep.scenario.requirements import overlay, requirement_url
 from samestep.search.candidates import Candidate, Line
 from samestep.search.probe import Observation, Probe
 from samestep.search.subjects import Subject
@@ -28,7 +28,7 @@ class _SavedSearch:
 
 
 class Prober:
-    """Observes a subject on the candidates of a line. A search that was interrupted resumes from what it saved."""
+    """Observes a subject on the candidates of a line. An interrupted search resumes if all its inputs are known."""
 
     def __init__(self, subject: Subject, line: Line, choice: StackChoice, notify: Notify, *, resume: bool) -> None:
         if choice.python:
@@ -39,13 +39,16 @@ class Prober:
         self._choice = choice
         self._notify = notify
         self.line = line
-        identity = (subject.identity(), choice, line.package, [candidate.name for candidate in line.candidates])
+        known = subject.identity()
+        # A checkout or a branch beside the probed package may have moved on.
+        self._can_resume = known is not None and not any(map(requirement_url, choice.packages))
+        identity = (known, choice, line.package, [candidate.name for candidate in line.candidates])
         self._file = cache_folder("searches") / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
         self._saved = _SavedSearch()
         with contextlib.suppress(
             OSError, ValueError, TypeError, KeyError, AttributeError
         ):  # the file is missing or damaged
-            self._saved = codec.read(_SavedSearch, self._file) if resume else self._saved
+            self._saved = codec.read(_SavedSearch, self._file) if resume and self._can_resume else self._saved
         if self._saved.observations:
             notify(
                 Progress(
@@ -61,7 +64,8 @@ class Prober:
         seen = self._subject.observe(self._stack(candidate), only, self._stack(base) if base else None)
         if not seen.obstacle:  # a failed download deserves another try
             self._saved.observations[key] = seen
-            codec.write(self._file, self._saved)
+            if self._can_resume:
+                codec.write(self._file, self._saved)
         return seen
 
     def finish(self) -> None:

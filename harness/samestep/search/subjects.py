@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import hashlib
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Protocol
 from samestep.engine.session import Session
 from samestep.records.job import Command
 from samestep.scenario.case import Case, unaltered_case
+from samestep.scenario.settings import Settings
 from samestep.search.probe import Observation
 from samestep.stacks.provider import StackChoice
 
@@ -28,8 +27,11 @@ class Subject(Protocol):
     def own_date(self) -> datetime.date | None:
         """A date that the subject itself asks for."""
 
-    def identity(self) -> str:
-        """Return a digest that changes whenever an earlier observation may no longer hold."""
+    def identity(self) -> str | None:
+        """Return a text that changes whenever an earlier observation may no longer hold.
+
+        Users' own code has none, since nobody knows all that it reads.
+        """
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:
         """Run on `stack`, all cases or `only` one. With a `base`, differences from its numbers are findings."""
@@ -53,12 +55,13 @@ class Cases:
     def own_date(self) -> datetime.date | None:
         return next(filter(None, (case.settings.stack.as_of for case in self._cases)), None)
 
-    def identity(self) -> str:
-        trainers = {Path(case.settings.trainer.rpartition(":")[0]) for case in self._cases}
-        configs = {Path(case.settings.parallelism) for case in self._cases}
-        scripts = {case.folder / word for case in self._cases for word in case.settings.command or ()}
-        settings = [f"{case.settings.model_dump_json()} {case.compares}" for case in self._cases]
-        return _digest(self._session, settings, sorted(trainers | configs | scripts))
+    def identity(self) -> str | None:
+        settings = [case.settings for case in self._cases]
+        if any(map(_reads_unknown_files, settings)):
+            return None
+        described = [(each.model_dump_json(), each.user_config) for each in settings]
+        how = (self._session.options.devices, self._session.options.launcher)
+        return repr((how, described, [case.compares for case in self._cases]))
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:
         # A scenario that lists a bad and a good stack has cases that become one under the probe's pin.
@@ -86,11 +89,10 @@ class UnalteredCommand:
 
     def __init__(self, session: Session, words: Sequence[str], gpus: int, timeout: float) -> None:
         self._session = session
-        self._words = list(words)
         self._case = unaltered_case(Command(tuple(words), str(Path.cwd())), gpus, timeout)
 
-    def identity(self) -> str:
-        return _digest(self._session, [repr(self._case)], [Path(word) for word in self._words])
+    def identity(self) -> None:
+        return None
 
     def observe(self, stack: StackChoice, only: str | None = None, base: StackChoice | None = None) -> Observation:
         result = self._session.run_case(self._case, stack)
@@ -106,8 +108,6 @@ class UnalteredCommand:
         return Observation({self._case.id: findings}, None, result.packages, result.devices)
 
 
-def _digest(session: Session, texts: Sequence[str], files: Sequence[Path]) -> str:
-    # os.path, because a command's word may be too long for pathlib to ask about.
-    contents = [file.read_bytes() for file in files if os.path.isfile(file)]  # noqa: PTH113
-    how = (session.options.devices, session.options.launcher)
-    return hashlib.sha256(repr((how, texts, contents)).encode()).hexdigest()
+def _reads_unknown_files(settings: Settings) -> bool:
+    """Users' code, a path or a hub id can lead anywhere. A config file is known, because samestep reads it."""
+    return settings.command is not None or "/" in settings.model_dump_json(exclude={"parallelism"})

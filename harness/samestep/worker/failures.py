@@ -16,6 +16,7 @@ from typing import Any
 
 import samestep
 from samestep import virtual
+from samestep.credentials import hide
 from samestep.records.events import Cause
 from samestep.records.finding import Finding
 from samestep.records.source import location, source_line
@@ -26,7 +27,8 @@ from samestep.worker.refusals import CannotShrink
 _CAUSES: dict[Cause, str] = {
     "peer": r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Connection was likely",
     "port": r"(?i)EADDRINUSE|address already in use",
-    "machine": r"No space left on device|Disk quota exceeded|Read-only file system"
+    "machine": r"No space left on device|Disk quota exceeded|Read-only file system|File too large"
+    r"|Too many open files|Cannot allocate memory"
     r"|CUDA-capable device\(s\) is/are busy|no kernel image is available"
     r"|NVIDIA driver on your system is too old|CUDA driver version is insufficient|Found no NVIDIA driver"
     # Triton and DeepSpeed compile code as they first use a GPU.
@@ -89,7 +91,7 @@ def _from_cudas_error(error: BaseException) -> Finding | None:
 
 
 def _from_message(error: BaseException) -> Finding:
-    text = " ".join(str(error).split())
+    text = hide(" ".join(str(error).split()))  # a URL that was cut could no longer be recognised
     shortened = text if len(text) <= _MESSAGE_LENGTH else text[:_MESSAGE_LENGTH] + "..."
     lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     place = next((line for line in reversed(lines) if not _is_plumbing(line[0])), lines[-1] if lines else None)

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from samestep.credentials import hide
 from samestep.records import codec
 from samestep.records.finding import Finding
 from samestep.records.job import RUN_FOLDER_VARIABLE, Job, RunFolder
@@ -50,7 +51,7 @@ def _report_exit(reporter: Reporter, name: str, status: object) -> None:
         return
     text = f"called {name}({'' if status is None else repr(status)}) at {sites.site_location(sites.caller())}"
     if isinstance(handled, Exception):
-        text += f" after {type(handled).__name__}: {str(handled)[:200]}"
+        text += f" after {type(handled).__name__}: {hide(str(handled))[:200]}"
         reporter.send("exiting", text, describe_failure(handled), cause=cause_of(handled))
     else:
         reporter.send("exiting", text)

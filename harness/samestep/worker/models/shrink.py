@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from samestep.credentials import hide
 from samestep.worker.models.shrink_fields import WIDTH, are_tiny, shrunk_fields
 from samestep.worker.models.shrink_layers import without_spare_layers
 
@@ -66,4 +67,4 @@ def copy_changes(before: Any, after: Any, config: Any) -> None:
 
 
 def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return f"{type(error).__name__}: {hide(' '.join(str(error).split()))[:200]}"
