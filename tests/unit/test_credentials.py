@@ -106,7 +106,7 @@ def test_a_command_gets_its_token_and_the_run_folder_keeps_none(monkeypatch):
     Path("train.py").write_text("import os, sys\nraise KeyError(sys.argv[1] == os.environ['DATA'], sys.argv[1])")
     result = samestep.run(command=["python", "train.py", URL], env={"DATA": hide(URL)})
     assert "KeyError: (True, 'http://***@127.0.0.1:9/private')" in result.reason
-    Path("train.py").write_text("import sys\nraise KeyError('x' * 275 + ' ' + sys.argv[1])")
+    Path("train.py").write_text("import sys\nraise KeyError('x' * 280 + ' ' + sys.argv[1])")
     assert TOKEN[:6] not in samestep.run(command=["python", "train.py", URL]).reason  # a long message is cut
     stored = [(file.name, file.read_text()) for file in cache_root().glob("runs/*/*") if file.is_file()]
     assert {"job.json", "launcher.log", "events.jsonl"} <= dict(stored).keys()
