@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from samestep.stacks.recipe import CORE, DEFAULT_TORCH
+from samestep.stacks.releases import list_releases
 
 
 def make_wheel(name, version, code, requires):
@@ -79,6 +80,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def index(tmp_path, monkeypatch):
     """Takes the place of every package source, with caches of its own."""
     server = Index()
+    list_releases.cache_clear()  # an earlier test's index may have had the same port
     server.publish("torch", DEFAULT_TORCH, "2026-07-08")
     for name in CORE:
         server.publish(name, "0.1", "2026-03-01")
