@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from samestep.errors import CannotRun, UsageError
+from samestep.report.grid import STATUSES
 from samestep.report.json_report import FIRST_KEYS
 
 #: A file, or None if it was not asked for, and the function that makes its text.
@@ -22,7 +23,7 @@ _REPORT_PARAMETERS = ("json_file", "junit_file", "html_file", "markdown_file")
 #: How the JSON, the JUnit file, the Markdown and the HTML page begin.
 _REPORT_START = re.compile(
     rf'\s*(\{{\s*"schema":\s*1\s*,\s*"({"|".join(FIRST_KEYS)})"|<testsuites>\s*<testsuite name="samestep"'
-    r"|## samestep(: (\d+ (x?passed|x?failed|skipped|error)|Incomplete: |no cases)| (bisect|scan|probe|nightly)\b)"
+    rf"|## samestep(: (\d+ ({'|'.join(STATUSES)})|Incomplete: |no cases)| (bisect|scan|probe|nightly)\b)"
     r"|<!doctype html>.*<title>samestep: |\Z)".encode(),
     re.DOTALL,
 )

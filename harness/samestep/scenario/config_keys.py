@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from samestep.scenario.document import Document, Route
@@ -61,30 +61,28 @@ def spelling(key: str, section: Route) -> str:
 
 def refuse_misspellings(document: Document) -> None:
     for route, names in _KEYS.items():
-        for key in _section(document.data, route):
+        for key in _section(document, *route):
             if key not in names and (meant := _meant(key, names)):
                 raise document.error((*route, key), f"unknown key {key!r}; did you mean {meant!r}?")
-    for key, value in _section(document.data, ("fsdp_config",)).items():
+    for key, value in _section(document, "fsdp_config").items():
         values = _FSDP_VALUES.get(key, ())
         if not known_name(str(value), values) and (meant := _meant(str(value).lower(), [*map(str.lower, values)])):
             message = f"{key}: unknown value {value!r}; did you mean {meant.upper()!r}?"
             raise document.error(("fsdp_config", key), message)
 
 
-def left_out(config: Mapping[str, Any], distributed_type: str) -> Iterator[str]:
+def left_out(document: Document, distributed_type: str) -> Iterator[str]:
     """The keys of an accelerate config that ask for something which the case does not do."""
     used = ("distributed_type", "mixed_precision", "parallelism_config", _SECTION_OF.get(distributed_type))
-    inner = _section(config, ("deepspeed_config",)) if distributed_type == "DEEPSPEED" else {}
-    for section, known in ((config, used), (inner, _FOR_DEEPSPEED)):
+    inner = _section(document, "deepspeed_config") if distributed_type == "DEEPSPEED" else {}
+    for section, known in ((_section(document), used), (inner, _FOR_DEEPSPEED)):
         for key, value in section.items():
             if key not in (*known, *_ABOUT_MACHINES) and value and str(value).lower() not in ("no", "none", "false"):
                 yield key
 
 
-def _section(data: Any, route: tuple[str, ...]) -> dict[str, Any]:
-    for key in route:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data if isinstance(data, dict) else {}
+def _section(document: Document, *route: str) -> dict[str, Any]:
+    return value if isinstance(value := document.at(*route), dict) else {}
 
 
 def _meant(typed: str, names: Collection[str]) -> str | None:

@@ -39,6 +39,13 @@ class Document:
     data: Any = None
     lines: dict[Route, int] = field(default_factory=dict)
 
+    def at(self, *route: str) -> Any:
+        """Return the value under these keys, or None if there is none."""
+        value = self.data
+        for key in route:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
     def error(self, route: Route, message: str) -> UsageError:
         while route and route not in self.lines:
             route = route[:-1]

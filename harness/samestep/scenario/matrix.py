@@ -18,11 +18,20 @@ MAX_CASES = 100_000
 MAX_PAIRS = 5_000
 
 IDLE_GPUS = "`gpus` has no effect, because `single` runs on one GPU; set `parallelism` to a mode such as ddp"
-#: Settings that only some cases read: whether a case does, and why not otherwise.
-_SOMETIMES_READ: dict[str, tuple[Callable[[Settings], bool], str]] = {
-    "nodes": (lambda case: case.mode.distributed, "every case runs as one process"),
-    "params": (lambda case: ":" in case.trainer, "only a trainer of your own reads it; see `trainer_args`"),
-    "resume_at": (lambda case: "resume" in case.checks, "no case has `resume` among its `checks`"),
+#: Settings that only some cases read: the value that asks for nothing, whether a case reads it, and the warning.
+_SOMETIMES_READ: dict[str, tuple[Any, Callable[[Settings], bool], str]] = {
+    "gpus": (1, lambda case: case.uses_several_gpus, IDLE_GPUS),
+    "nodes": (1, lambda case: case.mode.distributed, "`nodes` has no effect, because every case runs as one process"),
+    "params": (
+        {},
+        lambda case: ":" in case.trainer,
+        "`params` has no effect, because only a trainer of your own reads it; see `trainer_args`",
+    ),
+    "resume_at": (
+        Settings.model_fields["resume_at"].default,
+        lambda case: "resume" in case.checks,
+        "`resume_at` has no effect, because no case has `resume` among its `checks`",
+    ),
 }
 
 
@@ -66,17 +75,11 @@ def idle_entries(scenario: ScenarioFile, cases: Sequence[Case]) -> Iterator[tupl
         if not removes_a_case(written(exclusion)):
             remark = "; cases under `include` are never excluded" if scenario.include else ""
             yield ("exclude", index), f"this exclusion matches no case of the matrix, so it has no effect{remark}"
-    for route, section in ((("gpus",), scenario), (("matrix", "gpus"), scenario.matrix)):
-        if written(section).get("gpus", 1) not in (1, [1]) and not any(c.settings.uses_several_gpus for c in cases):
-            yield route, IDLE_GPUS
     for start, section in (((), scenario), (("matrix",), scenario.matrix)):
         given = written(section)
-        for name, (is_read, why) in _SOMETIMES_READ.items():
-            default = getattr(Settings(), name)
-            if given.get(name, default) not in (default, [default]) and not any(
-                is_read(case.settings) for case in cases
-            ):
-                yield (*start, name), f"`{name}` has no effect, because {why}"
+        for name, (neutral, is_read, warning) in _SOMETIMES_READ.items():
+            if given.get(name, neutral) not in (neutral, [neutral]) and not any(is_read(c.settings) for c in cases):
+                yield (*start, name), warning
         if "steps" in given and (scenario.rows or all(axes.get("rows") or [None])):
             yield (*start, "steps"), "`steps` has no effect, because `rows` and `epochs` decide the number of steps"
     for index, extra in enumerate(scenario.include):

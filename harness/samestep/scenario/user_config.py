@@ -99,9 +99,7 @@ class _File:
 
     def get(self, *route: str) -> Any:
         """Return the value under these keys, or None if it is missing or left to `auto`."""
-        value = self.document.data
-        for key in route:
-            value = value.get(key) if isinstance(value, dict) else None
+        value = self.document.at(*route)
         return None if isinstance(value, str) and value.lower() == "auto" else value
 
     def section(self, *route: str) -> dict[str, Any]:
@@ -154,7 +152,7 @@ def _accelerate(file: _File) -> UserConfig:
     implied = dict(config.implied)
     if file.get("mixed_precision") is not None:
         implied["precision"] = _PRECISIONS[file.choice(_PRECISIONS, "no", "mixed_precision")]
-    left_out = tuple(config_keys.left_out(file.section(), kind))
+    left_out = tuple(config_keys.left_out(file.document, kind))
     return _with_mesh(file, dataclasses.replace(config, implied=implied, left_out=left_out))
 
 
