@@ -76,21 +76,21 @@ class _Download:
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix="draft-")
         self._file, self.draft = os.fdopen(descriptor, "wb"), Path(name)
         self._lock = threading.Lock()
+        self._size = 0
         self._is_complete = False
         self.failure: Failure | OSError | None = None
         self.readers = 0
 
     def read(self, position: int) -> bytes:
-        with self._lock:
-            while position == self._file.tell() and not self._is_complete:
-                if self.failure:
-                    raise self.failure
+        while position == self._size and not self._is_complete:
+            # A reader that waits here looks again now and then, as the one that fetches may keep the lock to itself.
+            if self._lock.acquire(timeout=0.05):
                 try:
-                    self._advance()
-                except (Failure, OSError) as failure:
-                    self.failure = failure
-                    raise
-            return os.pread(self._file.fileno(), _CHUNK, position)
+                    if position == self._size and not self._is_complete:
+                        self._advance()
+                finally:
+                    self._lock.release()
+        return os.pread(self._file.fileno(), min(_CHUNK, self._size - position), position)
 
     def end(self) -> None:
         self._source.close()
@@ -98,13 +98,22 @@ class _Download:
         self._file.close()
 
     def _advance(self) -> None:
-        chunk = next(self._source, None)
-        self._file.write(chunk or b"")
+        if self.failure:
+            raise self.failure
+        try:
+            self._append(next(self._source, None))
+        except (Failure, OSError) as failure:
+            self.failure = failure
+            raise
+
+    def _append(self, chunk: bytes | None) -> None:
+        size = self._size + self._file.write(chunk or b"")
         self._file.flush()
-        # The file is in place before its last bytes are sent, because the run may end right after them.
-        if self._file.tell() == self._length or (chunk is None and self._length is None):
+        is_complete = size == self._length or (chunk is None and self._length is None)
+        if is_complete:  # the file is in place before its last bytes are sent, since the run may end right after them
             with contextlib.suppress(FileNotFoundError):  # it was pruned, and can still be read
                 self.draft.replace(self._path)
-            self._is_complete = True
         elif chunk is None:
             raise Failure(error(UNREACHABLE, "the Hub sent a file of another size than it had announced"))
+        self._size = size
+        self._is_complete = is_complete

@@ -17,6 +17,7 @@ _DATE = "2000-01-01T00:00:00.000Z"
 _TO_REPO = re.compile(rf"/api/{KIND}/{REPO_ID}/(?P<action>[^/]+)(?:/(?P<rest>.+))?")
 _LFS = re.compile(r"/.+\.git/info/lfs/objects/batch")
 _JOB = re.compile(r"/api/(?:scheduled-)?jobs/(?P<owner>[^/]+)")
+_COLLECTION = re.compile(r"/api/collections(?:/(?P<slug>[^/]+/[^/]+))?")
 _RUNTIME = {"stage": "RUNNING", "hardware": {"current": None, "requested": None}}
 #: The kinds of event in a discussion, by the key under which a client looks for the one that it caused.
 _EVENTS = {"newMessage": "comment", "newStatus": "status-change", "newTitle": "title-change"}
@@ -88,8 +89,8 @@ class Writes:
             owner = {"id": _ID, "name": match["owner"], "type": "user"}
             job = {"id": _ID, "createdAt": _DATE, "owner": owner, "status": {"stage": "COMPLETED"}, "jobSpec": {}}
             return self._made.setdefault(f"{match[0]}/{_ID}", job)
-        if path.startswith("/api/collections"):
-            return self._collection(sent)
+        if match := _COLLECTION.match(path):
+            return self._collection(match["slug"] or f"{sent['namespace']}/{_ID}", sent.get("title", ""))
         return {}
 
     def _create(self, repo: Repo) -> dict[str, str]:
@@ -132,11 +133,10 @@ class Writes:
         }
         return number
 
-    def _collection(self, sent: dict[str, Any]) -> object:
-        owner = sent.get("namespace", "user")
-        collection = {"slug": f"{owner}/{_ID}", "title": sent.get("title", ""), "owner": {"name": owner}, "items": []}
-        collection |= {"lastUpdated": _DATE, "position": 0, "private": True, "theme": "blue", "upvotes": 0}
-        return self._made.setdefault(f"/api/collections/{owner}/{_ID}", collection)
+    def _collection(self, slug: str, title: str) -> object:
+        collection = {"slug": slug, "title": title, "owner": {"name": slug.partition("/")[0]}, "items": []}
+        details = {"lastUpdated": _DATE, "position": 0, "private": True, "theme": "blue", "upvotes": 0}
+        return self._made.setdefault(f"/api/collections/{slug}", collection | details)
 
     def _url(self, repo: Repo) -> str:
         return f"{self._address}/{repo.id}" if repo.kind == "models" else f"{self._address}/{repo.kind}/{repo.id}"
