@@ -133,9 +133,10 @@ def first_try_text(cases: list[Entry]) -> str:
     now = {case["settings"]["params"]["report"]: case for case in cases}
     rows = ([report, first, signatures([now[report]])] for report, first in record.items())
     caught = sum(first == "caught" for first in record.values())
-    return f"{caught} of {len(record)} were caught. Their settings were chosen from the reports.\n\n" + table(
-        ["Report", "First try", "Today's finding"], rows
-    )
+    return (
+        f"{caught} of {len(record)} were caught. That is no fair sample: we chose the reports and their settings,\n"
+        "ran no fixed release as a control, and several repeat a kind of bug that samestep was built against.\n\n"
+    ) + table(["Report", "First try", "Today's finding"], rows)
 
 
 def dies(case: Entry) -> bool:

@@ -1,5 +1,5 @@
 name: trainers
-description: Every trainer, mode, model and kind of fine-tuning, covered pairwise, with every check.
+description: Every trainer, mode, model and kind of fine-tuning, covered pairwise, with the checks of `full`.
 coverage: pairwise
 matrix:
   trainer: [causal_lm, sft, dpo, ppo, grpo, rloo, kto, orpo, reward]

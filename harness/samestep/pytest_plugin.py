@@ -47,6 +47,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--samestep-devices", choices=vocabulary.DEVICES, default="auto")
     group.addoption("--samestep-launcher", choices=vocabulary.LAUNCHERS, default="warm")
     group.addoption("--samestep-no-cache", action="store_true", help="ignore stored results")
+    group.addoption("--samestep-unconfined", action="store_true", help="run checked commands without a sandbox")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -135,7 +136,7 @@ class CaseItem(pytest.Item):
         self.user_properties += properties_of(self.result)
         self.user_properties += [("note", note) for note in self.result.notes]
         self.user_properties += [("cached", self.result.cached)]
-        if self.result.status == "error":
+        if self.result.status in ("error", "inconclusive"):
             pytest.fail(self._description(), pytrace=False)
 
     def runtest(self) -> None:
@@ -215,7 +216,8 @@ def _options(option: argparse.Namespace) -> Options:
         stack = stack_choice(option.samestep_with, option.samestep_as_of, option.samestep_python)
     except UsageError as error:
         raise pytest.UsageError(str(error).replace("--", "--samestep-")) from None
-    return Options(stack, option.samestep_devices, option.samestep_launcher, use_stored=not option.samestep_no_cache)
+    how = option.samestep_devices, option.samestep_launcher
+    return Options(stack, *how, use_stored=not option.samestep_no_cache, unconfined=option.samestep_unconfined)
 
 
 def _session(config: pytest.Config) -> Session:

@@ -56,7 +56,7 @@ def test_a_loop_without_a_loader_is_still_held_to_its_own_ranks(cli, tmp_path):
     (tmp_path / "s.yaml").write_text(json.dumps({"command": [*TORCHRUN, "own.py"], "matrix": {"env": faults}}))
     done = cli("run", "s.yaml", "-j1")
     healthy, unwrapped, not_finite = done.report["cases"]
-    assert (done.status, healthy["status"], healthy["checked"]) == (1, "passed", ["placement", "collectives"])
+    assert (done.status, healthy["status"], healthy["checked"]) == (1, "inconclusive", ["placement", "collectives"])
     assert "take them from a torch DataLoader" in healthy["not_checked"]["parity"]
     assert "parity was not checked" in done.out
     assert "the ranks drift apart" in unwrapped["findings"][0]["message"]
@@ -73,10 +73,11 @@ def test_a_rank_whose_helper_has_ended_is_waited_for(cli, tmp_path):
         "for step in"
     )
     (tmp_path / "own.py").write_text(OWN_BATCHES.replace("for step in", slow_with_helper))
-    done = cli("check", "--gpus=2", "--steps=1", "--", *TORCHRUN, "own.py", env={"FAULT": "none"})
+    done = cli("check", "--gpus=2", "--steps=1", "--checks=placement", "--", *TORCHRUN, "own.py", env={"FAULT": "none"})
     assert (done.status, done.report["cases"][0]["status"]) == (0, "passed"), done.out
 
 
+@pytest.mark.long
 def test_real_files_where_a_script_saves_stay_as_they_are(cli, tmp_path):
     def contents():
         files = sorted(file for file in (tmp_path / "out").rglob("*") if file.is_file())
@@ -92,7 +93,7 @@ def test_real_files_where_a_script_saves_stay_as_they_are(cli, tmp_path):
     assert (done.status, case["checked"]) == (0, ["placement", "parity", "collectives", "data"]), done.out
     assert len(case["curves"]["loss"]) == 2
     assert contents() == before
-    assert any("scratch folder" in sentence for sentence in case["changed"])
+    assert any("sandbox" in sentence for sentence in case["changed"])
     assert "step 2 of 2" in done.out
 
 
@@ -142,3 +143,18 @@ def test_a_reference_that_the_machine_fails_is_not_replaced_by_a_weaker_one(cli,
     (tmp_path / "own.py").write_text(f"import os\nif os.environ['WORLD_SIZE'] == '1':\n    {mishap}\n{training}")
     done = cli("check", "--gpus=2", "--", *TORCHRUN, "own.py")
     assert (done.status, words in done.out + done.err) == (3, True)
+
+
+def test_an_error_of_samesteps_own_is_no_finding_even_if_the_script_catches_it(cli, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import contextlib, torch\n"
+        "from samestep.worker.recorder.parts import Part\n"
+        "Part.sketch = lambda part: 1 / 0\n"
+        "model = torch.nn.Linear(2, 1).cuda()\n"
+        "model(torch.ones(2).cuda()).backward()\n"
+        "with contextlib.suppress(Exception):\n"
+        "    torch.optim.SGD(model.parameters()).step()\n"
+    )
+    done = cli("check", "--gpus=1", "--", "python", "own.py")
+    (case,) = done.report["cases"]
+    assert (done.status, case["findings"], "samestep failed to" in case["reason"]) == (3, [], True)

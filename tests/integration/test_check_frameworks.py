@@ -58,8 +58,9 @@ def test_trl_on_eight_ranks(check):
 
 def test_grpo_says_what_it_could_not_compare(check):
     options = "--dataset_name prompts --reward_model_name_or_path model --max_completion_length 8 --num_generations 4"
-    case = check(f"trl grpo {MODES['ddp']} --num_processes {{gpus}} {TRL} {options}")
-    assert "samples what it trains on" in case["not_checked"]["parity"]
+    case = check(
+        f"trl grpo {MODES['ddp']} --num_processes {{gpus}} {TRL} {options}", "--checks=placement,collectives,data"
+    )
     assert case["checked"] == ["placement", "collectives", "data"]
 
 

@@ -30,8 +30,11 @@ SIGNATURES = {
     "stream_repeated_by_workers": "data:same rows",
     "unfrozen_after_wrapping": "parity:ranks",
 }
-#: These need what no other quick test does: a further run on all ranks, and weights that only rank 1 holds.
-QUICK = ("ddp_warmup_clipping", "loss_divided_by_world_size")
+#: One script for each framework, and two that need a further run on all ranks and weights that only rank 1 holds.
+QUICK = (
+    *("transformers_trainer", "accelerate_accumulation", "deepspeed_engine"),
+    *("ddp_warmup_clipping", "loss_divided_by_world_size"),
+)
 
 
 def commands(name):
@@ -57,7 +60,6 @@ def test_a_mistake_is_caught(cli, case):
 def test_a_healthy_script_passes_every_check(cli, case):
     result = check(cli, "healthy", case)
     assert (result["status"], result["not_checked"]) == ("passed", {})
-    assert not any("keeps the ranks" in note for note in result["notes"])
 
 
 @pytest.mark.parametrize("name", ["healthy", "mistakes"])

@@ -119,7 +119,7 @@ def test_stopping_an_xdist_worker(hanging, tmp_path, launcher, stop):
 
 @pytest.mark.long
 def test_an_early_interruption_invents_no_result_and_keeps_no_old_one(default_stack, tmp_path):
-    (tmp_path / "report.json").write_text('{"schema": 1, "cases": ["old"]}')
+    (tmp_path / "report.json").write_text('{"schema": 1, "shard": null, "selected": 1, "cases": ["old"]}')
     arguments = ["run", "-k", "dpo", "-j2", "--no-cache", "--json", "report.json"]
     with subprocess.Popen(
         [sys.executable, "-m", "samestep", *arguments], cwd=tmp_path, stdout=subprocess.PIPE
@@ -137,7 +137,7 @@ def test_an_early_interruption_invents_no_result_and_keeps_no_old_one(default_st
 @pytest.mark.parametrize("subcommand", SUBCOMMANDS)
 def test_stopping_a_check(default_stack, tmp_path, subcommand, stage, stop):
     (tmp_path / "train.py").write_text(STALLING.format(ranks=2 if stage == "run" else 1, gallery=str(GALLERY)))
-    (tmp_path / "r.json").write_text('{"schema": 1, "cases": [{"status": "passed"}]}')
+    (tmp_path / "r.json").write_text('{"schema": 1, "shard": null, "selected": 1, "cases": [{"status": "passed"}]}')
     options = ["--gpus=2", f"--python={default_stack.python}", *SUBCOMMANDS[subcommand]]
     call = [
         sys.executable,

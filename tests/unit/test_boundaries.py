@@ -13,7 +13,7 @@ from samestep.stacks.stack import LIBRARIES
 PACKAGE = Path(samestep.__file__).parent
 STACK = {*LIBRARIES, "torchgen", "tokenizers", "safetensors", "numpy"}
 ALLOWED = {
-    "records": {"samestep.records"},
+    "records": {"samestep.credentials", "samestep.records"},
     "virtual": {"samestep.records", "samestep.virtual", "torch", "torchgen", "numpy"},
     "worker": {"samestep.credentials", "samestep.records", "samestep.virtual", "samestep.worker", "pytest", *STACK},
 }

@@ -1,10 +1,11 @@
-"""Credentials in URLs reach the programs that need them, and nothing that is shown or stored."""
+"""Secrets reach the programs that need them, and nothing that is shown or stored."""
 
 import dataclasses
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ REPORTS = ["--json=r.json", "--junit=r.xml", "--html=r.html", "--markdown=r.md"]
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(credentials, "_originals", {})
+    monkeypatch.setattr(credentials, "_learnt", {})
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,44 @@ def in_own_folder(tmp_path, monkeypatch):
 def test_a_mask_takes_the_place_of_the_secret_alone_and_can_be_undone(text, hidden):
     assert hide(text) == hide(hide(text)) == (hidden or text)
     assert reveal(hide(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden"),
+    [
+        ("train --hub_token=abc --api-key abc --lr 1", "train --hub_token=*** --api-key *** --lr 1"),
+        ("+ export WANDB_API_KEY=abc; PGPASSWORD='a b' psql", "+ export WANDB_API_KEY=***; PGPASSWORD='***' psql"),
+        ("Namespace(hub_token='abc', seed=1)", "Namespace(hub_token='***', seed=1)"),
+        ('{"clientSecret": "abc"} logger.wandb.api_key=abc', '{"clientSecret": "***"} logger.wandb.api_key=***'),
+        ("--env=HF_TOKEN=abc", "--env=HF_TOKEN=***"),
+        (f"login hf_{'a' * 34} sk-{'b' * 30} AKIA{'C' * 16}", "login *** *** ***"),
+        (f"Authorization: Bearer {'d' * 20}", "Authorization: Bearer ***"),
+        ("--max_new_tokens 128 --eos_token <e> --pad_token=pad --tokenizer gpt2 --text_key content", None),
+        ("hub_token=None use_auth_token=True TOKENIZERS_PARALLELISM=false --token --next", None),
+        ("login(token=os.environ['HF_TOKEN']) if token==other else hf_hub_download", None),
+    ],
+)
+def test_a_secret_is_known_by_its_name_or_its_form(text, hidden):
+    assert hide(text) == hide(hide(text)) == (hidden or text)
+
+
+def test_a_secret_that_was_seen_is_masked_wherever_it_stands():
+    words = ["sh", "-c", "train --password 'first secret'", "--api-key", 'second"secret', "--token", "short"]
+    credentials.learn(credentials.secrets_in(words, {"MY_KEY": "third-secret", "MY_PATH": "no-secret", "A_KEY": "/"}))
+    assert hide("first secret, third-secret, no-secret, short, /") == "***, ***, no-secret, short, /"
+    assert hide(json.dumps('second"secret')) == '"***"'
+    assert credentials.hide_within({"words": words[3:], "env": {"MY_KEY": "a"}, "n": 1}) == {
+        "words": ["--api-key", "***", "--token", "***"],
+        "env": {"MY_KEY": "***"},
+        "n": 1,
+    }
+
+
+def test_masking_takes_no_longer_than_reading():
+    started = time.monotonic()
+    for text in ("a=" * 100_000, "a" * 200_000, "--a " * 50_000, "a='" * 50_000, "a_" * 100_000 + "=b"):
+        assert hide(text) == text
+    assert time.monotonic() - started < 10
 
 
 def test_a_mask_is_not_filled_with_the_secret_of_another_host():

@@ -12,7 +12,7 @@ import samestep
 PACKAGE = Path(samestep.__file__).parent
 #: From the bottom up. `virtual` and `worker` run inside stacks, and test_boundaries.py keeps them apart from the rest.
 LAYERS = (
-    *("credentials", "records", "virtual", "worker", "errors", "progress", "host"),
+    *("credentials", "records", "virtual", "worker", "errors", "progress", "host", "hub", "sandbox"),
     *("scenario", "stacks", "launch", "checks", "engine", "search", "report", "cli"),
     *("api", "pytest_suites", "pytest_plugin", "__main__", "__init__"),
 )

@@ -57,7 +57,6 @@ def test_a_released_report_opens_whole(name, status, phrases):
     done = samestep("report", RELEASED / name, "--json=out.json", "--html=out.html", "--markdown=out.md")
     assert done.exit_code == status
     then, now = released(name), json.loads(Path("out.json").read_text())
-    then.pop("selection", None)  # it only ties the shards of one run together, and the release left it out too
     assert {key: now.get(key) for key in then} == then
     html = BeautifulSoup(Path("out.html").read_text(), "html.parser").get_text()
     finding = ["div got tensors on cuda:1 and cuda:0", "loss/loss_utils.py:28", "made at transformers/trainer.py:5056"]

@@ -102,8 +102,9 @@ def test_notes_about_samestep_are_not_taken_for_a_report_or_a_stream(name):
     assert (samestep("run", "s.yaml", f"--markdown={name}").exit_code, Path(name).read_text()) == (2, own)
 
 
-def test_a_json_file_with_a_schema_of_its_own_is_not_taken_for_a_report():
-    Path("mine.json").write_text(own := json.dumps({"schema": 1, "learning_rate": 0.1}, indent=2))
+@pytest.mark.parametrize("key", ["learning_rate", "command", "cases", "root", "shard", "package"])
+def test_a_json_file_with_a_schema_of_its_own_is_not_taken_for_a_report(key):
+    Path("mine.json").write_text(own := json.dumps({"schema": 1, key: [{"id": 1}]}, indent=2))
     assert (samestep("run", "s.yaml", "--json=mine.json").exit_code, Path("mine.json").read_text()) == (2, own)
 
 

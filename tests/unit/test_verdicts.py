@@ -119,7 +119,7 @@ def test_a_missing_module_suggests_installing_the_users_package(monkeypatch):
 def test_a_killed_fork_server_is_no_finding(tmp_path):
     folder = RunFolder(tmp_path)
     folder.events.write_text(codec.dumps(Event("started", 2**22 + 1, 0.0, rank=0)) + "\n")
-    launch = types.SimpleNamespace(name="the fork server", imported_at=0.0, status=lambda: 137, stop=lambda: None)
+    launch = types.SimpleNamespace(name="the fork server", status=lambda: 137, stop=lambda: None, host_pid=int)
     with pytest.raises(samestep.CannotRun, match="the fork server was killed"):
         Supervisor(healthy().job, folder, launch, threading.Event(), ignore).watch(10)
 

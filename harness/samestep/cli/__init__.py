@@ -70,5 +70,5 @@ class _Commands(click.Group):
 def main() -> None:
     """Find the bugs that only show when training spreads over devices. No GPU is needed.
 
-    Exit status: 0 all as expected, 1 findings, 2 a wrong call or scenario, 3 could not run.
+    Exit status: 0 all as expected, 1 findings, 2 a wrong call or scenario, 3 could not run or inconclusive.
     """

@@ -16,8 +16,7 @@ from samestep.engine.diagnosis import Ability, Diagnosis
 from samestep.engine.options import Options, stack_choice
 from samestep.errors import CannotRun
 from samestep.report.json_report import to_json
-from samestep.report.terminal import printable
-from samestep.report.text import labelled
+from samestep.report.text import labelled, printable
 
 _WIDTH = 100
 

@@ -17,8 +17,7 @@ from samestep.errors import CannotRun, UsageError
 from samestep.records.job import Command
 from samestep.records.layout import MAX_GPUS
 from samestep.report.json_report import finding_entry, scope_entries, to_json
-from samestep.report.terminal import printable
-from samestep.report.text import finding_rows, labelled
+from samestep.report.text import finding_rows, labelled, printable
 from samestep.scenario.case import unaltered_case
 
 

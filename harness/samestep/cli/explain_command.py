@@ -30,8 +30,8 @@ from samestep.progress import Progress
 from samestep.records.job import Command, RunFolder
 from samestep.report.explanation import Reproduction, bug_report, explanation_json, explanation_text
 from samestep.report.reproduction import BUG_SHOWN, NoScript, script_for
-from samestep.report.terminal import make_console, printable
-from samestep.report.text import shell_line
+from samestep.report.terminal import make_console
+from samestep.report.text import printable, shell_line
 from samestep.scenario.case import Case, unaltered_case
 from samestep.scenario.selection import select
 from samestep.search.explain import Explainer, Explanation, without_expectations
@@ -113,7 +113,7 @@ def _first_failure(session: Session, cases: list[Case]) -> CaseResult:
         results.append(result := session.run_case(without_expectations(case)))
         if result.findings:
             return result
-    if broken := next((result for result in results if result.status == "error"), None):
+    if broken := next((result for result in results if result.status in ("error", "inconclusive")), None):
         raise (UsageError if broken.is_misconfigured else CannotRun)(f"{broken.case.id}: {broken.reason}")
     raise UsageError(f"there is nothing to explain: {results[0].reason or 'no selected case has a finding'}")
 

@@ -20,8 +20,8 @@ from samestep.engine.session import Session
 from samestep.errors import CannotRun
 from samestep.records.layout import MODES
 from samestep.report.json_report import case_entry, finding_entry, to_json
-from samestep.report.terminal import make_console, printable
-from samestep.report.text import describe_result
+from samestep.report.terminal import make_console
+from samestep.report.text import describe_result, printable
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.vocabulary import DEFAULT_CHECKS, TRAINERS

@@ -21,7 +21,7 @@ from samestep.errors import UsageError
 from samestep.report.json_report import to_json
 from samestep.report.nightly import failure_entry, failure_text, nightly_markdown
 from samestep.report.search import short
-from samestep.report.terminal import printable
+from samestep.report.text import printable
 from samestep.scenario.vocabulary import SUFFIXES
 from samestep.search.nightly import Failure, Investigator, distinct_failures
 from samestep.search.nightly_stacks import HEADS, base_stack, head_stack

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +14,10 @@ import click
 from samestep.cli.outputs import Output, from_json, report_file, write_all
 from samestep.engine.options import Options
 from samestep.errors import UsageError
-from samestep.report.terminal import printable
+from samestep.report.text import printable
 from samestep.scenario.case import Case
-from samestep.scenario.load import load_cases, make_case
-from samestep.scenario.settings import MAX_RANKS
+from samestep.scenario.load import expectation_of, load_cases, make_case
+from samestep.scenario.settings import COMMAND_OPTIONS, MAX_RANKS
 from samestep.scenario.sizes import as_size
 from samestep.scenario.vocabulary import DEVICES, LAUNCHERS
 
@@ -86,7 +86,10 @@ def shared_options_with(devices: Sequence[str]) -> Callable[[Function], Function
 
 shared_options = shared_options_with(DEVICES)
 
+unconfined_option = click.option("--unconfined", is_flag=True, help="Run checked commands without a sandbox.")
+
 launch_options = together(
+    unconfined_option,
     click.option("--launcher", type=click.Choice(LAUNCHERS, case_sensitive=False), default="warm", show_default=True),
     click.option("--no-cache", is_flag=True, help="Ignore stored results. Stacks are still reused."),
 )
@@ -115,6 +118,15 @@ class Arguments:
     full_size: bool = False
     timeout: float | None = None
     gpu_memory: str | None = None
+    checks: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
+    expect: tuple[str, ...] = ()
+    unconfined: bool = False
+
+    @property
+    def command_settings(self) -> dict[str, Any]:
+        """The settings that the options give a command."""
+        return {name: value for name in COMMAND_OPTIONS if (value := getattr(self, name))}
 
     def every_case(self) -> list[Case]:
         """The cases of the files, or the one case that checks the command."""
@@ -122,14 +134,13 @@ class Arguments:
             return load_cases(self.files, warn)
         if self.files:
             raise UsageError("give either a scenario or, after --, a command")
-        given = {name: getattr(self, name) for name in ("gpus", "steps", "full_size", "timeout", "gpu_memory")}
-        return [
-            make_case({"command": self.words, **{name: value for name, value in given.items() if value}}, Path.cwd())
-        ]
+        case = make_case({"command": self.words, **self.command_settings}, Path.cwd())
+        return [replace(case, expectations=tuple(map(expectation_of, self.expect)))]
 
     @functools.cached_property
     def options(self) -> Options:
-        return Options.parse(self.requirements, self.as_of, self.python, self.devices, self.launcher, not self.no_cache)
+        stack = self.requirements, self.as_of, self.python
+        return Options.parse(*stack, self.devices, self.launcher, not self.no_cache, self.unconfined)
 
     def outputs(self, json: Callable[[], str]) -> list[Output]:
         return from_json(json, self.json_file, self.html_file, self.markdown_file)
@@ -150,6 +161,13 @@ class TakesCommand(click.Command):
         return rest
 
 
+def _names(context: click.Context, option: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name for text in lists for name in text.replace(",", " ").split()))
+    if lists and not names:
+        raise UsageError("--checks: expected names such as placement,parity")
+    return names
+
+
 def command_options(*, gpus_required: bool = False) -> Callable[[Function], Function]:
     gpus = "The number of GPUs." if gpus_required else "The number of GPUs of a command. [default: 2]"
     return together(
@@ -166,5 +184,18 @@ def command_options(*, gpus_required: bool = False) -> Callable[[Function], Func
             metavar="SECONDS",
             type=click.FloatRange(min=1),
             help="For each run of the command. [default: 1800]",
+        ),
+        click.option(
+            "--checks",
+            metavar="A,B",
+            multiple=True,
+            callback=_names,
+            help="Apply only these checks to the command. Each of them must apply.",
+        ),
+        click.option(
+            "--expect", metavar="SIGNATURE", multiple=True, help="A known finding of the command. Repeatable."
+        ),
+        click.option(
+            "--allow-host", metavar="HOST", multiple=True, help="Let the command reach this host. Repeatable."
         ),
     )

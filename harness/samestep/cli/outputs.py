@@ -14,15 +14,15 @@ import click
 
 from samestep.errors import CannotRun, UsageError
 from samestep.report.grid import STATUSES
-from samestep.report.json_report import FIRST_KEYS
+from samestep.report.json_report import is_report
 
 #: A file, or None if it was not asked for, and the function that makes its text.
 Output = tuple[Path | None, Callable[[], str]]
 
 _REPORT_PARAMETERS = ("json_file", "junit_file", "html_file", "markdown_file")
-#: How the JSON, the JUnit file, the Markdown and the HTML page begin.
+#: How the JUnit file, the Markdown and the HTML page begin.
 _REPORT_START = re.compile(
-    rf'\s*(\{{\s*"schema":\s*1\s*,\s*"({"|".join(FIRST_KEYS)})"|<testsuites>\s*<testsuite name="samestep"'
+    r'\s*(<testsuites>\s*<testsuite name="samestep"'
     rf"|## samestep(: (\d+ ({'|'.join(STATUSES)})|Incomplete: |no cases)| (bisect|scan|probe|nightly)\b)"
     r"|<!doctype html>.*<title>samestep: |\Z)".encode(),
     re.DOTALL,
@@ -121,7 +121,10 @@ def _report_files(parameters: Mapping[str, Any]) -> list[Path]:
 
 
 def holds_report(path: Path) -> bool:
-    """Whether the file is empty or begins as a report of samestep does."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return bool(_REPORT_START.match(file.read(1024)))
+    """Whether the file is empty, or is a report of samestep's."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        start = file.read(1024)
+        if re.match(rb'\s*\{\s*"schema"', start):
+            return is_report(json.loads(start + file.read()))
+        return bool(_REPORT_START.match(start))
     return False

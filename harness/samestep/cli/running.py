@@ -28,8 +28,8 @@ from samestep.engine.session import Session
 from samestep.errors import UsageError
 from samestep.report.json_report import cases_json
 from samestep.report.junit import junit_xml
-from samestep.report.terminal import Terminal, printable
-from samestep.report.text import rerun_command
+from samestep.report.terminal import Terminal
+from samestep.report.text import printable, rerun_command
 from samestep.scenario.case import Case
 from samestep.scenario.selection import select, selection_digest, shard_of
 from samestep.scenario.vocabulary import DEVICES
@@ -80,10 +80,9 @@ class ReportedRun:
         """`command` is the subcommand with its own options, for the line that reruns a case."""
         self._arguments, self.options = arguments, options or arguments.options
         self._command = command
-        if not arguments.words and (arguments.gpus or arguments.steps or arguments.full_size or arguments.timeout):
+        if not arguments.words and (given := [*arguments.command_settings, *(["expect"] if arguments.expect else [])]):
             raise UsageError(
-                "--gpus, --steps, --full-size and --timeout are for a command after --; a scenario has "
-                "settings for them"
+                f"--{given[0].replace('_', '-')} is for a command after --; a scenario has the key `{given[0]}` for it"
             )
         self._every_case = arguments.every_case()
         cases = select(self._every_case, arguments.expression, arguments.ids)

@@ -22,7 +22,8 @@ from samestep.engine.session import Session
 from samestep.errors import UsageError
 from samestep.progress import Progress
 from samestep.report.search import short
-from samestep.report.terminal import make_console, printable
+from samestep.report.terminal import make_console
+from samestep.report.text import printable
 from samestep.scenario.selection import select
 from samestep.scenario.vocabulary import USAGE_CHECKS
 from samestep.search.candidates import Line
@@ -60,7 +61,8 @@ class SearchArguments(Arguments):
     def runs_unaltered(self) -> bool:
         """A command runs as it is, unless the call asks for something that only a checked one has."""
         is_silent = (self.signature or "").startswith(("parity", "data", *USAGE_CHECKS))
-        return bool(self.words) and not (self.checks_command or self.steps or self.full_size or is_silent)
+        is_checked = self.checks_command or self.steps or self.full_size or self.checks or self.allow_host
+        return bool(self.words) and not (is_checked or is_silent)
 
 
 class ShownSearch:

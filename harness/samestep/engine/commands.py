@@ -28,11 +28,13 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
         if not is_distributed:
             what = f"{failure.message} at {failure.location}" if failure.location else tail(log, 1) or failure.message
             raise CannotRun(f"the command failed before it began to train: {what}; its output is in {log}")
+    notes = [f"the sandbox kept the command from {host}" for host in outcome.blocked]
     if failure:
         is_shrunk = failure.check == "crash" and any(run.folder.recording.glob("models-*/*"))
-        return ["the models were shrunk; if the script relies on their size, use --full-size"] * is_shrunk
+        return notes + (["the models were shrunk; if the script relies on their size, use --full-size"] * is_shrunk)
     if not any(trace.steps for trace in run.traces):
         where = "" if outcome.imported_torch else ", and none of its processes imported torch"
+        where += f", and the sandbox kept it from {', '.join(outcome.blocked)}" if outcome.blocked else ""
         raise CannotRun(
             f"the command ended without an optimizer step{where}; use `samestep exec` for one that does not "
             f"train. Its output is in {log}"
@@ -46,7 +48,7 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
             f"only {len(run.traces)} of the command's {ranks} ranks ran a backward pass, so they cannot be compared"
         )
     used = max(len(gpus), ranks)
-    return [f"the command used {used} of the {run.job.layout.gpus} GPUs"] * (used < run.job.layout.gpus)
+    return notes + [f"the command used {used} of the {run.job.layout.gpus} GPUs"] * (used < run.job.layout.gpus)
 
 
 def as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:

@@ -23,6 +23,7 @@ from samestep.launch import capacity
 from samestep.launch.gpus import driver_fault, real_gpus, why_unreachable
 from samestep.launch.slurm import require_slurm
 from samestep.records.layout import MODES
+from samestep.sandbox.sandbox import confinement
 from samestep.scenario import vocabulary
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
@@ -64,6 +65,7 @@ class Diagnosis:
 
     def commands(self) -> Iterator[Ability]:
         lacks = {
+            "check": self._cache_fault or (None if confinement().mechanism else confinement().why_none),
             "--devices cuda": self._gpu_fault(),
             **({"Triton's kernels, which TRL uses on real GPUs": _compiler_fault()} if real_gpus() else {}),
             "building stacks, bisect, scan": self._cache_fault or self._index_fault,
@@ -81,6 +83,7 @@ class Diagnosis:
             "GPUs": ", ".join(real_gpus()) or "none",
             "-j auto": str(capacity.cases_at_once(self._options.devices)),
             "cache": f"{cache_root()}{free}",
+            "sandbox": "unknown" if self._cache_fault else confinement().description,
         }
 
     def stacks(self) -> dict[str, dict[str, str]]:

@@ -19,6 +19,8 @@ _KINDS = {
     "searches": "searches",
     "repositories": "sources",
     "checkouts": "sources",
+    "hub": "downloads",
+    "compiled": "compiled code",
 }
 
 

@@ -22,7 +22,8 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
     if case.unaltered:
         return Job(case.unaltered, for_command, task="exec")
     if settings.command:
-        command = Command(settings.command, str(case.folder.resolve()), settings.env, full_size=settings.full_size)
+        folder, hosts = str(case.folder.resolve()), settings.allow_host
+        command = Command(settings.command, folder, settings.env, full_size=settings.full_size, allowed_hosts=hosts)
         # Training needs several times the bytes of its parameters, on every rank.
         limit = {"memory_bytes": memory_bytes() // (4 * settings.gpus)}
         return Job(command, for_command, {"steps": settings.steps}, "check", limit)

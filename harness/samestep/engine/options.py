@@ -26,6 +26,8 @@ class Options:
     launcher: str = "warm"
     #: Whether runs that earlier sessions stored may stand in for new ones.
     use_stored: bool = True
+    #: Whether checked commands run without a sandbox.
+    unconfined: bool = False
 
     @classmethod
     def parse(
@@ -36,12 +38,13 @@ class Options:
         devices: str = "auto",
         launcher: str = "warm",
         use_stored: bool = True,
+        unconfined: bool = False,
     ) -> Options:
         """Take the values of `--with`, `--as-of`, `--python`, `--devices` and `--launcher`."""
         for what, name, names in (("devices", devices, (*DEVICES, "both")), ("launcher", launcher, LAUNCHERS)):
             if name not in names:
                 raise UsageError(unknown_name(what, name, names))
-        return cls(stack_choice(packages, as_of, python), devices, launcher, use_stored)
+        return cls(stack_choice(packages, as_of, python), devices, launcher, use_stored, unconfined)
 
     def as_arguments(self) -> list[str]:
         """The command-line options that give the same choices."""
@@ -54,7 +57,7 @@ class Options:
             ("--launcher", self.launcher, "warm"),
         ):
             arguments += [] if value == default else [option, str(value)]
-        return arguments
+        return [*arguments, "--unconfined"] if self.unconfined else arguments
 
 
 def stack_choice(

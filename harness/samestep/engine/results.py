@@ -13,7 +13,7 @@ from samestep.checks.usage import MeasuredUsage, Usage
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 
-Status = Literal["passed", "failed", "xfailed", "xpassed", "skipped", "error"]
+Status = Literal["passed", "failed", "xfailed", "xpassed", "skipped", "inconclusive", "error"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CaseResult:
     case: Case
     status: Status
     findings: list[Finding] = field(default_factory=list)
-    #: Why the case was skipped, could not run, or met or missed an expectation.
+    #: Why the case was skipped, could not run, is inconclusive, or met or missed an expectation.
     reason: str | None = None
     #: `virtual` or `cuda`, or None if the case never got that far.
     devices: str | None = None
@@ -58,6 +58,10 @@ class CaseResult:
     #: The checks that applied, and the reason for each that was asked for and did not.
     checked: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)
+    #: The checks without which the case cannot pass.
+    needed: list[str] = field(default_factory=list)
+    #: The mechanism that confined a checked command.
+    sandbox: str | None = None
     #: What samestep altered in the run, one sentence each.
     changed: list[str] = field(default_factory=list)
     #: Of an unaltered command: its exit status unless it was stopped, what made it fail, and the Pythons that it ran.
@@ -99,6 +103,6 @@ def exit_status_for(statuses: Set[str], *, is_misconfigured: bool) -> int:
         return 1
     if is_misconfigured:
         return 2
-    if "error" in statuses:
+    if statuses & {"error", "inconclusive"}:
         return 3
     return 0 if statuses - {"skipped"} else 2

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import shutil
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.checks.usage import Usage
 from samestep.engine import commands
+from samestep.engine.conclusions import needed_checks, why_inconclusive
 from samestep.engine.expectations import judge
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
@@ -27,13 +27,14 @@ from samestep.engine.store import RunStore, prune_runs
 from samestep.engine.target import Target, choose_target, require_usable, why_not_on_real_gpus
 from samestep.engine.upgrades import with_usage_and_defaults
 from samestep.errors import CannotRun, Misconfigured
+from samestep.host import janitor
 from samestep.host.cache import explain
 from samestep.launch.capacity import cases_at_once
 from samestep.launch.configs import config_changes
 from samestep.launch.execution import Executor
 from samestep.launch.gpus import real_gpus
 from samestep.progress import Notify, Progress, ignore
-from samestep.records.job import Job
+from samestep.records.job import Command, Job
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
@@ -57,7 +58,7 @@ class Session:
         self.options = options or Options()
         self.notify = notify
         self.stacks = StackProvider(notify)
-        self._executor = Executor(self.options.launcher, notify)
+        self._executor = Executor(self.options.launcher, notify, is_confined=not self.options.unconfined)
         self._store = RunStore(name or uuid.uuid4().hex, use_stored=self.options.use_stored)
 
     def __enter__(self) -> Session:
@@ -118,12 +119,14 @@ class Session:
             target = self.target(case, choice)
             base_target = None if self.options.devices == "both" else self._base_target(case, choice, base)
             result = target.described_in(result)
-            result, evidence = self._check(result, target, cleanup)
+            evidence = self._run(case, target, cleanup)
+            run = evidence.run
+            result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached, sandbox=run.outcome.sandbox)
+            result = self._check(result, target, evidence)
             if self.options.devices == "both":
                 virtual = Target(target.stack, "virtual", [])
-                verdicts = comparison.compare_verdicts(
-                    result.findings, self._check(result, virtual, cleanup)[0].findings
-                )
+                on_virtual = self._check(result, virtual, self._run(case, virtual, cleanup))
+                verdicts = comparison.compare_verdicts(result.findings, on_virtual.findings)
                 found = self._compare(case, evidence, virtual, "the run on virtual devices", cleanup)
                 notes = ["compared with the same case on virtual devices"]
                 result = result.compared(
@@ -136,6 +139,8 @@ class Session:
                 found = self._compare(case, evidence, base_target, "the base stack", cleanup)
                 result = _with_base(result, found, target, base_target, is_asked_for=base is not None)
             status, reason = judge(result.findings, case.expectations, target.stack.packages)
+            if status != "failed" and (lack := why_inconclusive(result)) and not run.failure:
+                status, reason = "inconclusive", lack
             result = dataclasses.replace(result, status=status, reason=reason)
         except (_Skip, NoBuildHere) as skip:
             result = dataclasses.replace(result, reason=str(skip))
@@ -172,16 +177,16 @@ class Session:
         if reason:
             raise _Skip(reason)
 
-    def _check(self, result: CaseResult, target: Target, cleanup: contextlib.ExitStack) -> tuple[CaseResult, Evidence]:
-        case, settings = result.case, result.case.settings
-        execute = self._executing_on(target, case, cleanup)
+    def _run(self, case: Case, target: Target, cleanup: contextlib.ExitStack) -> Evidence:
+        settings, execute = case.settings, self._executing_on(target, case, cleanup)
         if settings.command:
             self.notify(Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' * (settings.gpus > 1)}"))
-        run = execute(target.job(case))
-        evidence = Evidence(run, execute, settings, self.notify)
-        result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached)
+        return Evidence(execute(target.job(case)), execute, settings, self.notify)
+
+    def _check(self, result: CaseResult, target: Target, evidence: Evidence) -> CaseResult:
+        case, settings, run = result.case, result.case.settings, evidence.run
         if case.unaltered:
-            return commands.as_observed(result, run), evidence
+            return commands.as_observed(result, run)
         if settings.command:
             evidence.notes += commands.require_training(run, target.stack)
         elif run.outcome.unsupported:
@@ -190,20 +195,23 @@ class Session:
             require_usable(target.stack, run.failure)
         verdicts = run_checks(settings.checks, evidence)
         refused = {name: why for name, why in verdicts.not_checked.items() if not isinstance(why, NothingToCompare)}
-        if refused and len(refused) == len(set(settings.checks)):
+        needed = needed_checks(settings, refused)
+        if refused and len(refused) == len(set(settings.checks)) and not needed:
             raise _Skip("; ".join(not_checked_note(name, str(why)) for name, why in refused.items()))
         # A default check that has nothing to compare, as in one process, is no news.
         told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
-        notes = [*(not_checked_note(name, str(why)) for name, why in told.items()), *dict.fromkeys(evidence.notes)]
+        notes = [not_checked_note(name, str(why)) for name, why in told.items() if name not in needed]
+        notes += dict.fromkeys(evidence.notes)
         if (config := settings.user_config) and config.left_out:
             notes.append(f"these keys of {Path(settings.parallelism).name} were left out: {', '.join(config.left_out)}")
         if run.failure and run.failure.kind.startswith(ModuleNotFoundError.__name__):
             notes.append(commands.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)
-        checked = dataclasses.replace(
+        return dataclasses.replace(
             result,
             findings=verdicts.findings,
             checked=verdicts.checked,
+            needed=needed,
             not_checked={name: str(why) for name, why in verdicts.not_checked.items()},
             changed=list(dict.fromkeys([*config_changes(run.job.layout), *run.outcome.changed, *evidence.changed])),
             notes=[*result.notes, *notes, *([] if settings.checks else ["with no checks, a case only has to end"])],
@@ -212,7 +220,6 @@ class Session:
             modules=[trace.modules for trace in run.traces],
             usage=Usage.of(run),
         )
-        return checked, evidence
 
     def _executing_on(self, target: Target, case: Case, cleanup: contextlib.ExitStack) -> Callable[[Job], FinishedRun]:
         """A function that runs any job of the case on `target`. A command's runs are kept only until the case ends."""
@@ -225,7 +232,8 @@ class Session:
                 )
             if repr(job) not in made:
                 run = made[repr(job)] = self.execute(target.stack, job, case.settings.timeout)
-                cleanup.callback(shutil.rmtree, run.folder.recording, ignore_errors=True)
+                if isinstance(job.workload, Command):
+                    cleanup.callback(janitor.remove, run.folder.recording)
             return made[repr(job)]
 
         return execute

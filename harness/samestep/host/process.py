@@ -11,7 +11,7 @@ from typing import IO
 
 import psutil
 
-from samestep.host import keeper
+from samestep.host import janitor, keeper
 
 Stream = int | IO[bytes] | None
 #: The environment is meant for a stack, so the keeper ignores its Python variables and is told where psutil is.
@@ -44,7 +44,7 @@ class KeptProcess:
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                pass_fds=[read_end],
+                pass_fds=[read_end, *janitor.held_open],
                 start_new_session=True,  # Ctrl-C reaches the controller alone, which then stops things in order
             )
         finally:

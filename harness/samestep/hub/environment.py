@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 
-def variables(port: int) -> dict[str, str]:
+def variables(port: int, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Return what to add to a command's environment, so that it talks to the gateway at `port` and to no other host."""
     address = f"http://127.0.0.1:{port}"
-    unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
+    unproxied = ",".join(filter(None, [inherited.get("no_proxy") or inherited.get("NO_PROXY"), "127.0.0.1"]))
     return {
         "HF_ENDPOINT": address,
         "HF_INFERENCE_ENDPOINT": address,

@@ -4,66 +4,82 @@ from __future__ import annotations
 
 import os
 import shutil
-import zlib
+import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import samestep
 from samestep.credentials import reveal
 from samestep.errors import Misconfigured
-from samestep.launch.environment import launch_variables, stack_environment, worker_environment
+from samestep.host.process import KeptProcess
+from samestep.launch.command_log import CommandLog
+from samestep.launch.environment import import_folder, launch_variables, stack_environment
 from samestep.launch.gpus import real_gpus
-from samestep.launch.launcher import Launch, run_environment
-from samestep.launch.real import ProcessLaunch
+from samestep.launch.launcher import Launch
 from samestep.records.job import RUN_FOLDER_VARIABLE, Command, Job, RunFolder
-from samestep.stacks.stack import Stack
+from samestep.sandbox.plan import Program
+from samestep.stacks.stack import STARTUP, Stack
 
-_STARTUP = Path(samestep.__file__).parent / "worker/command/startup"
+
+class CommandLaunch(Launch):
+    """The process of a command. Unless it keeps the controller's streams, its output goes to a log."""
+
+    name = "the command"
+
+    def __init__(self, process: KeptProcess, folder: RunFolder) -> None:
+        self.imported_at = time.time()
+        self._process = process
+        self._log = CommandLog(process.popen.stdout, folder) if process.popen.stdout else None
+
+    def status(self) -> int | None:
+        return self._process.status()
+
+    def stop(self) -> None:
+        self._process.stop()
+        if self._log:
+            self._log.close()
 
 
 class CommandLauncher:
-    """Starts a command as it was typed. The command itself starts any ranks."""
+    """Starts a command as it was typed, with nothing to confine it. The command itself starts any ranks."""
 
     def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
         command = job.workload
         assert isinstance(command, Command)
-        is_checked = job.task == "check"
-        environment = worker_environment(stack, job.layout.devices) if is_checked else stack_environment(stack)
-        if command.keeps_variables:
-            environment |= launch_variables()
-        if is_checked:
-            environment |= run_environment(job.layout, folder, gpus)
-            environment.pop("CUDA_VISIBLE_DEVICES")
-            folder.recording.mkdir()
-        ours = [str(_STARTUP), environment["PYTHONPATH"].split(os.pathsep)[0]]
-        words, own = (
-            [_filled(word, job) for word in command.words],
-            {k: _filled(v, job) for k, v in command.env.items()},
+        inherited = stack_environment(stack) | (launch_variables() if command.keeps_variables else {})
+        program = program_of(stack, job, folder, gpus, inherited)
+        words, environment, cwd = program.words, program.environment, Path(program.folder)
+        if command.keeps_streams:
+            return CommandLaunch(KeptProcess(words, environment, cwd=cwd, stdin=None), folder)
+        process = KeptProcess(words, environment, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        return CommandLaunch(process, folder)
+
+
+def program_of(stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str], inherited: dict[str, str]) -> Program:
+    """Return the job's command with the variables that attach samestep to its Python processes."""
+    command = job.workload
+    assert isinstance(command, Command)
+    words = [_filled(word, job) for word in command.words]
+    environment = inherited | {name: _filled(value, job) for name, value in command.env.items()}
+    search_path = [str(STARTUP), str(import_folder()), *environment["PYTHONPATH"].split(os.pathsep)]
+    environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(search_path))
+    environment[RUN_FOLDER_VARIABLE] = str(folder.path)
+    if job.layout.devices == "cuda":
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    elif not _chooses_virtual_devices(environment.get("CUDA_VISIBLE_DEVICES", ""), job.layout.gpus):
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
+    if not shutil.which(Path(command.folder, words[0]) if "/" in words[0] else words[0], path=environment["PATH"]):
+        raise Misconfigured(
+            f"cannot run {words[0]}: no such program in {stack.bin} or on PATH; if a package provides it, "
+            "add that with --with"
         )
-        environment |= own
-        environment["PYTHONPATH"] = os.pathsep.join(
-            dict.fromkeys([*ours, *environment["PYTHONPATH"].split(os.pathsep)])
-        )
-        environment[RUN_FOLDER_VARIABLE] = str(folder.path)
-        if job.layout.devices == "cuda":
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        elif not _chooses_virtual_devices(environment.get("CUDA_VISIBLE_DEVICES", ""), job.layout.gpus):
-            environment.pop("CUDA_VISIBLE_DEVICES", None)
-        program = words[0]
-        if not shutil.which(Path(command.folder, program) if "/" in program else program, path=environment["PATH"]):
-            raise Misconfigured(
-                f"cannot run {program}: no such program in {stack.bin} or on PATH; if a package provides it, "
-                "add that with --with"
-            )
-        checksums = (zlib.crc32(os.fsencode(f"{name}={value}")) for name, value in environment.items())
-        folder.inherited.write_text(" ".join(map(str, checksums)), encoding="utf-8")
-        launch = ProcessLaunch("the command")
-        launch.add(words, environment, Path(command.folder), None if command.keeps_streams else folder)
-        return launch
+    folder.imports.symlink_to(import_folder())
+    os.mkfifo(folder.secrets)
+    return Program(words, command.folder, environment)
 
 
 def _filled(text: str, job: Job) -> str:
-    text = reveal(text)  # a replay's words come from a trace, in which credentials are masked
+    text = reveal(text)  # a line that reruns a case has masks in its URLs
     return text.replace("{gpus}", str(job.layout.gpus)) if job.task == "check" else text
 
 

@@ -50,7 +50,7 @@ def stack_environment(stack: Stack) -> dict[str, str]:
     return {
         **inherited,
         "PATH": os.pathsep.join([str(stack.bin), inherited.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join([str(_import_folder()), *own_path]),
+        "PYTHONPATH": os.pathsep.join([str(import_folder()), *own_path]),
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     }
 
@@ -59,10 +59,13 @@ def worker_environment(stack: Stack, devices: str) -> dict[str, str]:
     environment = stack_environment(stack)
     if devices == "virtual":
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # it names the machine's real GPUs
+    # Importing torch's compiler makes this folder, by default among the temporary files.
+    return {"TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "compiled"), **environment, **steady_variables(devices)}
+
+
+def steady_variables(devices: str) -> dict[str, str]:
+    """Return the variables that make a run repeatable, and keep it on this machine."""
     return {
-        # Importing torch's compiler makes this folder, by default among the temporary files.
-        "TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "compiled"),
-        **environment,
         # With TF32, fp32 products keep 10 bits, which is beyond the bounds. These outrank a program's own settings.
         **({"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"} if devices == "cuda" else {}),
         # Threads do not survive a fork, and would make sums depend on the machine.
@@ -74,13 +77,14 @@ def worker_environment(stack: Stack, devices: str) -> dict[str, str]:
         # Sets of names are ordered alike in every rank and under every launcher.
         "PYTHONHASHSEED": "0",
         "PYTHONUNBUFFERED": "1",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
 
 
-def _import_folder() -> Path:
+def import_folder() -> Path:
     """Return a folder that holds samestep alone. The package's real parent also holds the controller's dependencies."""
     package = Path(samestep.__file__).resolve().parent
     folder = cache_folder(f"imports/{hashlib.sha256(bytes(package)).hexdigest()[:12]}")

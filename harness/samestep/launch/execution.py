@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import sys
 import threading
 
-from samestep.credentials import hide, hide_in_files, remove_if_secret
+from samestep.credentials import hide, hide_in_files, hide_within, remove_if_secret
 from samestep.errors import CannotRun
+from samestep.host import janitor
 from samestep.launch.command import CommandLauncher
 from samestep.launch.configs import write_configs
+from samestep.launch.confined import ConfinedLauncher
 from samestep.launch.launcher import Launcher
 from samestep.launch.leases import lease_for
 from samestep.launch.real import RealLauncher
@@ -29,8 +32,9 @@ _LEAST_FREE_BYTES = 1 << 20
 class Executor:
     """Runs jobs for one session, from any number of threads, and keeps its fork servers between them."""
 
-    def __init__(self, launcher: str, notify: Notify) -> None:
+    def __init__(self, launcher: str, notify: Notify, *, is_confined: bool = True) -> None:
         self._notify = notify
+        self._is_confined = is_confined
         self._warm = WarmLauncher(notify)
         if launcher == "warm" and sys.platform != "linux":
             launcher = "torchrun"  # the system libraries of macOS, which torch loads, do not survive a fork
@@ -47,31 +51,42 @@ class Executor:
         while True:
             attempts += 1
             try:
-                return codec.loads(Outcome, hide(codec.dumps(self._attempt(stack, job, timeout, folder))))
+                return hide_within(self._attempt(stack, job, timeout, folder))
             except CannotRun as error:
                 if self._stopping.is_set():
                     raise Interrupted from None  # it was we who ended the launcher
                 # The real launchers bind their port some seconds after it was chosen.
                 if attempts == _PORT_ATTEMPTS or not isinstance(error, PortTaken):
                     raise
-                shutil.rmtree(folder.path)
+                janitor.remove(folder.path)
             finally:
-                hide_in_files(file for kind in ("log", "json", "jsonl") for file in folder.path.glob(f"*.{kind}"))
-                remove_if_secret(folder.output.rglob("training_args.bin"))  # no check or resumed run reads it
+                janitor.remove(folder.scratch)
+                if not isinstance(job.workload, Command):
+                    _hide_what_ranks_needed(job, folder)
 
     def _attempt(self, stack: Stack, job: Job, timeout: float, folder: RunFolder) -> Outcome:
         with lease_for(job, self._stopping) as gpus:
-            folder.scratch.mkdir(parents=True)
-            codec.write(folder.job, job)
+            folder.path.mkdir(mode=0o700)
+            folder.scratch.mkdir()
             if isinstance(job.workload, Command):
-                hide_in_files([folder.job])  # its processes get their words and variables from the launcher
-                launcher: Launcher = CommandLauncher()
+                janitor.watch(folder.scratch)
+                codec.write(folder.job, hide_within(job))  # its processes get their words and variables elsewhere
+                launcher: Launcher = ConfinedLauncher(self._is_confined) if job.task == "check" else CommandLauncher()
             else:
+                codec.write(folder.job, job)
                 write_configs(job, folder)
                 launcher = self._launcher if job.layout.nodes == 1 else RealLauncher("torchrun")
             launch = launcher.start(stack, job, folder, gpus)
             outcome = Supervisor(job, folder, launch, self._stopping, self._notify).watch(timeout)
         if outcome.failure and shutil.disk_usage(folder.path).free < _LEAST_FREE_BYTES:
             raise CannotRun(f"the disk of {folder.path.parent} is full; `samestep cache prune` frees some of it")
-        shutil.rmtree(folder.scratch, ignore_errors=True)
         return outcome
+
+
+def _hide_what_ranks_needed(job: Job, folder: RunFolder) -> None:
+    """A trainer's ranks read their settings from the run's folder, and write their own logs."""
+    with contextlib.suppress(OSError):  # the folder is being removed, or the disk is full
+        codec.write(folder.job, hide_within(job))
+    hide_in_files(folder.path.glob("*.log"), hide)
+    hide_in_files(folder.path.glob("*.json"))
+    remove_if_secret(folder.output.rglob("training_args.bin"))  # no check or resumed run reads it

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import psutil
@@ -26,7 +26,9 @@ _LAST_EVENTS: tuple[EventKind, ...] = ("finished", "unsupported", "misconfigured
 class Process:
     """One Python process of a run. It is a rank if its launcher or its process group gave it a number."""
 
+    #: The id that the process knows itself by, and the one under which this machine knew it while it ran.
     pid: int
+    host_pid: int | None
     rank: int | None = None
     #: The first event of each kind.
     events: dict[EventKind, Event] = field(default_factory=dict)
@@ -52,9 +54,13 @@ class Process:
         return self.events["reaped"].status if "reaped" in self.events else None
 
     @property
+    def is_running(self) -> bool:
+        return self.host_pid is not None and is_running(self.host_pid)
+
+    @property
     def has_vanished(self) -> bool:
         """The process ended without a word."""
-        return self.last_event is None and (self.status is not None or not is_running(self.pid))
+        return self.last_event is None and (self.status is not None or not self.is_running)
 
     @property
     def has_left_cleanly(self) -> bool:
@@ -72,7 +78,7 @@ class Process:
     def if_ours(self) -> psutil.Process | None:
         """The running process. The id of one that ended long ago may be a stranger's by now."""
         with contextlib.suppress(psutil.Error):
-            if is_running(self.pid) and psutil.Process() in (process := psutil.Process(self.pid)).parents():
+            if self.is_running and psutil.Process() in (process := psutil.Process(self.host_pid)).parents():
                 return process
         return None
 
@@ -80,7 +86,8 @@ class Process:
 class Processes:
     """Follows the events file of a run while its processes write it."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, host_pid: Callable[[int], int | None]) -> None:
+        self._host_pid = host_pid
         self._reader = LineReader(folder.events)
         self._by_pid: dict[int, Process] = {}
         self._events: dict[EventKind, list[Event]] = {}
@@ -97,10 +104,12 @@ class Processes:
         """The ranks that have ended by themselves. A rank's helpers inherit its number, and may end before it."""
         ranks = [(process.rank, process) for process in self if process.rank is not None]
         left = {rank for rank, process in ranks if process.has_left_cleanly}
-        return left - {rank for rank, process in ranks if not process.last_event and is_running(process.pid)}
+        return left - {rank for rank, process in ranks if not process.last_event and process.is_running}
 
     def by_pid(self, pid: int) -> Process:
-        return self._by_pid.setdefault(pid, Process(pid))
+        if pid not in self._by_pid:
+            self._by_pid[pid] = Process(pid, self._host_pid(pid))
+        return self._by_pid[pid]
 
     def events(self, *kinds: EventKind) -> list[Event]:
         """The events of these kinds so far, earliest first."""
@@ -138,7 +147,7 @@ class Processes:
         """The ranks that left of their own accord. A launcher ends the others, which says nothing about them."""
         self.read()
         members = [*members, *self._yet_to_join(members)]
-        gone = [member for member in members if not is_running(member.pid)]
+        gone = [member for member in members if not self.by_pid(member.pid).is_running]
         self.read()
         last: dict[int, Event | None] = {}
         for member in members:

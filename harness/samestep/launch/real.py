@@ -44,8 +44,8 @@ _COMMANDS: dict[str, Callable[[Job, RunFolder, int, int], list[str]]] = {
 }
 
 
-class ProcessLaunch:
-    """The processes of a real launcher, one for each node, or the process of a command."""
+class ProcessLaunch(Launch):
+    """The processes of a real launcher, one for each node, or that of a command which keeps its streams."""
 
     def __init__(self, name: str) -> None:
         self.name = name

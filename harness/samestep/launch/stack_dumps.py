@@ -42,7 +42,8 @@ def timeout_finding(folder: RunFolder, processes: Sequence[Process], seconds: fl
 def _request_dumps(folder: RunFolder, processes: Sequence[Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            psutil.Process(process.pid).send_signal(signal.SIGURG)
+            if running := process.if_ours():
+                running.send_signal(signal.SIGURG)
     deadline = time.monotonic() + _DUMP_SECONDS
     dumps: list[str] = []
     while time.monotonic() < deadline:

@@ -8,7 +8,7 @@ import time
 import psutil
 
 from samestep.launch.collectives import DEPARTURE
-from samestep.launch.journals import JournalWatch, World, is_running
+from samestep.launch.journals import JournalWatch, World
 from samestep.launch.processes import Process, Processes, kill
 from samestep.records import codec
 from samestep.records.events import Event
@@ -55,7 +55,7 @@ class SuiteWatch:
             if len(suites) > 1 or (suite := suites.pop()) is None:
                 unclaimed += world.faults
             elif not world.faults:
-                if suite in asking and not any(is_running(rank.pid) for rank in ranks):
+                if suite in asking and not any(rank.is_running for rank in ranks):
                     self._journals.forget(world)
             elif now - self._troubled_since[world.name] > self._grace_seconds or not _running(ranks, suite):
                 self._end(world, ranks, suite)
@@ -105,7 +105,7 @@ class SuiteWatch:
 
 def _running(ranks: list[Process], suite: int) -> list[Process]:
     """The pytest process may be one of the ranks itself, and is never ended."""
-    return [rank for rank in ranks if rank.pid != suite and is_running(rank.pid)]
+    return [rank for rank in ranks if rank.pid != suite and rank.is_running]
 
 
 def _left_without_an_error(ranks: list[Process]) -> bool:

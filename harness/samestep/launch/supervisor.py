@@ -25,6 +25,7 @@ _JOURNAL_SECONDS = 0.25
 #: After the first sign of trouble, the time that the other ranks get to report. One of them may have failed first.
 _GRACE_SECONDS = 1.5
 MAX_LOG_BYTES = 4 << 20
+DROPPED = b"[earlier output dropped]\n"
 #: The statuses of a launcher that something outside the run has ended, or whose keeper it has.
 _KILLED = (128 + signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGHUP, -signal.SIGKILL)
 
@@ -53,9 +54,8 @@ class Supervisor:
         self._stopping = stopping
         self._is_command = isinstance(job.workload, Command)
         self._task = job.task
-        self._is_replay = isinstance(job.workload, Command) and job.workload.replay is not None
         self._logs = [folder.launcher_log, *map(folder.log, range(job.layout.world_size))]
-        self._processes = Processes(folder)
+        self._processes = Processes(folder, launch.host_pid)
         self._journals = JournalWatch(folder.journals)
         self._suites = SuiteWatch(folder, self._processes, self._journals, _GRACE_SECONDS)
         self._faults: list[Finding] = []
@@ -64,12 +64,14 @@ class Supervisor:
     def watch(self, timeout: float) -> Outcome:
         """Wait for the run to end, and say how it did. None of its processes is alive afterwards."""
         try:
-            return self._outcome(self._wait(timeout))
+            outcome = self._outcome(self._wait(timeout))
         finally:
             if not self._is_command:  # a command is stopped from the top, or its shell would go on to the next line
                 self._processes.kill_ranks()
             self._launch.stop()
             self._trim_logs()
+        errors = (event for event in self._processes.events("failed", "exiting") if event.finding)
+        return self._launch.concluded(outcome, next((error for error in errors if error.cause != "peer"), None))
 
     def _wait(self, timeout: float) -> Finding | None:
         """Returns a finding if the time ran out."""
@@ -149,7 +151,7 @@ class Supervisor:
             faults = faults if failure else []
         elif self._is_command and self._all_finished():
             faults = []  # it was samestep that stopped the ranks
-        elif self._all_finished() or (self._is_command and status == 0):
+        elif self._all_finished() or (self._is_command and status == 0 and not self._is_failure_ignored()):
             failure = next(iter(faults), None)
         else:
             failure = self._first_cause(next(iter(faults), None), status)
@@ -168,13 +170,17 @@ class Supervisor:
             used_gpu=any(event.used_gpu for process in processes for event in process.events.values()),
         )
 
+    def _is_failure_ignored(self) -> bool:
+        """Whether a process failed in a checked command, whose wrapper went on and ended with status 0."""
+        return self._task == "check" and bool(self._processes.events("failed"))
+
     def _first_cause(self, departure: Finding | None, status: int | None) -> Finding:
         """Tell the rank at fault from the peers that lost it, and from the launcher that then ended them."""
         processes, ranks = self._processes, self._processes.ranks
         errors = sorted(processes.events("failed"), key=lambda error: error.cause == "peer")
         has_findings = self._task == "exec" and processes.placement_findings()  # those of --keep-going, say
         for error in errors:
-            if error.cause == "refusal" and not self._is_replay and not has_findings:
+            if error.cause == "refusal" and not has_findings:
                 raise CannotRun(error.text)
             if error.cause in ("port", "machine") and self._task != "exec":
                 problem = PortTaken if error.cause == "port" else CannotRun
@@ -210,7 +216,7 @@ class Supervisor:
                     file.seek(-MAX_LOG_BYTES // 4, 2)
                     end = file.read(MAX_LOG_BYTES // 4)
                     file.seek(0)
-                    file.write(b"[earlier output dropped]\n" + end)
+                    file.write(DROPPED + end)
                     file.truncate()
 
 

@@ -71,7 +71,7 @@ class _Server:
         return "\n".join(self._log.read().decode(errors="replace").splitlines()[-15:])
 
 
-class _WarmLaunch:
+class _WarmLaunch(Launch):
     def __init__(self, server: _Server, lock: threading.Lock) -> None:
         self.name = "the fork server"
         self.imported_at = server.imported_at

@@ -24,8 +24,9 @@ EventKind = Literal[
     "reaped",  # its parent has learnt the exit status of the process
 ]
 #: Whose fault an exception is: the program's, a peer's that went away, a taken port's, the machine's, or
-#: samestep's, which cannot run what the program asked for.
-Cause = Literal["program", "peer", "port", "machine", "refusal"]
+#: samestep's, which cannot run what the program asked for. A sandbox may be behind the last two: the system refused
+#: a write, or a file, a connection or another program failed in some other way.
+Cause = Literal["program", "peer", "port", "machine", "refusal", "denied", "outside"]
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ class Outcome:
     #: When the ranks' code began to be imported. A source file that changed later may not be the one that ran.
     imported_at: float = 0.0
     used_gpu: bool = False
+    #: The mechanism that confined a checked command, and the hosts that it kept the command from.
+    sandbox: str | None = None
+    blocked: list[str] = field(default_factory=list)
 
     @property
     def completed(self) -> bool:

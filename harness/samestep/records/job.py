@@ -56,6 +56,8 @@ class Command:
     keeps_variables: bool = False
     #: Models are not shrunk as they load.
     full_size: bool = False
+    #: The hosts that a checked command may reach.
+    allowed_hosts: tuple[str, ...] = ()
     replay: Replay | None = None
 
 
@@ -199,9 +201,24 @@ class RunFolder:
         return self.path / "recording"
 
     @property
-    def inherited(self) -> Path:
-        """Checksums of the variables that a command was started with."""
-        return self.scratch / "inherited"
+    def imports(self) -> Path:
+        """A link to the folder from which a command's processes import samestep."""
+        return self.scratch / "imports"
+
+    @property
+    def variables(self) -> Path:
+        """The variables that samestep gave a checked command, for its processes that have lost them."""
+        return self.scratch / "variables.json"
+
+    @property
+    def secrets(self) -> Path:
+        """A pipe through which a command's processes name the secrets that its log must not show."""
+        return self.scratch / "secrets"
+
+    @property
+    def looked_up(self) -> Path:
+        """The host names that a checked command has looked up, each with an address."""
+        return self.scratch / "looked-up"
 
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"

@@ -61,23 +61,13 @@ class Epoch:
     source: str | None = None
 
 
-@dataclass(frozen=True)
-class Entry:
-    """How a launcher started one process, which is enough to start it again alone."""
-
-    words: tuple[str, ...]
-    folder: str
-    #: The variables that differ from those of the command as a whole.
-    env: dict[str, str]
-
-
 @dataclass
 class Recording:
     """What one rank of a command was seen to do over its whole run."""
 
     world_size: int = 1
-    #: None for a process that another one spawned or forked.
-    entry: Entry | None = None
+    #: A launcher gave this process its rank, so the script itself starts no others.
+    is_launched: bool = False
     passes: list[LoaderPass] = field(default_factory=list)
     #: What `len` gave for each kind of loader.
     lengths: dict[str, int] = field(default_factory=dict)
@@ -124,6 +114,8 @@ class Replay:
     collates: bool = False
     lengths: dict[str, int] = field(default_factory=dict)
     in_fp32: bool = False
+    #: Of the ranks that a launcher starts, the first runs as a world of one, and the others end at once.
+    first_rank_only: bool = False
     #: The settings of the Trainer or the Accelerator that are replaced.
     framework: Literal["trainer", "accelerator"] | None = None
     unsharded: bool = False

@@ -7,12 +7,16 @@ import os
 import re
 from pathlib import Path
 
+from samestep.credentials import hide
+
 _INSTALL_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
+#: Without namespaces, a checked command works in copies of its folders, which lie below this one.
+_COPIES = re.compile(r".*/runs/[0-9a-f]{12}/scratch/files(?=/)")
 
 
 def location(filename: str, line: int) -> str:
     """Return `file:line`. An installed file is named from its package down, which reads the same in every stack."""
-    return f"{_INSTALL_FOLDER.sub('', filename)}:{line}"
+    return f"{_INSTALL_FOLDER.sub('', _COPIES.sub('', filename))}:{line}"
 
 
 def module_path(filename: str) -> str:
@@ -24,7 +28,7 @@ def module_path(filename: str) -> str:
 
 
 def source_line(filename: str, line: int) -> str | None:
-    return linecache.getline(filename, line).strip() or None
+    return hide(linecache.getline(filename, line).strip()) or None
 
 
 def file_state(path: str) -> str:

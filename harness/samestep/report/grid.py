@@ -12,7 +12,7 @@ from samestep.records.layout import MODES
 from samestep.scenario.case import command_label, mode_label, trainer_label
 
 #: Every status, the worst first.
-STATUSES: tuple[Status, ...] = ("failed", "xpassed", "error", "xfailed", "passed", "skipped")
+STATUSES: tuple[Status, ...] = ("failed", "xpassed", "error", "inconclusive", "xfailed", "passed", "skipped")
 
 
 @dataclass(frozen=True)

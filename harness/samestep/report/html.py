@@ -19,6 +19,7 @@ _MARKS = {
     "failed": "✕",
     "xpassed": "!",
     "error": "?",
+    "inconclusive": "…",
     "xfailed": "≈",
     "passed": "✓",
     "skipped": "-",

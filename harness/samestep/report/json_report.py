@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from samestep.credentials import hide
+from samestep.credentials import hide_within
 from samestep.engine.results import CaseResult
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
@@ -36,6 +36,7 @@ def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
         "findings": [finding_entry(finding) for finding in result.findings],
         "notes": result.notes,
         **scope_entries(result),
+        "sandbox": result.sandbox,
         "settings": result.case.settings.model_dump(mode="json"),
         "curves": result.curves and dataclasses.asdict(result.curves),
         "reference_curves": result.reference_curves and dataclasses.asdict(result.reference_curves),
@@ -75,12 +76,23 @@ def config_changes_of(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-#: The keys that follow `schema` in the reports of the commands. They tell a report from a user's own JSON file.
-FIRST_KEYS = ("shard", "cases", "package", "probes", "finding", "failures", "command", "machine", "root")
+#: For each kind of report, keys that it has and that a user's own JSON file would not.
+_TELLING_KEYS = (
+    *({"shard", "selected", "cases"}, {"failures", "cases"}, {"finding", "notes"}),
+    *({"command", "exit_status", "findings"}, {"machine", "abilities"}, {"root", "entries"}),
+)
+#: The same for the entries of a report that is little more than one list.
+_TELLING_ENTRIES = {"cases": {"id", "settings"}, "probes": {"version", "verdict"}}
+
+
+def is_report(content: dict[str, Any]) -> bool:
+    firsts = ((keys, content[name][:1]) for name, keys in _TELLING_ENTRIES.items() if type(content.get(name)) is list)
+    has_entries = any(isinstance(entry, dict) and keys <= entry.keys() for keys, first in firsts for entry in first)
+    return content.get("schema") == SCHEMA and (has_entries or any(keys <= content.keys() for keys in _TELLING_KEYS))
 
 
 def to_json(**keys: Any) -> str:
-    return hide(json.dumps(_finite({"schema": SCHEMA, **keys}), indent=2, allow_nan=False)) + "\n"
+    return json.dumps(hide_within(_finite({"schema": SCHEMA, **keys})), indent=2, allow_nan=False) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
 from samestep.engine.results import CaseResult
-from samestep.report.text import describe_result
+from samestep.report.text import describe_result, printable
 from samestep.scenario.case import Case
 
-_ELEMENTS = {"failed": "failure", "xpassed": "failure", "error": "error", "skipped": "skipped", "xfailed": "skipped"}
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_ELEMENTS = {
+    "failed": "failure",
+    "xpassed": "failure",
+    "error": "error",
+    "inconclusive": "error",
+    "skipped": "skipped",
+    "xfailed": "skipped",
+}
 
 
 def properties_of(result: CaseResult) -> list[tuple[str, str]]:
@@ -47,4 +52,4 @@ def junit_xml(results: Sequence[CaseResult], rerun: Callable[[Case], str | None]
             outcome = ElementTree.SubElement(case, _ELEMENTS[result.status], type=result.status, message=message or "")
             outcome.text = describe_result(result, rerun(result.case))
     ElementTree.indent(root)
-    return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode", xml_declaration=False)) + "\n"
+    return printable(ElementTree.tostring(root, encoding="unicode", xml_declaration=False)) + "\n"

@@ -31,7 +31,15 @@ _DETAIL_BYTES = 45_000
 _LIST_BYTES = 100_000
 _SPAN_CHARACTERS = 300
 _BLOCK_CHARACTERS = 6000
-_MARKS = {"failed": "❌", "xpassed": "❌", "error": "⚠️", "xfailed": "🟡", "passed": "✅", "skipped": "⏭️"}
+_MARKS = {
+    "failed": "❌",
+    "xpassed": "❌",
+    "error": "⚠️",
+    "inconclusive": "❔",
+    "xfailed": "🟡",
+    "passed": "✅",
+    "skipped": "⏭️",
+}
 _VERDICT_MARKS = {"good": "✅", "bad": "❌", "unknown": "❔"}
 
 

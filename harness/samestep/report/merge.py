@@ -36,7 +36,7 @@ def merge_reports(reports: Sequence[tuple[Path, dict[str, Any]]]) -> dict[str, A
         "schema": SCHEMA,
         "shard": None,
         "merged_shards": [list(shard) for shard in shards],
-        "selection": next(iter(selections), None),
+        "selection": next(iter(selections), runs[0][1].selection if len(runs) == 1 else None),
         "selected": sum(len(run.cases) + run.unfinished for _, run in runs),
         **config_changes_of(cases),
         "cases": cases,

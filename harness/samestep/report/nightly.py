@@ -14,8 +14,7 @@ from samestep.report.page_run import counted
 from samestep.report.page_search import search_title
 from samestep.report.search import bisection_json, short
 from samestep.report.stored import BisectReport
-from samestep.report.terminal import printable
-from samestep.report.text import command_arguments, describe_changes, finding_rows, labelled, shell_line
+from samestep.report.text import command_arguments, describe_changes, finding_rows, labelled, printable, shell_line
 from samestep.scenario.requirements import package_name
 from samestep.search.nightly import Failure
 from samestep.stacks.provider import StackChoice

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,13 +13,11 @@ from samestep.engine.results import Status
 from samestep.errors import UsageError
 from samestep.records.finding import Finding
 from samestep.report.json_report import SCHEMA
+from samestep.report.text import printable
 from samestep.search.probe import Verdict
 from samestep.stacks.stack import PackageChanges
 
 MAX_SHARDS = 1_000_000
-
-#: Control characters, marks that reorder text, and what UTF-8 cannot hold. Tabs and newlines stay.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def _without_numbers(entry: Any) -> Any:
@@ -278,4 +275,4 @@ def _cleaned(value: Any) -> Any:
         return [_cleaned(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None  # other tools write NaN where samestep writes null
-    return _UNPRINTABLE.sub("\ufffd", value.replace("\r\n", "\n")) if isinstance(value, str) else value
+    return printable(value.replace("\r\n", "\n"), "\ufffd") if isinstance(value, str) else value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from rich.text import Text
 from samestep.engine.results import CaseResult, Status
 from samestep.progress import Progress
 from samestep.report.grid import make_grid, tally
-from samestep.report.text import describe_changes, describe_gaps, describe_result
+from samestep.report.text import describe_changes, describe_gaps, describe_result, printable
 from samestep.scenario.case import Case
 
 _STYLES: dict[Status, str] = {
@@ -23,20 +22,16 @@ _STYLES: dict[Status, str] = {
     "failed": "bold red",
     "xpassed": "bold red",
     "error": "bold red",
+    "inconclusive": "bold yellow",
     "xfailed": "yellow",
     "skipped": "dim",
 }
 _PADDING = 3
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def make_console(*, stderr: bool = False) -> Console:
     """Return a console that prints text without markup, since messages and file names may hold anything."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub("?", text)
 
 
 class Terminal:
@@ -110,7 +105,10 @@ class Terminal:
                 self.remark(f"from base to head: {changes}")
         devices = " and ".join(sorted({result.devices for result in results if result.devices}))
         where = f" on {devices} devices" if devices else ""
-        self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s")
+        # Whoever reads only the last line must still learn why a case that found nothing is not green.
+        undecided = next((result for result in results if result.status == "inconclusive"), None)
+        why = printable(f"; {undecided.case.id} is inconclusive: {undecided.reason}") if undecided else ""
+        self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s{why}")
         if unfinished := self._total - len(results):
             message = f"The run was cut short: {unfinished} of {self._total} cases did not finish."
             self._console.print(message, style=_STYLES["error"])

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from samestep.credentials import hide
+from samestep.credentials import hide, hide_within
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 from samestep.scenario.selection import searched_text
+from samestep.scenario.settings import COMMAND_OPTIONS
 from samestep.stacks.stack import PackageChanges
 
 #: Holding each case against all others takes quadratic time, so a larger run names its cases with `--case`.
 _MOST_SIBLINGS_SEARCHED = 200
+#: Control characters, marks that reorder text, and what UTF-8 cannot hold. Tabs and newlines stay.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str, mark: str = "?") -> str:
+    return _UNPRINTABLE.sub(mark, text)
 
 
 def finding_rows(finding: Finding) -> list[tuple[str, str]]:
@@ -65,7 +73,7 @@ def describe_result(result: CaseResult, rerun: str | None) -> str:
     lines += labelled(rows)
     ending = {"logs": result.logs, "rerun": rerun, "next": next_command(rerun) if result.status == "failed" else None}
     lines += labelled([(label, str(text)) for label, text in ending.items() if text])
-    return hide("\n".join(lines))
+    return printable(hide("\n".join(lines)))
 
 
 def next_command(rerun: str | None) -> str | None:
@@ -78,21 +86,22 @@ def next_command(rerun: str | None) -> str | None:
 
 def command_arguments(case: Case) -> list[str]:
     """The end of a call that checks the case's command."""
-    settings = case.settings
-    steps = ["--steps", str(settings.steps)] * ("steps" in settings.model_fields_set)
-    return [
-        "--gpus",
-        str(settings.gpus),
-        *steps,
-        *["--full-size"] * settings.full_size,
-        *(["--gpu-memory", settings.gpu_memory] if settings.gpu_memory else []),
-        "--",
-        *(settings.command or ()),
-    ]
+    settings, words = case.settings, []
+    for name in (name for name in COMMAND_OPTIONS if name == "gpus" or name in settings.model_fields_set):
+        option, value = f"--{name.replace('_', '-')}", getattr(settings, name)
+        if isinstance(value, bool):
+            words += [option] if value else []
+        elif name == "checks":
+            words += [option, ",".join(value)]
+        else:
+            values = value if isinstance(value, tuple) else [f"{value:g}" if isinstance(value, float) else value]
+            words += [word for each in values if each is not None for word in (option, str(each))]
+    expected = [word for each in case.expectations for word in ("--expect", each.signature or each.check)]
+    return [*words, *expected, "--", *(settings.command or ())]
 
 
 def shell_line(words: Sequence[str]) -> str:
-    return shlex.join(map(hide, words))
+    return shlex.join(hide_within(list(words)))
 
 
 def rerun_command(

@@ -16,7 +16,7 @@ from samestep.scenario.document import Document, Route, read_document
 from samestep.scenario.matrix import IDLE_GPUS, expand, idle_entries, why_too_large
 from samestep.scenario.names import known_name, unknown_name
 from samestep.scenario.recognize import looks_like_scenario
-from samestep.scenario.schema import ScenarioFile, written
+from samestep.scenario.schema import Expectation, ScenarioFile, written
 from samestep.scenario.settings import Settings
 from samestep.scenario.values import KeyProblem
 from samestep.scenario.vocabulary import SUFFIXES
@@ -82,6 +82,16 @@ def make_case(settings: dict[str, Any], folder: Path, varying: Collection[str] =
         raise UsageError(problem)
     is_idle = written(given).get("gpus", 1) > 1 and not point.uses_several_gpus
     return Case(case_id(point, varying), point, folder=folder, notes=(IDLE_GPUS,) if is_idle else ())
+
+
+def expectation_of(signature: str) -> Expectation:
+    """The expectation that `--expect` states, which is a signature or a check's name."""
+    try:
+        return Expectation.model_validate(
+            {"signature" if ":" in signature else "check": signature, "reason": "--expect"}
+        )
+    except ValidationError as error:
+        raise UsageError(f"--expect: {_describe({**error.errors()[0], 'loc': ()})}") from None
 
 
 def _files(name: str) -> list[Path]:

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from samestep.credentials import hide
+from samestep.credentials import hide_in_urls
 from samestep.host.paths import typed_path
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
@@ -25,7 +25,7 @@ def normalize_requirement(text: str, folder: Path) -> str:
 
     Credentials are masked from here on, and revealed only to git and uv.
     """
-    text = hide(text.strip())
+    text = hide_in_urls(text.strip())
     if _NAMED_URL.fullmatch(text) or _URL.fullmatch(text):
         is_bare_repository = text.endswith(".git") and "git+" not in text and _URL.fullmatch(text)
         return f"git+{text}" if is_bare_repository else text

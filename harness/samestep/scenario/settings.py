@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue
 
+from samestep import credentials
 from samestep.records.layout import MODES, Mesh, Mode
 from samestep.scenario import sizes, values, vocabulary
 from samestep.scenario.requirements import requirement_label
@@ -24,7 +25,9 @@ _MAX_STEPS = 1000
 #: A command imports its libraries and prepares its data within its time, unlike a trainer.
 _COMMAND_SECONDS = 1800.0
 #: The settings that only a command takes, and those that every workload does.
-_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory")
+_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory", "allow_host")
+#: The settings of a command that are options of the same name too.
+COMMAND_OPTIONS = ("gpus", "steps", "full_size", "timeout", "gpu_memory", "checks", "allow_host")
 #: The built-in trainers whose loss is that of the next token.
 _NEXT_TOKEN = ("causal_lm", "sft")
 _SHARED = ("gpus", "steps", "timeout", "checks", "stack")
@@ -191,6 +194,13 @@ class Settings(Section):
     gpu_memory: Annotated[str | None, BeforeValidator(sizes.as_size)] = _setting(
         None, "The memory of each of a command's virtual GPUs, such as 8GiB.", "{}", reaches_ranks=False
     )
+    allow_host: Annotated[tuple[values.Host, ...], BeforeValidator(values.as_list)] = _setting(
+        (), "The hosts that a command may reach, each with or without a port.", "online", _VARYING, reaches_ranks=False
+    )
+
+    @property
+    def names_its_checks(self) -> bool:
+        return "checks" in self.model_fields_set
 
     @property
     def user_config(self) -> UserConfig | None:
@@ -234,8 +244,10 @@ class Settings(Section):
     def with_implications(self) -> Settings:
         """These settings with what follows from them, such as LoRA from quantization."""
         if self.command:
-            own = {"checks": vocabulary.COMMAND_CHECKS, "timeout": _COMMAND_SECONDS}
-            return self.model_copy(update={name: own[name] for name in own.keys() - self.model_fields_set})
+            credentials.learn(credentials.secrets_in(self.command, self.env))
+            own: dict[str, Any] = {"checks": vocabulary.COMMAND_CHECKS, "timeout": _COMMAND_SECONDS}
+            given = self.model_fields_set
+            return Settings.model_construct(given, **vars(self) | {name: own[name] for name in own.keys() - given})
         from_file = self.user_config.implied if self.user_config else {}
         implied = {name: value for name, value in from_file.items() if name not in self.model_fields_set}
         if self.quantization != "none" and self.adapter == "none":

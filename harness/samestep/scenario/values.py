@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from samestep.host.paths import typed_path
+from samestep.records.hosts import split_port
 from samestep.records.layout import MODES
 from samestep.scenario import user_config, vocabulary
 from samestep.scenario.document import WrittenFloat
@@ -171,6 +172,12 @@ def _date(value: Any) -> Any:
         raise ValueError(f"expected a date written YYYY-MM-DD, not {value!r}") from None
 
 
+def _host(value: Any) -> str:
+    split_port(text := str(as_text(value)))
+    return text
+
+
+Host = Annotated[str, BeforeValidator(_host)]
 Requirements = Annotated[tuple[Annotated[str, BeforeValidator(_requirement)], ...], BeforeValidator(_requirements)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(as_number)]
 CheckName = Annotated[str, BeforeValidator(one_of("check", vocabulary.CHECKS))]

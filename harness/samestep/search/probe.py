@@ -23,6 +23,8 @@ class Observation:
     obstacle: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
     devices: str | None = None
+    #: Why each check that a case needed did not apply.
+    unchecked: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,4 +80,6 @@ def judge(version: str, seen: Observation, signature: str | None, *, whole: bool
     for case, finding in found:
         if finding.check not in _HIDE_NOTHING or (signature or "").startswith(finding.check):
             return probe("unknown", finding, case, "it fails in another way", others=besides(finding))
-    return probe("unknown" if seen.obstacle else "good", reason=seen.obstacle, others=besides(None))
+    blind = (why for check, why in seen.unchecked.items() if not signature or signature.partition(":")[0] == check)
+    obstacle = seen.obstacle or next(blind, None)
+    return probe("unknown" if obstacle else "good", reason=obstacle, others=besides(None))

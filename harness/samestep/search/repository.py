@@ -10,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from samestep.credentials import hide
+from samestep.credentials import hide_in_urls
 from samestep.errors import CannotRun, UsageError
 from samestep.host.cache import cache_folder
 from samestep.host.git import git
@@ -33,7 +33,7 @@ class Repository:
         local = typed_path(address)
         if not local.exists() and ":" not in address:
             raise UsageError(f"--repo: there is no folder {address}")
-        self._address = str(local.resolve()) if local.exists() else hide(address.removeprefix("git+"))
+        self._address = str(local.resolve()) if local.exists() else hide_in_urls(address.removeprefix("git+"))
         self._copy = cache_folder("repositories") / hashlib.sha256(self._address.encode()).hexdigest()[:16]
         error = UsageError if local.exists() else CannotRun
         with filelock.FileLock(self._copy.with_suffix(".lock")):

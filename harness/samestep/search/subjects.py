@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from samestep.engine.results import not_checked_note
 from samestep.engine.session import Session
 from samestep.records.job import Command
 from samestep.scenario.case import Case, unaltered_case
@@ -75,10 +76,16 @@ class Cases:
         results = [self._session.run_case(case, stack, base) for case in distinct.values()]
         telling = next((result for result in results if result.findings), results[0])
         return Observation(
-            {result.case.id: result.findings for result in results if result.status in ("passed", "failed")},
+            {result.case.id: result.findings for result in results if result.status not in ("error", "skipped")},
             next((result.reason for result in results if result.status in ("error", "skipped")), None),
             telling.packages,
             telling.devices,
+            {
+                name: not_checked_note(name, why)
+                for result in results
+                for name, why in result.not_checked.items()
+                if result.status == "inconclusive" and name in result.needed
+            },
         )
 
 

@@ -32,7 +32,7 @@ from samestep.stacks.bytecode import share_bytecode
 from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.recipe import DEFAULT_TORCH, Recipe
 from samestep.stacks.releases import list_releases, newest_match
-from samestep.stacks.stack import LIBRARIES, Stack, survey
+from samestep.stacks.stack import LIBRARIES, Stack, add_startup_files, survey
 
 #: The file that a build writes last. A folder without it was left by an interrupted build, and is built again.
 MANIFEST = "samestep-stack.json"
@@ -82,6 +82,8 @@ def ensure_built(recipe: Recipe, description: str, notify: Notify) -> Stack:
             lock.release()
     with contextlib.suppress(OSError):
         os.utime(folder)  # pruning goes by the last use
+        for site in folder.glob("lib/*/site-packages"):
+            add_startup_files(site)
     return survey(folder / "bin" / "python", description)
 
 

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 
 import uv
 
-from samestep.credentials import hide
+from samestep.credentials import hide_in_urls
 from samestep.errors import UsageError
 from samestep.host.paths import typed_path
 from samestep.scenario.document import read_text
@@ -79,7 +79,10 @@ def _follow(text: str, chain: tuple[Path, ...], entries: list[str], listing: Lis
         if not (option := _OPTION.fullmatch(line)):
             lines.append(_as_uv_takes_it(line))
             continue
-        name, value = _SHORT_NAMES.get(option["name"], option["name"]), hide(os.path.expandvars(option["value"]))
+        name, value = (
+            _SHORT_NAMES.get(option["name"], option["name"]),
+            hide_in_urls(os.path.expandvars(option["value"])),
+        )
         place = value if "://" in value else str((path.parent / typed_path(value)).resolve())
         if name in ("-r", "-c"):
             if "://" in place:
@@ -107,7 +110,9 @@ def _parsed(text: str, path: Path, folder: Path) -> list[str]:
         (file := Path(project, "pyproject.toml")).write_text(_EMPTY_PROJECT, encoding="utf-8")
         arguments = ["add", "--frozen", "--raw", "--no-workspace", f"--project={project}", "--requirements", "-"]
         _uv([*arguments, *pip_sources().uv_arguments()], path, folder, text)
-        return list(map(hide, tomllib.loads(file.read_text(encoding="utf-8"))["project"].get("dependencies", ())))
+        return list(
+            map(hide_in_urls, tomllib.loads(file.read_text(encoding="utf-8"))["project"].get("dependencies", ()))
+        )
 
 
 def _uv(arguments: list[str], path: Path, folder: Path, text: str = "") -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,9 @@ import samestep
 from samestep.errors import CannotRun
 
 LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "datasets", "deepspeed", "bitsandbytes")
+
+#: The files with which Python attaches samestep to the processes of a command as they start.
+STARTUP = Path(samestep.__file__).parent / "worker/command/startup"
 
 #: The old and the new version of each package, with None for one that is not installed.
 PackageChanges = dict[str, tuple[str | None, str | None]]
@@ -59,6 +64,11 @@ class Stack:
         return self.python.parent
 
     @property
+    def key(self) -> str:
+        """Tells this stack from others in the name of a file."""
+        return f"{zlib.crc32(bytes(self.python)):08x}"
+
+    @property
     def versions(self) -> dict[str, str]:
         return {name: self.packages[name] for name in (*LIBRARIES, "python") if name in self.packages}
 
@@ -69,6 +79,15 @@ class Stack:
     def has_trl_trainer(self, name: str) -> bool:
         files = (f"trainer/{name}_trainer.py", f"experimental/{name}/{name}_trainer.py")
         return "trl" in self.folders and any((self.folders["trl"] / file).is_file() for file in files)
+
+
+def add_startup_files(site: Path) -> None:
+    """Have every Python process that uses this `site-packages` folder look whether it belongs to a command."""
+    for name in ("_samestep_startup.py", "samestep.pth"):
+        text = (STARTUP / name).read_bytes()
+        if not (site / name).is_file() or (site / name).read_bytes() != text:
+            (draft := site / f"{name}.{os.getpid()}").write_bytes(text)
+            draft.replace(site / name)
 
 
 def package_changes(old: dict[str, str], new: dict[str, str]) -> PackageChanges:

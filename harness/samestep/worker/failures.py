@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import subprocess
 import sys
 import traceback
 from collections.abc import Mapping
@@ -35,9 +36,16 @@ _CAUSES: dict[Cause, str] = {
     r"|Failed to find C compiler|CUDA_HOME (does not exist|environment variable is not set)"
     r"|Ninja is required to load|Installed CUDA version \S+ does not match|Error building extension",
 }
+#: How Python, torch, SQLite and Rust's libraries word a write that a sandbox has refused.
+_DENIED = (
+    r"Permission denied|Operation not permitted|Value too large for defined data type|Invalid cross-device link"
+    r"|File \S.* cannot be opened|readonly database"
+)
 #: The file in which Triton calls the C compiler, which fails without Python's headers, for one.
 _TRITON_BUILD = "/triton/runtime/build.py"
 _MESSAGE_LENGTH = 300
+#: A line that calls a function with arguments which it was itself given.
+_PASSES_ON = re.compile(r"\*\*\w+|\(\*\w+|original\(|getattr\(|next\(|len\(")
 
 
 class MachineFault(RuntimeError):
@@ -48,10 +56,18 @@ class OwnFault(RuntimeError):
     """samestep's own code failed, which is no finding either."""
 
 
-def as_own_fault(error: BaseException) -> OwnFault | None:
-    """Return an `OwnFault` for a programming error in which no library and no code of the user took part."""
-    stack = sites.stack_of(error)
+def as_own_fault(error: BaseException, *, innermost_only: bool = False) -> OwnFault | None:
+    """Return an `OwnFault` for a programming error in which no library and no code of the user took part.
+
+    A command's own code is always on the stack, so there only the innermost frame counts. That frame may be a hook
+    which passes the script's arguments on to C, where a wrong one is a TypeError or an IndexError.
+    """
+    stack = sites.stack_of(error)[-1 if innermost_only else 0 :]
     is_ours = all(code.co_filename.startswith((*samestep.__path__, "<")) for code, _ in stack)
+    if innermost_only and stack:
+        is_ours = "/samestep/worker/" in stack[0][0].co_filename and not _PASSES_ON.search(
+            sites.site_source(stack[0]) or ""
+        )
     if not stack or not is_ours or not isinstance(error, TypeError | AttributeError | LookupError | NameError):
         return None
     if sites.is_virtual(stack[-1]) or misplacement.is_misplacement(error):
@@ -66,7 +82,12 @@ def cause_of(error: BaseException) -> Cause:
         return "machine"
     if isinstance(error, CannotShrink | OwnFault) or explain(error):
         return "refusal"
-    return next((cause for cause, words in _CAUSES.items() if re.search(words, str(error))), "program")
+    if cause := next((cause for cause, words in _CAUSES.items() if re.search(words, str(error))), None):
+        return cause
+    chain = violations.chain(error)
+    if any(re.search(_DENIED, str(link)) for link in chain):
+        return "denied"
+    return "outside" if any(isinstance(link, OSError | subprocess.SubprocessError) for link in chain) else "program"
 
 
 def describe_failure(error: BaseException, models: Mapping[str, Any] | None = None) -> Finding:

@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from samestep import credentials
 from samestep.records import changes, codec
 from samestep.records.events import Event, EventKind
 from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
 from samestep.records.suite import SUITE_VARIABLE
 from samestep.virtual.stand_ins.libraries import explain
-from samestep.worker.failures import cause_of, describe_failure
+from samestep.worker.failures import as_own_fault, cause_of, describe_failure
 from samestep.worker.refusals import Misconfigured, Unsupported
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -32,12 +33,13 @@ class Reporter:
         self._is_command = is_command
         self.folder = folder
         self._sent: set[object] = set()
+        self._variables: dict[str, str] = {}
 
     def start(self, rank: int | None = None) -> None:
         """Announce the process, or a fork of it, and let the supervisor ask for its stacks."""
         attempt = None if rank is None else os.environ.get("TORCHELASTIC_RESTART_COUNT")
         with contextlib.suppress(OSError):
-            stacks = os.open(self.folder.stacks(os.getpid()), _APPEND, 0o644)
+            stacks = os.open(self.folder.stacks(os.getpid()), _APPEND, 0o600)
             # Programs use SIGUSR1 themselves, and SIGURG does no harm to one that has taken the handler away.
             faulthandler.register(signal.SIGURG, stacks)
             if not faulthandler.is_enabled():
@@ -73,6 +75,8 @@ class Reporter:
                 "unsupported" if isinstance(error, Unsupported) or self._is_command else "misconfigured", str(error)
             )
         else:
+            error = (self._is_command and as_own_fault(error, innermost_only=True)) or error
+            self._learn_secrets()  # before a message is shortened
             self.send("failed", explain(error) or str(error), finding or describe_failure(error), cause=cause_of(error))
 
     def finished(self, rank: int, world_size: int, lingers: float = 0.0) -> None:
@@ -86,14 +90,29 @@ class Reporter:
 
     def send(self, kind: EventKind, text: str = "", finding: Finding | None = None, **facts: Any) -> None:
         """Append an event, unless this process has sent the same one already."""
+        self._learn_secrets()
+        text, finding = credentials.hide(text), credentials.hide_within(finding)
         event = Event(kind, facts.pop("pid", os.getpid()), time.time(), finding, text, used_gpu=_used_gpu(), **facts)
         key = (kind, event.pid, text, finding and finding.location)
         if key not in self._sent:
             self._sent.add(key)
             with contextlib.suppress(OSError):  # the run is over, or this process has changed user
-                file = os.open(self.folder.events, _APPEND, 0o644)
+                file = os.open(self.folder.events, _APPEND, 0o600)
                 os.write(file, f"{codec.dumps(event)}\n".encode())
                 os.close(file)
+
+    def _learn_secrets(self) -> None:
+        """A wrapper or the script may have set variables that the controller has never seen."""
+        if (variables := dict(os.environ)) == self._variables:
+            return
+        secrets = credentials.secrets_in(sys.orig_argv, dict(variables.items() - self._variables.items()))
+        self._variables = variables
+        credentials.learn(secrets)
+        for secret in secrets if self._is_command else ():
+            with contextlib.suppress(OSError):  # nobody listens where the output is not kept
+                pipe = os.open(self.folder.secrets, os.O_WRONLY | os.O_NONBLOCK)
+                os.write(pipe, os.fsencode(f"{secret}\n"))
+                os.close(pipe)
 
 
 def _used_gpu() -> bool:

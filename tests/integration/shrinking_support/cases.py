@@ -122,7 +122,7 @@ def case_saved_models_keep_their_weights():
         assert same_weights(model, CausalLM.from_pretrained(f"saved{number}"))
     Path("saved0/model.safetensors").unlink()
     assert CausalLM.from_pretrained("saved0").lm_head.weight.shape == (64, 16)
-    assert changes.noted[-1] == "The model saved0 has no weights, so they were made up."
+    assert changes.noted[-1] == "The model saved0 has no weights at hand, so they were made up."
 
 
 def case_other_heads():

@@ -111,11 +111,10 @@ class _Comparison:
         findings = self._against_references(alone=True)
         if findings is None and len(self._subject.traces) > 1:
             findings = self._against_references(alone=False)
-            if findings is not None:
-                self._evidence.notes.append(
-                    "the reference keeps the ranks and gives all of them the same rows, which cannot show a "
-                    "wrong factor "
-                    f"of the world size; one process did not work: {self._replays.obstacles[0]}"
+            if findings == []:
+                raise NothingToCompare(
+                    "the run agrees with a reference that keeps its ranks, but that cannot show a wrong factor of the "
+                    f"world size; let the script run as one process, where {self._replays.obstacles[0]}"
                 )
         if findings is not None:
             return findings

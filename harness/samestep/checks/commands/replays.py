@@ -11,21 +11,11 @@ from dataclasses import dataclass, replace
 
 from samestep.checks.commands.steps import StepNumbers, distance, numbers_of, recording_of, steps_taken, total_norm
 from samestep.checks.run import Evidence, FinishedRun
-from samestep.errors import Misconfigured
+from samestep.errors import CannotRun, Misconfigured
 from samestep.progress import Progress
 from samestep.records.job import Command, Job
 from samestep.records.layout import Layout
 from samestep.records.recording import Feed, Replay, batch_name
-
-#: What a launcher would set for a world of one. With port 0, the store takes any free one.
-_ALONE = {
-    "RANK": "0",
-    "LOCAL_RANK": "0",
-    "WORLD_SIZE": "1",
-    "LOCAL_WORLD_SIZE": "1",
-    "MASTER_ADDR": "127.0.0.1",
-    "MASTER_PORT": "0",
-}
 
 
 @dataclass(frozen=True)
@@ -74,7 +64,7 @@ class Replays:
 
     def _make_plainest_reference(self) -> None:
         """Leave the run with the session. Whatever goes wrong here is met again when the run is asked for."""
-        if self._recording.entry and self._recorded.job.layout.devices == "virtual":
+        if self._recording.is_launched and self._recorded.job.layout.devices == "virtual":
             arrangement, ranks = next(self.arrangements(alone=True)), list(range(len(self._recorded.traces)))
             feeds = self._feeds(ranks, self._recorded if arrangement.merged else None)
             with contextlib.suppress(Exception):
@@ -153,10 +143,12 @@ class Replays:
         except Misconfigured:
             self.obstacles.append("the script starts several ranks however many GPUs there are")
             return None
+        if run.outcome.unsupported:
+            raise CannotRun(f"while {activity}: {run.outcome.unsupported}")
         if run.outcome.completed and steps_taken(run) == steps_taken(self._recorded):
             return run
         where = f" at {run.failure.location}" if run.failure and run.failure.location else ""
-        stopped = run.outcome.unsupported or f"it took {steps_taken(run)} steps"
+        stopped = f"it took {steps_taken(run)} steps"
         self.obstacles.append(
             f"{run.failure.message}{where} (see {run.folder.launcher_log})" if run.failure else stopped
         )
@@ -167,18 +159,12 @@ class Replays:
         return Replay(source, steps, feeds, lengths=self._recording.lengths, in_fp32=self.in_fp32)
 
     def _job(self, replay: Replay, *, alone: bool) -> Job:
-        job, entry = self._recorded.job, self._recording.entry
+        """The whole command runs again, since its ranks may need what a wrapper prepares for them."""
+        job, is_launched = self._recorded.job, self._recording.is_launched
         assert isinstance(job.workload, Command)
-        command = replace(job.workload, replay=replay)
-        if alone and entry:
-            # The launcher's store is gone, and so is any choice among several GPUs.
-            env = {
-                k: v for k, v in entry.env.items() if k not in ("TORCHELASTIC_USE_AGENT_STORE", "CUDA_VISIBLE_DEVICES")
-            }
-            env = command.env | env | (_ALONE if "WORLD_SIZE" in env else {})
-            command = replace(command, words=entry.words, folder=entry.folder, env=env)
+        command = replace(job.workload, replay=replace(replay, first_rank_only=alone and is_launched))
         # A replay may take all ranks' rows, or compute in fp32, so it is not held to the run's memory.
-        layout = Layout(job.layout.devices) if alone else replace(job.layout, gpu_memory=None)
+        layout = Layout(job.layout.devices) if alone and not is_launched else replace(job.layout, gpu_memory=None)
         return replace(job, workload=command, layout=layout)
 
     def _feeds(self, ranks: list[int], windows: FinishedRun | None = None) -> list[Feed]:

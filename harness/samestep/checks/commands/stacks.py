@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 from samestep.checks.bounds import command_bounds
@@ -15,7 +14,7 @@ from samestep.checks.explain import commands as explaining
 from samestep.checks.explain import stages
 from samestep.checks.run import Evidence, FinishedRun
 from samestep.records.finding import Finding, Side
-from samestep.records.job import Command, Job
+from samestep.records.job import Job
 
 
 def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str) -> Compared:
@@ -75,14 +74,7 @@ def _explained(
     if fault := next((own for own in evidence.findings if own.check == "parity"), None):
         return as_changes([finding], "head", "the head: it differs from its own reference too", fault)
 
-    def with_base_python(job: Job) -> FinishedRun:
-        command = job.workload
-        assert isinstance(command, Command)
-        is_entry = (entry := recording_of(evidence.run).entry) and command.words == entry.words
-        words = ("python", *command.words[1:]) if is_entry else command.words
-        return on_base(dataclasses.replace(job, workload=dataclasses.replace(command, words=words)))
-
-    there = Evidence(evidence.run, with_base_python, notify=evidence.notify)
+    there = Evidence(evidence.run, on_base, notify=evidence.notify)
     bounds = command_bounds(uses_16_bits=recording_of(head).uses_16_bits or recording_of(base).uses_16_bits)
     third = Replays(there, in_fp32=replays.in_fp32).full_batch(head, alone=True) if evidence.compared else None
     steps = {"the head": numbers_of(head), "the base": numbers_of(base)}

@@ -19,6 +19,7 @@ from samestep.records.job import RUN_FOLDER_VARIABLE, Job, RunFolder
 from samestep.virtual.core import patching, sites, violations
 from samestep.virtual.stand_ins import libraries
 from samestep.worker import devices
+from samestep.worker.command import confined
 from samestep.worker.failures import cause_of, describe_failure
 from samestep.worker.reporter import Reporter
 
@@ -129,10 +130,11 @@ def _name_suite_plugin(pytest: ModuleType) -> None:
 
 
 def attach() -> None:
-    folder = RunFolder(Path(os.environ.get(RUN_FOLDER_VARIABLE, os.devnull)))
-    if not folder.job.exists():
-        return  # the process was left behind by a run that is over, or was started without the variable
-    job, reporter, rank = codec.read(Job, folder.job), Reporter(folder, is_command=True), os.environ.get("RANK", "")
+    folder = RunFolder(Path(os.environ[RUN_FOLDER_VARIABLE]))
+    job, reporter = codec.read(Job, folder.job), Reporter(folder, is_command=True)
+    if job.task == "check":
+        confined.settle_in(job, folder)
+    rank = os.environ.get("RANK", "")
     reporter.start(int(rank) if rank.isdecimal() else None)
     # A fork, such as a DataLoader's worker, inherits RANK without being that rank.
     os.register_at_fork(after_in_child=reporter.start)

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from samestep.records import changes
 from samestep.records.job import Command, Job
-from samestep.records.recording import Entry, Recording
+from samestep.records.recording import Recording
 from samestep.records.trace import Trace
 from samestep.worker.command import epochs, plain
 from samestep.worker.command.loaders import Iteration
@@ -18,6 +18,7 @@ from samestep.worker.command.models import WeightReader, WeightWriter
 from samestep.worker.command.steps import Steps
 from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.recorder import Recorder
+from samestep.worker.refusals import own_work
 from samestep.worker.reporter import Reporter
 
 #: The time that a script gets to reach its next epoch once the first has been cut short.
@@ -31,11 +32,11 @@ class CheckedProcess:
     A process that never runs a backward pass, such as a launcher, is left to end by itself.
     """
 
-    def __init__(self, job: Job, reporter: Reporter, entry: Entry | None) -> None:
+    def __init__(self, job: Job, reporter: Reporter, *, is_launched: bool) -> None:
         assert isinstance(job.workload, Command)
         self._job, self._reporter, self._replay = job, reporter, job.workload.replay
         self._started_as = os.getpid()
-        self._recording = Recording(entry=entry)
+        self._recording = Recording(is_launched=is_launched)
         self._trace = Trace(0, [], recording=self._recording)
         self._recorder = Recorder(reporter.folder, self._trace, {})
         meter.start(self._trace.usage, is_measuring=job.is_measuring)
@@ -105,13 +106,13 @@ class CheckedProcess:
         self._report_finished()
         self._stop()
 
+    @own_work("save its recording")
     def _save(self) -> None:
         steps, recording = self._steps, self._recording
         steps.keep_weights()
         steps.is_over = True
         recording.passes, recording.lengths = steps.loaders.passes(), steps.loaders.lengths
-        if os.getpid() != self._started_as:
-            recording.entry = None
+        recording.is_launched &= os.getpid() == self._started_as
         if not self._replay:
             steps.loaders.save(self._reporter.folder.recording)
         if steps.loaders.trained_on and (not self._replay or recording.world_size == 1):

@@ -14,10 +14,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from samestep.records.job import Command, Job
-from samestep.records.recording import Entry
 from samestep.virtual.core import patching
-from samestep.worker import loopback
-from samestep.worker.command import scratch, shrinking, uploads
+from samestep.worker import loopback, refusals
+from samestep.worker.command import shrinking, trackers
 from samestep.worker.hooks import around
 from samestep.worker.reporter import Reporter
 
@@ -29,20 +28,21 @@ _ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 class Checking:
-    """Keeps one process from harming anything, shrinks its models, and has it recorded once it imports torch."""
+    """Shrinks the models of one process, and has it recorded once it imports torch."""
 
     def __init__(self, job: Job, reporter: Reporter) -> None:
         assert isinstance(job.workload, Command)
         self._job, self._reporter = job, reporter
-        self._entry = _own_entry(reporter.folder.inherited.read_text(encoding="utf-8").split())
+        is_spawned = "--multiprocessing-fork" in sys.orig_argv
+        self._is_launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not is_spawned
         self._process: CheckedProcess | None = None
         self._refuse_more_ranks(int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
         if job.layout.gpu_memory is None:  # garbage that waits longer would count against a limit
             gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         folder, replay = reporter.folder, job.workload.replay
         recording = Path(replay.source) if replay else folder.recording
-        scratch.install(folder.scratch / "saved", [str(folder.path), str(recording)])
-        uploads.install()
+        refusals.listeners.append(reporter.failed)
+        trackers.install()
         for library in ("transformers", "accelerate", "deepspeed", "torchdata"):
             patching.around_import(library, _import_torch_first)
         loopback.use_private_ports(folder.scratch)
@@ -68,7 +68,8 @@ class Checking:
 
         around(torch.distributed.distributed_c10d, "_new_process_group_helper", join)
         around(torch.multiprocessing, "spawn", spawn)
-        self._process = CheckedProcess(self._job, self._reporter, self._entry)
+        with refusals.own_work("attach to torch"):
+            self._process = CheckedProcess(self._job, self._reporter, is_launched=self._is_launched)
 
     def before_exit(self, is_clean: bool) -> None:
         if self._process:
@@ -86,15 +87,3 @@ def _import_torch_first(library: ModuleType) -> contextlib.AbstractContextManage
     with contextlib.suppress(ImportError):
         importlib.import_module("torch")
     return contextlib.nullcontext()
-
-
-def _own_entry(inherited: list[str]) -> Entry | None:
-    """How this process was started. `inherited` has checksums of the command's own variables, which may be secrets."""
-    if "--multiprocessing-fork" in sys.orig_argv:
-        return None
-    own = {
-        name: value
-        for name, value in os.environ.items()
-        if str(zlib.crc32(os.fsencode(f"{name}={value}"))) not in inherited
-    }
-    return Entry((sys.executable, *sys.orig_argv[1:]), str(Path.cwd()), own)

@@ -19,7 +19,7 @@ from samestep.records.recording import Feed, LoaderPass, Replay, batch_name
 from samestep.virtual.core import patching, sites
 from samestep.worker.command import rows
 from samestep.worker.hooks import around
-from samestep.worker.refusals import Unsupported
+from samestep.worker.refusals import Unsupported, own_work
 
 #: An iteration that nothing has been trained on yet keeps no more than this. It is probably an evaluation.
 _UNTRAINED_BYTES = 256 << 20
@@ -206,12 +206,13 @@ class Loaders:
     def _recorded_batch(self, iteration: Iteration, feed: Feed, index: int) -> Any:
         assert self._replay
         names = feed.batches[min(index, len(feed.batches) - 1)]  # a loop may fetch further ahead than it trains
-        stored: list[Delivery | None] = [pickle.loads(Path(self._replay.source, name).read_bytes()) for name in names]
-        deliveries = [delivery for delivery in stored if delivery]
-        needed = [group for each in deliveries for group in (each.rows if self._replay.collates else [each.batch])]
-        if len(deliveries) < len(stored) or None in needed or not needed:
-            raise Unsupported("the loader's rows could not be stored; make them tensors, arrays or plain Python values")
-        groups = [rows.unpack(group) for group in needed if group]
+        with own_work("replay a batch"):
+            stored: list[Delivery | None] = [pickle.loads(Path(self._replay.source, n).read_bytes()) for n in names]
+            deliveries = [delivery for delivery in stored if delivery]
+            needed = [group for each in deliveries for group in (each.rows if self._replay.collates else [each.batch])]
+            if len(deliveries) < len(stored) or None in needed or not needed:
+                raise Unsupported("the loader's rows could not be stored; make them tensors, arrays or plain values")
+            groups = [rows.unpack(group) for group in needed if group]
         if "end_of_dataloader" in vars(iteration.loader):  # accelerate ends an accumulation there
             iteration.loader.end_of_dataloader = feed.exhausted and index + 1 == len(feed.batches)
         if not self._replay.collates:
@@ -238,6 +239,7 @@ class Loaders:
         return self._replay.lengths.get(key, length) if self._replay else length
 
 
+@own_work("record a batch")
 def _store(iteration: Iteration, batch: Any, fetched: list[bytes | None]) -> None:
     delivery = None
     if iteration.stored_bytes < (math.inf if iteration.is_trained_on else _UNTRAINED_BYTES):

@@ -77,7 +77,7 @@ def load_model(
         for path in files:
             shutil.copyfile(path, target / path.name)
         if shrink.is_tiny(full):
-            return f"The model {name} has no weights, so they were made up."
+            return f"The model {name} has no weights at hand, so they were made up."
         return f"The model {name} {shrunk}, and its weights were made up."
 
     checkpoint = str(written_once(folder, repr([name, *map(str, files), blueprint.key(full, config)]), write))
@@ -196,14 +196,15 @@ def _take_config(cls: Any, name: str, options: dict[str, Any]) -> Any:
 
 
 def _has_fitting_weights(name: str, config: Any, hub: dict[str, Any], variant: str | None) -> bool:
-    """Say whether `name` is a model that the script has saved, or one that is tiny as it was published."""
+    """Say whether `name` is a model that the script has saved, or a tiny one whose weights are at hand."""
     file = configs.fetch(name, "config.json", hub)
     published = json.loads(file.read_text()) if file else {}
     if configs.MARK in published:
         return True
     if not shrink.is_tiny(configs.at_full_size(config)) or shrink_fields.are_large(published):
         return False
-    return any(configs.fetch(name, weights, hub) for weights in loading_api.weight_files(variant))
+    at_hand = {**hub, "local_files_only": True}
+    return any(configs.fetch(name, weights, at_hand) for weights in loading_api.weight_files(variant))
 
 
 def _quantize_while_loading(name: str, config: Any, options: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ from samestep.worker.hooks import after, around
 from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.parts import Part, gradients_of
 from samestep.worker.recorder.recorder import Recorder
-from samestep.worker.refusals import Unsupported
+from samestep.worker.refusals import own_work
 
 _16_BITS = (torch.bfloat16, torch.float16)
 
@@ -102,6 +102,7 @@ class Steps:
             "accelerate.scheduler", lambda m: around(m.AcceleratedScheduler, "step", self._step_prepared_scheduler)
         )
 
+    @own_work("record the weights")
     def keep_weights(self) -> None:
         """Record the weights that the next step starts from."""
         with _reading_weights():
@@ -150,8 +151,10 @@ class Steps:
         if inputs and type(first := inputs[0]) is torch.Tensor and not first.is_meta:
             self._recording.uses_16_bits |= first.dtype in _16_BITS or torch.is_autocast_enabled()
             if self._now.inputs is None and not first.is_sparse:
-                self._now.inputs = rows.fingerprint(first)
+                with own_work("record an input"):
+                    self._now.inputs = rows.fingerprint(first)
 
+    @own_work("record a loss")
     def _note_loss(self, loss: Any, factor: float) -> None:
         self.pid = os.getpid()
         self._note_rank()
@@ -272,6 +275,7 @@ class Steps:
 
         return args[:1], {**kwargs, "closure": evaluate}
 
+    @own_work("record a gradient")
     def _note_gradients(self, optimizer: Any, kwargs: dict[str, Any]) -> None:
         # Fused optimizers skip an overflowed step by themselves.
         if self.is_over or {**vars(optimizer), **kwargs}.get("found_inf"):
@@ -289,6 +293,7 @@ class Steps:
         self._now.applied_squares = squares | self._now.applied_squares
         self._now.rates.update(float(group["lr"]) for group in groups if group.get("lr") is not None)
 
+    @own_work("record a step")
     def _leave_step(self, optimizer: Any) -> None:
         self._depths["step"] -= 1
         if self._depths["step"] or not self._now.is_stepping:
@@ -320,12 +325,8 @@ class Steps:
 
 @contextlib.contextmanager
 def _reading_weights() -> Iterator[None]:
-    """What goes wrong in here is samestep's fault, and must not pass for a crash of the script."""
-    try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), meter.paused():
-            yield
-    except Exception as error:
-        raise Unsupported(f"samestep cannot read this model's weights: {type(error).__name__}: {error}") from error
+    with own_work("read or set the weights"), torch.no_grad(), torch.autocast("cpu", enabled=False), meter.paused():
+        yield
 
 
 def _squares(sketch: Any) -> float:

@@ -6,10 +6,8 @@ from pathlib import Path
 
 
 def _start() -> None:
-    here = Path(__file__).parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
-    if sys.version_info >= (3, 10):  # noqa: UP036 - a program may start any Python
-        importlib.import_module("samestep.worker.command.attach").attach()
+    importlib.import_module("_samestep_startup").attach()
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
 
     # This file hides any sitecustomize of the environment's own.
     itself = sys.modules.pop("sitecustomize")

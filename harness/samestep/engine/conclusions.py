@@ -1,0 +1,31 @@
+"""Deciding whether a case without findings has been looked at enough to pass."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from samestep.engine.results import CaseResult
+from samestep.scenario.settings import Settings
+
+
+def needed_checks(settings: Settings, refused: Collection[str]) -> list[str]:
+    """Return the checks without which a case cannot pass. Those that are `refused` had something to look at."""
+    if not settings.command:
+        return ["parity"] if "parity" in refused else []
+    return list(settings.checks) if settings.names_its_checks else ["parity"]
+
+
+def why_inconclusive(result: CaseResult) -> str | None:
+    """Say what the case's verdict needs and lacks, and what would decide it."""
+    settings = result.case.settings
+    lacking = [name for name in result.needed if name in result.not_checked]
+    reasons = [f"{name} was not checked: {result.not_checked[name]}" for name in lacking]
+    if settings.gpu_memory and not settings.full_size and not result.case.unaltered:
+        reasons.append(
+            f"shrunk models cannot show whether the real ones fit in {settings.gpu_memory}; add --full-size, or leave "
+            "out --gpu-memory"
+        )
+    if lacking and result.checked:
+        others = ",".join(result.checked)
+        reasons.append(f"to accept that, give {f'--checks {others}' if settings.command else f'`checks: [{others}]`'}")
+    return "; ".join(reasons) or None
