@@ -58,20 +58,21 @@ _FORMS = re.compile(
     r"|(?<=Bearer )[\w.~+/=-]{12,}|(?<=hooks.slack.com/)[\w/]+)"
     r"|(?<=PRIVATE KEY-----)(?:[A-Za-z0-9+/=\s]|\\n){40,}"
 )
-#: A value after its name, as in `NAME=value`, `--name value` and `"name": "value"`.
+#: A value after its name, as in `NAME=value`, `--name value`, `"name": "value"` and a line of YAML.
 _NAMED = re.compile(
-    r"""(?<![\w.-])(?P<before>(?P<option>--[\w.-]{1,80})[ ](?!-)|(?P<name>[\w.-]{1,80})(?:=(?!=)|["']:[ ](?=["'])))"""
-    r"""(?P<value>"[^"\n]{1,4096}"|'[^'\n]{1,4096}'|[^\s"',;&()\[\]{}<>\\`]+(?![^\s"',;&)\]}<>\\`]))"""
+    r"""(?<![\w./-])(?P<before>(?P<option>--[\w.-]{1,80})[ ](?!-)|^[ ]{0,40}(?P<key>[\w-]{1,80}):[ ](?=\S+$)"""
+    r"""|(?P<name>[\w.-]{1,80})(?:=(?!=)|["']:[ ]?(?=["'])))"""
+    r"""(?P<value>"[^"\n]{1,4096}"|'[^'\n]{1,4096}'|[^\s"',;&()\[\]{}<>\\`]+(?![^\s"',;&)\]}<>\\`]))""",
+    re.MULTILINE,
 )
 _SECRET_NAME = re.compile(
-    r"(.*_)?(secret|password|passwd|passphrase|credentials?|apikey|authorization|connection_string|dsn|webhook(_url)?"
-    r"|(api|access|account|app|auth|client|license|master|private|secret|service|subscription|wandb)_key(_id)?)"
-    # A tokenizer's special tokens are named like credentials.
-    r"|(?!(.*_)?(eos|bos|eot|eod|pad|unk|sep|cls|mask|image|video|audio|stop|start|end|special|placeholder"
-    r"|initializer|per|next|first|last|new|think)_token$)(.*_)?token"
+    r"token|.*(password|passwd)|(.*_)?(secret|passphrase|credentials?|apikey|authorization|connection_string|dsn"
+    r"|webhook(_url)?|(api|access|account|client|license|private|secret|subscription|wandb)_key(_id)?"
+    r"|(access|api|auth|bearer|gh|github|gitlab|hf|hub|refresh|session)_token)"
 )
-#: A variable in capitals needs less to be taken for a secret than an option, which may be called `--text_key`.
-_SECRET_VARIABLE = re.compile(r"[A-Z0-9_]+(_KEY|_PASS|_PWD|_PAT|_AUTH|PASSWORD|(?<!_)TOKEN|SECRET)")
+#: `--text_key` and `--eos_token` are named like credentials too, so under these names a value must look random.
+_DOUBTFUL_NAME = re.compile(r"(.*_)?(token|key|auth|pass|pwd|pat)")
+_RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*\d|.*[a-z].*[A-Z]|.*[A-Z]{2}.*[a-z])[\w+/=.:-]{12,}")
 #: Such a value says where a secret is, or whether there is one.
 _NO_SECRET = re.compile(r"(?i)true|false|none|null|yes|no|on|off|[01]?|\*\*\*\d*|\$\{?\w+\}?")
 #: A shorter secret is masked only after its name, or it would turn up in any text.
@@ -83,8 +84,8 @@ _learnt: dict[str, None] = {}
 
 def is_secret(name: str, value: str) -> bool:
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
-    is_named_so = _SECRET_NAME.fullmatch(words) or _SECRET_VARIABLE.fullmatch(name)
-    return bool(is_named_so) and not _NO_SECRET.fullmatch(value)
+    is_named_so = _SECRET_NAME.fullmatch(words) or (_DOUBTFUL_NAME.fullmatch(words) and _RANDOM.fullmatch(value[:200]))
+    return bool(is_named_so) and not _NO_SECRET.fullmatch(value) and name not in ("PWD", "OLDPWD")
 
 
 def secrets_in(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
@@ -93,7 +94,10 @@ def secrets_in(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
     pairs += [(name, value) for name, _, value in (word.partition("=") for word in words) if " " not in name + value]
     pairs += [_name_and_value(found) for text in (*words, *variables.values()) for found in _NAMED.finditer(text)]
     values = (value for name, value in pairs if is_secret(name, value) and not os.path.exists(value))  # noqa: PTH110
-    return [line for value in values for line in value.strip().splitlines() if len(line) >= _SHORTEST_LEARNT]
+    # A password that is also its user's name, say, would mask the paths that a result gives.
+    paths = f"{__file__} {os.path.expanduser('~')} {os.environ.get('SAMESTEP_CACHE')}"  # noqa: PTH111
+    lines = (line for value in values for line in value.strip().splitlines())
+    return [line for line in lines if len(line) >= _SHORTEST_LEARNT and line not in paths]
 
 
 def learn(secrets: Iterable[str]) -> None:
@@ -132,7 +136,7 @@ def _is_option_with_value(word: object, following: object) -> bool:
 
 
 def _name_and_value(found: re.Match[str]) -> tuple[str, str]:
-    return found["option"] or found["name"], found["value"].strip("\"'")
+    return found["option"] or found["key"] or found["name"], found["value"].strip("\"'")
 
 
 def _without_value(found: re.Match[str]) -> str:

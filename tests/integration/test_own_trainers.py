@@ -115,9 +115,9 @@ def test_usual_trainer_arguments_raise_no_false_alarm(samestep, arguments):
 
 
 def test_a_case_is_skipped_if_none_of_its_checks_applies(samestep):
-    result = samestep.run(trainer_args={"neftune_noise_alpha": 5}, checks=["parity", "oracle"], steps=1)
+    result = samestep.run(trainer_args={"neftune_noise_alpha": 5}, checks=["oracle"], steps=1)
     assert result.status == "skipped"
-    assert "NEFTune" in result.reason
+    assert "oracle was not checked" in result.reason
 
 
 def test_the_result_maps_each_module_to_its_device(samestep):
@@ -126,10 +126,10 @@ def test_the_result_maps_each_module_to_its_device(samestep):
     assert [modules["policy"][part] for part in parts] == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
 
 
-def test_a_gradient_that_could_not_be_checked_is_noted(samestep):
+def test_a_gradient_that_could_not_be_checked_is_inconclusive(samestep):
     reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
-    (note,) = samestep.check(trainer="kto", parallelism="ddp", trainer_args=reentrant, steps=1).notes
-    assert "own gradients could not be taken" in note
+    result = samestep.run(trainer="kto", parallelism="ddp", trainer_args=reentrant, steps=1)
+    assert (result.status, "own gradients could not be taken" in result.reason) == ("inconclusive", True)
 
 
 def test_an_fsdp_config_for_another_model_is_a_wrong_call(samestep, tmp_path):

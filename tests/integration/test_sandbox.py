@@ -196,6 +196,48 @@ def test_samestep_stays_attached(machine):
     assert "ATTACHED True" in machine.check("env", "-i", machine.stack.python, "-I", "p.py").log
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can")
+def test_root_keeps_its_access_to_other_users_files(machine):
+    machine.write("theirs/.env")
+    for path, mode in ((machine.project / "theirs/.env", 0o600), (machine.project / "theirs", 0o700)):
+        os.chown(path, restricted.NOBODY, restricted.NOBODY)
+        path.chmod(mode)
+    assert machine.check("sh", "-c", "echo more >> theirs/.env; cat theirs/.env").log == "real\nmore\n"
+
+
+@on(["fallback"])
+def test_the_fallback_shows_a_command_all_its_data_under_its_own_names(machine):
+    machine.write(*(f"../data/many/{number}" for number in range(1200)), "../blob", "../far/model.pt")
+    (machine.world / "data/rows.jsonl").symlink_to("../blob")
+    (machine.project / "out").symlink_to("../far")
+    count = "import os, sys; print(sum(len(files) for *_, files in os.walk(sys.argv[1])))"
+    script = f'#!/bin/sh -e\ncd "$(dirname "$0")"; mkdir logs; rm out/model.pt; basename "$2"; python -c "{count}" "$1"'
+    machine.write("train.sh", text=script)
+    (machine.project / "train.sh").chmod(0o755)
+    done = machine.check(machine.project / "train.sh", machine.world / "data", machine.world / "data/rows.jsonl")
+    assert done.log == "rows.jsonl\n1201\n"
+
+
+@on(["fallback"])
+def test_a_script_that_fails_after_its_shell_was_denied_a_write_has_no_finding(machine):
+    training = f"import torch; torch.nn.Linear(1, 1)(torch.ones(1)); torch.save(1, '{machine.world}/out/model.pt')"
+    machine.write("train.sh", text=f'mkdir {machine.world}/out; python -c "{training}"')
+    done = machine.check("sh", "train.sh")
+    assert (done.status, "the sandbox denied a write" in done.case["reason"]) == (3, True)
+
+
+def test_a_command_does_not_meet_the_layers_of_its_own_sandbox(machine):
+    assert machine.check("sh", "-c", 'touch new; ls -A "$SAMESTEP_EXEC/scratch/files"; echo END').log == "END\n"
+
+
+def test_a_secret_that_only_a_shell_or_a_running_script_knows_is_masked(machine):
+    script = "import os, time; key = os.environ['MY_API_KEY'] = 'MADE' + 'UPscenario'; print(key); time.sleep(60)"
+    machine.write("train.sh", text=f'set -x; DB_PASSWORD=MADEUPexported; echo me:$DB_PASSWORD; python -c "{script}"')
+    machine.cache = machine.folder / "cache"
+    done = machine.check("bash", "train.sh", options=["--timeout=1"])
+    assert ("\nme:***\n" in done.log, done.log.endswith("\n***\n"), leaks(machine, done.out)) == (True, True, [])
+
+
 def test_samestep_attaches_to_an_environment_that_it_has_not_built(machine):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", machine.project / "env"], check=True)
     machine.stack = types.SimpleNamespace(python=machine.project / "env/bin/python", bin=machine.project / "env/bin")

@@ -61,6 +61,9 @@ def test_a_mask_takes_the_place_of_the_secret_alone_and_can_be_undone(text, hidd
         ("+ export WANDB_API_KEY=abc; PGPASSWORD='a b' psql", "+ export WANDB_API_KEY=***; PGPASSWORD='***' psql"),
         ("Namespace(hub_token='abc', seed=1)", "Namespace(hub_token='***', seed=1)"),
         ('{"clientSecret": "abc"} logger.wandb.api_key=abc', '{"clientSecret": "***"} logger.wandb.api_key=***'),
+        ('{"api_key":"abc"} --openai_key Zq81xLm0aB7c', '{"api_key":"***"} --openai_key ***'),
+        ("wandb:\n  api_key: abc\n  project: mine", "wandb:\n  api_key: ***\n  project: mine"),
+        ("TEXT_KEY=messages --max_token 4096 --pooling_token cls loss/token=0.5 Invalid token: 5", None),
         ("--env=HF_TOKEN=abc", "--env=HF_TOKEN=***"),
         (f"login hf_{'a' * 34} sk-{'b' * 30} AKIA{'C' * 16}", "login *** *** ***"),
         (f"Authorization: Bearer {'d' * 20}", "Authorization: Bearer ***"),
@@ -75,14 +78,20 @@ def test_a_secret_is_known_by_its_name_or_its_form(text, hidden):
 
 def test_a_secret_that_was_seen_is_masked_wherever_it_stands():
     words = ["sh", "-c", "train --password 'first secret'", "--api-key", 'second"secret', "--token", "short"]
-    credentials.learn(credentials.secrets_in(words, {"MY_KEY": "third-secret", "MY_PATH": "no-secret", "A_KEY": "/"}))
+    credentials.learn(
+        credentials.secrets_in(words, {"MY_SECRET": "third-secret", "MY_PATH": "no-secret", "A_KEY": "/"})
+    )
     assert hide("first secret, third-secret, no-secret, short, /") == "***, ***, no-secret, short, /"
     assert hide(json.dumps('second"secret')) == '"***"'
-    assert credentials.hide_within({"words": words[3:], "env": {"MY_KEY": "a"}, "n": 1}) == {
+    assert credentials.hide_within({"words": words[3:], "env": {"MY_SECRET": "a"}, "n": 1}) == {
         "words": ["--api-key", "***", "--token", "***"],
-        "env": {"MY_KEY": "***"},
+        "env": {"MY_SECRET": "***"},
         "n": 1,
     }
+
+
+def test_a_secret_that_is_part_of_samesteps_own_paths_leaves_them_usable():
+    assert credentials.secrets_in((), {"DB_PASSWORD": "samestep", "API_KEY": "kept-secret"}) == ["kept-secret"]
 
 
 def test_masking_takes_no_longer_than_reading():

@@ -18,6 +18,10 @@ class Bounds:
     #: The bound on the difference between two updates of one parameter, relative to the update's norm.
     update: float
 
+    @property
+    def is_for_16_bits(self) -> bool:
+        return self in (_FP16, _BF16)
+
 
 #: In fp32, equal runs differ only by the order of their sums.
 _FP32 = Bounds(loss=1e-5, gradient_norm=1e-5, update=1e-4)

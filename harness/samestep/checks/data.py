@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
 from samestep.checks import epochs as trainer_epochs
+from samestep.checks.commands.dealing import replicas_of
 from samestep.checks.commands.steps import recording_of
 from samestep.checks.run import Evidence, NothingToCompare
 from samestep.records.finding import Finding
-from samestep.records.recording import Epoch
+from samestep.records.recording import Epoch, Recording
 
 #: Two shuffles of fewer rows are too often the same by chance.
 _LEAST_SHUFFLED_ROWS = 8
+#: Ranks with generators of their own draw the same with a chance of e to the minus this.
+_NO_CHANCE = 20.0
 
 
 check = trainer_epochs.check
@@ -21,16 +25,25 @@ check = trainer_epochs.check
 
 def check_command(evidence: Evidence) -> list[Finding]:
     run = evidence.run
-    if axis := recording_of(run).model_axis:
-        raise NothingToCompare(f"the ranks along the mesh axis {axis!r} are meant to read the same rows")
+    # Ranks that compute one forward pass together are meant to read the same rows, so one of them speaks for all.
+    recordings = [recording_of(run, ranks[0]) for ranks in replicas_of(run)]
+    if findings := list(_same_samples(recordings)):
+        return findings
     # accelerate may read on the first rank alone, and send the others their share.
-    epochs = [epoch for trace in run.traces if trace.recording and (epoch := trace.recording.epoch) and epoch.rows]
+    epochs = [recording.epoch for recording in recordings if recording.epoch and recording.epoch.rows]
     if not epochs:
-        return _same_inputs(evidence)
-    alone = recording_of(evidence.compared[1]).epoch if evidence.compared else None
-    findings = [*_same_rows(epochs, alone), *_same_rows_in_workers(epochs[0]), *_same_order(epochs[0])] or list(
-        _lost_rows(evidence, epochs, alone)
-    )
+        findings = _same_stream(recordings)
+        if findings and recordings[0].is_synthetic:
+            evidence.notes.append("the ranks draw the same random rows, which would be a fault with real data")
+            return []
+        return findings
+    alone = recording_of(evidence.alone).epoch if evidence.alone else None
+    findings = [
+        *_same_rows(epochs, alone),
+        *_split_differently(epochs),
+        *_same_rows_in_workers(epochs[0]),
+        *_same_order(epochs[0]),
+    ] or list(_lost_rows(evidence, epochs, alone, len(recordings)))
     why = (("why", "this line reads the loader; look at how its sampler or its dataset is built"),)
     return [
         dataclasses.replace(finding, location=epochs[0].location, source=epochs[0].source, details=why)
@@ -38,17 +51,53 @@ def check_command(evidence: Evidence) -> list[Finding]:
     ]
 
 
-def _same_inputs(evidence: Evidence) -> list[Finding]:
-    """Without a loader to list, only what reaches the model can be compared."""
-    run = evidence.run
-    inputs = [[step.facts.inputs for step in trace.steps if step.facts] for trace in run.traces]
-    losses = [[step.loss for step in trace.steps] for trace in run.traces]
-    if len(inputs) > 1 and None not in inputs[0] and inputs[0] == inputs[1] and losses[0] == losses[1]:
-        message = "the ranks read the same rows: ranks 0 and 1 gave the model the same input in every step"
-        return [Finding("data", message, kind="same rows")]
-    if recording_of(run).passes:
-        raise NothingToCompare("an epoch cannot be listed, as where a sampler gives packs instead of rows")
-    raise NothingToCompare("no DataLoader feeds the loop, so the rows of an epoch cannot be listed")
+def _same_stream(recordings: list[Recording]) -> list[Finding]:
+    """Without a loader to list, only what reaches the model can be compared. Ranks may be some batches apart in it."""
+    if len(recordings) == 1:
+        return []
+    if not all(recording.stream for recording in recordings):
+        raise NothingToCompare("neither a DataLoader nor the model's input shows which rows the loop trains on")
+    seen: dict[tuple[int, ...], tuple[int, int]] = {}
+    for number, recording in enumerate(recordings):
+        rows = recording.stream
+        for start in range(len(rows) - _LEAST_SHUFFLED_ROWS + 1):
+            stretch = tuple(rows[start : start + _LEAST_SHUFFLED_ROWS])
+            other, at = seen.setdefault(stretch, (number, start))
+            # A few distinct rows, such as the masks of a small model, line up by chance.
+            if other != number and len(set(stretch)) > _LEAST_SHUFFLED_ROWS // 2:
+                apart = f", {abs(at - start)} rows apart" if at != start else ""
+                message = f"the ranks read the same rows: two of them give the model the same stream of rows{apart}"
+                why = (
+                    (("why", "this line takes a batch; seed or offset it by the rank"),)
+                    if recording.batch_location
+                    else ()
+                )
+                return [
+                    Finding("data", message, recording.batch_location, recording.batch_source, "same rows", details=why)
+                ]
+    return []
+
+
+def _same_samples(recordings: list[Recording]) -> Iterator[Finding]:
+    for one, other in itertools.combinations(recordings, 2):
+        same = [
+            own
+            for own, theirs in zip(one.samples, other.samples, strict=False)
+            if (own.prompts, own.drawn) == (theirs.prompts, theirs.drawn)
+        ]
+        if sum(each.surprise for each in same) > _NO_CHANCE:
+            message = "the ranks sample the same completions for the same prompts; seed each rank's generator apart"
+            yield Finding("data", message, same[0].location, same[0].source, "same samples")
+            return
+
+
+def _split_differently(epochs: list[Epoch]) -> Iterator[Finding]:
+    """Ranks may each have a data set of their own, but those must then have no rows in common."""
+    if len({epoch.dataset for epoch in epochs}) > 1 and all(len(set(e.contents)) == len(e.contents) for e in epochs):
+        counts = Counter(row for epoch in epochs for row in epoch.contents)
+        if (shared := sum(count > 1 for count in counts.values())) >= _padding(epochs):
+            message = f"the ranks split the data differently: {shared} of {len(counts)} rows reach more than one rank"
+            yield Finding("data", message, kind="same rows")
 
 
 def _padding(epochs: list[Epoch]) -> int:
@@ -97,9 +146,9 @@ def _same_rows_in_workers(epoch: Epoch) -> Iterator[Finding]:
         yield Finding("data", message, kind="same rows")
 
 
-def _lost_rows(evidence: Evidence, epochs: list[Epoch], alone: Epoch | None) -> Iterator[Finding]:
+def _lost_rows(evidence: Evidence, epochs: list[Epoch], alone: Epoch | None, readers: int) -> Iterator[Finding]:
     """Only one process can say how many rows an epoch should have, since a sampler may leave some out on purpose."""
-    if len(evidence.run.traces) == 1:
+    if readers == 1:
         return
     if alone is None or not alone.is_whole or not all(epoch.is_whole for epoch in epochs):
         why = "the epoch is too long to list" if alone else "that takes a reference in one process"
@@ -110,7 +159,7 @@ def _lost_rows(evidence: Evidence, epochs: list[Epoch], alone: Epoch | None) -> 
     lost = expected - read
     if expected < len(alone.rows) and alone.dataset:
         lost = len(alone.rows) - sum(len(epoch.rows) for epoch in epochs)  # draws with replacement differ by chance
-    if lost >= len(evidence.run.traces) * epochs[0].batch_size:
+    if lost >= readers * epochs[0].batch_size:
         message = f"an epoch loses rows: the ranks together read {read} of the {expected} that one process reads"
         yield Finding("data", message, kind="lost rows")
 

@@ -86,7 +86,7 @@ def on_recorded_rows(evidence: Evidence) -> Iterator[Job]:
 
 def read_same_rows(head: FinishedRun, base: FinishedRun) -> bool:
     """Whether a command began each step with the same input on both stacks."""
-    own, other = ([step.facts and step.facts.inputs for t in run.traces for step in t.steps] for run in (head, base))
+    own, other = ([step.facts and step.facts.rows for t in run.traces for step in t.steps] for run in (head, base))
     return own == other
 
 

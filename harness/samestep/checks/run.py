@@ -144,6 +144,8 @@ class Evidence:
     changed: list[str] = field(default_factory=list)
     #: The two runs whose numbers were compared. The first is the run under test, or a plainer pass of a command.
     compared: tuple[FinishedRun, FinishedRun] | None = None
+    #: A command's run in one process.
+    alone: FinishedRun | None = None
     #: What the checks before this one have found.
     findings: list[Finding] = field(default_factory=list)
 

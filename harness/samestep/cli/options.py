@@ -121,6 +121,7 @@ class Arguments:
     checks: tuple[str, ...] = ()
     allow_host: tuple[str, ...] = ()
     expect: tuple[str, ...] = ()
+    reference: str | None = None
     unconfined: bool = False
 
     @property
@@ -192,6 +193,7 @@ def command_options(*, gpus_required: bool = False) -> Callable[[Function], Func
             callback=_names,
             help="Apply only these checks to the command. Each of them must apply.",
         ),
+        click.option("--reference", metavar="'COMMAND'", help="The command for one GPU that yours should equal."),
         click.option(
             "--expect", metavar="SIGNATURE", multiple=True, help="A known finding of the command. Repeatable."
         ),

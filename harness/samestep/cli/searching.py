@@ -61,7 +61,9 @@ class SearchArguments(Arguments):
     def runs_unaltered(self) -> bool:
         """A command runs as it is, unless the call asks for something that only a checked one has."""
         is_silent = (self.signature or "").startswith(("parity", "data", *USAGE_CHECKS))
-        is_checked = self.checks_command or self.steps or self.full_size or self.checks or self.allow_host
+        is_checked = (
+            self.checks_command or self.steps or self.full_size or self.checks or self.allow_host or self.reference
+        )
         return bool(self.words) and not (is_checked or is_silent)
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from samestep.checks.commands.steps import recording_of
 from samestep.checks.run import FinishedRun
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
 from samestep.launch.supervisor import tail
+from samestep.records.events import Outcome
 from samestep.stacks.stack import Stack
 
 MISSING_PACKAGE_ADVICE = (
     "add the package with --with NAME (or --with . for your own), or test your own environment with --python PATH"
 )
+#: How torch and the libraries word an error that a tensor or a list of another size than expected can cause.
+_ABOUT_SIZE = re.compile(r"(?i)\b(shapes?|sizes?|dimensions?|divisible|out of range|out of bounds|heads?|layers?)\b")
 
 
 def require_training(run: FinishedRun, stack: Stack) -> list[str]:
@@ -23,15 +27,16 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
         raise CannotRun(outcome.unsupported)
     if failure and failure.is_import_error:
         raise CannotRun(f"{failure.message} in {stack.description}; {MISSING_PACKAGE_ADVICE}")
-    if failure and failure.check == "crash" and not outcome.began_training and failure.kind != "rank died":
-        is_distributed = outcome.had_ranks and not failure.kind.startswith(("FileNotFoundError", "OSError"))
-        if not is_distributed:
-            what = f"{failure.message} at {failure.location}" if failure.location else tail(log, 1) or failure.message
-            raise CannotRun(f"the command failed before it began to train: {what}; its output is in {log}")
+    if failure and failure.check == "crash" and not outcome.began_training and not _shows_a_fault(outcome):
+        said = [line for line in tail(log, 20).splitlines() if line.strip("= ") and not line.startswith("+")]
+        what = f"{failure.message} at {failure.location}" if failure.location else "".join(said[-1:]) or failure.message
+        raise CannotRun(f"the command failed before it began to train: {what}; its output is in {log}")
     notes = [f"the sandbox kept the command from {host}" for host in outcome.blocked]
     if failure:
-        is_shrunk = failure.check == "crash" and any(run.folder.recording.glob("models-*/*"))
-        return notes + (["the models were shrunk; if the script relies on their size, use --full-size"] * is_shrunk)
+        is_about_size = failure.check == "crash" and _ABOUT_SIZE.search(failure.message)
+        if is_about_size and any(run.folder.recording.glob("models-*/*")):
+            notes.append("the models were shrunk; if the script relies on their size, use --full-size")
+        return notes
     if not any(trace.steps for trace in run.traces):
         where = "" if outcome.imported_torch else ", and none of its processes imported torch"
         where += f", and the sandbox kept it from {', '.join(outcome.blocked)}" if outcome.blocked else ""
@@ -49,6 +54,13 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
         )
     used = max(len(gpus), ranks)
     return notes + [f"the command used {used} of the {run.job.layout.gpus} GPUs"] * (used < run.job.layout.gpus)
+
+
+def _shows_a_fault(outcome: Outcome) -> bool:
+    """Whether a crash before the first forward pass may come from the GPUs, and not from a wrong call or a file."""
+    assert outcome.failure
+    is_about_files = outcome.cause in ("outside", "denied")
+    return outcome.failure.kind == "rank died" or (not is_about_files and (outcome.had_ranks or outcome.took_batch))
 
 
 def as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:

@@ -234,6 +234,8 @@ class Session:
                 run = made[repr(job)] = self.execute(target.stack, job, case.settings.timeout)
                 if isinstance(job.workload, Command):
                     cleanup.callback(janitor.remove, run.folder.recording)
+                    for tensors in run.folder.path.glob("*.safetensors") if job.workload.replay else ():
+                        tensors.unlink()  # they have been read, and nobody is shown this run
             return made[repr(job)]
 
         return execute

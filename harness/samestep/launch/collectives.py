@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from samestep.records.collective import Collective, Member
 from samestep.records.finding import Finding
+from samestep.records.source import source_line
 
 #: A sequence of calls that ranks must enter in one order: those of a group, or of a sender, a receiver and a tag.
 Channel = tuple[str, tuple[int, ...]]
@@ -20,6 +21,7 @@ Channel = tuple[str, tuple[int, ...]]
 Round = dict[int, Collective]
 
 DEPARTURE = "rank left"
+_SHOWN_LINES = 5
 
 
 @dataclass
@@ -31,9 +33,12 @@ class Journal:
     latest: Collective | None = None
     #: The rank has called `recv` without a source, so the backend decides which message goes to which call.
     receives_from_anyone: bool = False
+    #: Every line that has led to one of its collectives.
+    lines: set[str] = field(default_factory=set)
 
     def add(self, call: Collective) -> None:
         self.latest = call
+        self.lines.update(call.locations)
         if call.kind not in ("send", "recv"):
             self.channels.setdefault((call.group, call.ranks), []).append(call)
         elif call.peer is None:
@@ -52,7 +57,7 @@ def check(journals: Mapping[int, Journal], exited: Mapping[int, str | None]) -> 
     waits = [(entered, [rank for rank in ranks if rank not in entered]) for ranks, entered in rounds]
     waits = [(entered, missing) for entered, missing in waits if missing]
     finding = (
-        next(filter(None, (_disagreement(entered) for _, entered in rounds)), None)
+        next(filter(None, (_disagreement(entered, journals) for _, entered in rounds)), None)
         or _departure(journals, waits, exited)
         or _deadlock(journals, waits)
     )
@@ -82,7 +87,7 @@ def _rounds(journals: Mapping[int, Journal], channel: Channel) -> Iterator[tuple
             yield ranks, entered
 
 
-def _disagreement(entered: Round) -> Finding | None:
+def _disagreement(entered: Round, journals: Mapping[int, Journal]) -> Finding | None:
     calls = list(entered.items())
     for position, (rank, call) in enumerate(calls):
         for other_rank, other in calls[position + 1 :] if call.sends or position == 0 else ():
@@ -93,8 +98,23 @@ def _disagreement(entered: Round) -> Finding | None:
                     f"{aspect} mismatch in {what}: rank {rank} entered {_describe(call)} "
                     f"but rank {other_rank} entered {_describe(other)}"
                 )
-                return _finding(f"{aspect} mismatch", message, call, _rows(entered))
+                finding = _finding(f"{aspect} mismatch", message, call, _rows(entered))
+                return _at_odd_line(finding, {rank: call, other_rank: other}, journals)
     return None
+
+
+def _at_odd_line(finding: Finding, calls: Round, journals: Mapping[int, Journal]) -> Finding:
+    """Of two ranks, blame the one that came by a line which the other never has, at the outermost such line."""
+    (one, first), (other, second) = calls.items()
+    sides = ((one, first, journals[other]), (other, second, journals[one]))
+    odd = {rank: lines for rank, call, peer in sides if (lines := [at for at in call.locations if at not in peer.lines])}
+    if len(odd) != 1:
+        return finding
+    ((rank, lines),) = odd.items()
+    if not (own := [line for line in lines if line.startswith("/")]):
+        return replace(finding, location=calls[rank].locations[0], source=calls[rank].source, rank=rank)
+    file, _, number = own[-1].rpartition(":")
+    return replace(finding, location=own[-1], source=source_line(file, int(number)), rank=rank)
 
 
 def _difference(rank: int, call: Collective, other_rank: int, other: Collective) -> str | None:
@@ -173,7 +193,7 @@ def _describe(call: Collective) -> str:
 
 
 def _where(call: Collective) -> str:
-    return ", called from ".join(call.locations) or "an unknown line"
+    return ", called from ".join(call.locations[:_SHOWN_LINES]) or "an unknown line"
 
 
 def _rows(entered: Round) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ import selectors
 import threading
 from typing import IO
 
-from samestep.credentials import hide, learn
+from samestep.credentials import hide, learn, secrets_in
 from samestep.launch.supervisor import DROPPED, MAX_LOG_BYTES
 from samestep.records.job import RunFolder
 
@@ -32,9 +32,10 @@ class CommandLog:
         self._reader.join()
         for key in self._selector.get_map().values():
             os.close(key.fd)
-        learn(os.fsdecode(bytes(self._secrets)).splitlines())
+        output = os.fsdecode(bytes(self._output))
+        learn([*os.fsdecode(bytes(self._secrets)).splitlines(), *secrets_in([output], {})])  # `set -x` shows some
         with contextlib.suppress(OSError):  # the folder is being removed, or the disk is full
-            self._folder.launcher_log.write_bytes(os.fsencode(hide(os.fsdecode(bytes(self._output)))))
+            self._folder.launcher_log.write_bytes(os.fsencode(hide(output)))
 
     def _read(self) -> None:
         is_open = True

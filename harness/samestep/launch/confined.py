@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import socket
 import uuid
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from samestep.launch import places
 from samestep.launch.command import CommandLaunch, program_of
 from samestep.launch.environment import steady_variables, worker_environment
 from samestep.launch.launcher import LONGEST_TEMPORARY_FOLDER, Launch
+from samestep.launch.supervisor import tail
 from samestep.records.events import Event, Outcome
 from samestep.records.job import RUN_FOLDER_VARIABLE, Command, Job, RunFolder
 from samestep.sandbox.copies import inside, make_folder
@@ -31,7 +33,9 @@ from samestep.stacks.stack import Stack, add_startup_files
 _THE_HUB = "https://huggingface.co"
 #: Compilers keep their results under these names. They depend on no weight, and take minutes to make on real GPUs.
 _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
-_SHOWN = 5
+_SHOWN, _SEARCHED_LINES = 5, 2000
+_DENIED = r"Permission denied|Operation not permitted"
+_NOT_REDIRECTED = r"Value too large for defined data type|Device or resource busy|Invalid cross-device link"
 
 
 class ConfinedLauncher:
@@ -129,16 +133,25 @@ class _ConfinedLaunch(CommandLaunch):
             (self._gateway.withheld, "no weights are downloaded, and the command asked for {}; --full-size lets it"),
         ):
             is_named = any(name.rpartition("/")[2].partition(":")[0] in text for name in names)
-            if names and (is_named or cause in ("outside", "denied")):
+            # A download that failed in silence leaves a file missing, but not in the middle of training.
+            is_late_file = outcome.began_training and outcome.failure.kind.startswith("FileNotFoundError")
+            if names and (is_named or (cause in ("outside", "denied") and not is_late_file)):
                 return sentence.format(_listed(names))
-        if cause == "denied" and self._plan.mechanism == "namespaces":
-            return "the sandbox could not redirect a write, as happens to large files of another user or group"
-        if cause == "denied" and self._plan.mechanism:
+        if self._plan.mechanism == "namespaces":
+            is_foreign = cause == "denied" and os.geteuid() != 0
+            if line := self._last_line_with(_NOT_REDIRECTED) or (is_foreign and text):
+                return f"the sandbox may have been unable to redirect a write, as to another group's file ({line})"
+        elif self._plan.mechanism and (line := self._last_line_with(_DENIED) or (cause == "denied" and text)):
             return (
-                "the sandbox denied a write. Without namespaces, a command can write only below its working directory "
-                "and the paths in its arguments, and not to large files that exist already"
+                f"the sandbox denied a write, or a file is not yours to read ({line}). Without namespaces, a command "
+                "can write only below its working directory and the paths in its arguments, and not into large files"
             )
         return None
+
+    def _last_line_with(self, words: str) -> str | None:
+        """A shell goes on after a write that failed, and the script then fails for what it lacks."""
+        lines = tail(self._folder.launcher_log, _SEARCHED_LINES).splitlines()
+        return next((line.strip()[:300] for line in reversed(lines) if re.search(words, line)), None)
 
     def _changes(self) -> list[str]:
         sentences = {

@@ -6,6 +6,7 @@ import contextlib
 import shutil
 import sys
 import threading
+from dataclasses import replace
 
 from samestep.credentials import hide, hide_in_files, hide_within, remove_if_secret
 from samestep.errors import CannotRun
@@ -70,7 +71,9 @@ class Executor:
             folder.scratch.mkdir()
             if isinstance(job.workload, Command):
                 janitor.watch(folder.scratch)
-                codec.write(folder.job, hide_within(job))  # its processes get their words and variables elsewhere
+                # Its processes get their words and their variables from the launcher.
+                masked = {name: hide_within(getattr(job.workload, name)) for name in ("words", "env")}
+                codec.write(folder.job, replace(job, workload=replace(job.workload, **masked)))
                 launcher: Launcher = ConfinedLauncher(self._is_confined) if job.task == "check" else CommandLauncher()
             else:
                 codec.write(folder.job, job)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from samestep.records import codec
 from samestep.records.events import Outcome
-from samestep.sandbox.copies import inside
+from samestep.sandbox.copies import entries_of, inside
 from samestep.sandbox.plan import Program
 
 #: The inherited variables that say where to write. Most others that hold a path say where something is installed.
@@ -20,6 +20,9 @@ _WRITTEN_VARIABLE = re.compile(
 )
 #: A word that is an absolute path, or sets an option to one.
 _ABSOLUTE = re.compile(r"([\w.+-]+=)?(/[^:\n]*)")
+_MOST_LINKS = 200
+#: Of a place that is missing, only the parent folders are repeated.
+_NO_ENTRY = "samestep"
 
 
 def named_by(program: Program, own_variables: Collection[str]) -> list[str]:
@@ -27,14 +30,16 @@ def named_by(program: Program, own_variables: Collection[str]) -> list[str]:
     paths = [program.folder]
 
     def note(path: str) -> str:
-        paths.append(path)
+        paths.extend([path, f"{os.path.dirname(path)}/{_NO_ENTRY}"] if os.path.islink(path) else [path])  # noqa: PTH114, PTH120
         return path
 
     _with_paths(program, own_variables, note)
     values = (word.rpartition("=")[2] for word in program.words[1:])
     paths += [f"{program.folder}/{value}" for value in values if _leaves_by_a_link_or_upwards(program.folder, value)]
+    links = (entry for entry in entries_of(Path(program.folder), _MOST_LINKS) if entry.is_symlink())
+    paths += [str(link) for link in links if _leaves_by_a_link_or_upwards(program.folder, link.name)]
     paths += [str(_hub_home(program) / name) for name in ("datasets", "hub", "modules")]
-    paths += [f"{program.environment.get('HOME', '')}/{name}/samestep" for name in (".cache", ".config")]
+    paths += [f"{program.environment.get('HOME', '')}/{name}/{_NO_ENTRY}" for name in (".cache", ".config")]
     return list(dict.fromkeys(map(os.path.realpath, paths)))
 
 
@@ -42,7 +47,9 @@ def moved(program: Program, own_variables: Collection[str], tree: Path) -> Progr
     """Return the command as it runs without namespaces, where each of its places is a copy in `tree`."""
 
     def move(path: str) -> str:
-        return str(inside(tree, os.path.realpath(path))) + ("/" if path.endswith("/") else "")
+        """A link to a file keeps its name, from which a script may tell its format."""
+        real = Path(path).resolve() if Path(path).is_dir() else Path(path).parent.resolve() / Path(path).name
+        return str(inside(tree, real)) + ("/" if path.endswith("/") else "")
 
     program, folder = _with_paths(program, own_variables, move), move(program.folder)
     home = {"HOME": move(home)} if (home := program.environment.get("HOME")) else {}
@@ -96,7 +103,7 @@ def _may_be_written(path: str) -> bool:
     top = Path(os.path.realpath(path)).parts[1:2]
     if not top or top[0] in ("dev", "proc", "sys") or not os.path.isdir(f"/{top[0]}"):  # noqa: PTH112 - never raises
         return False
-    return not (os.path.isfile(path) and os.access(path, os.X_OK))  # noqa: PTH113
+    return Path(path).parent.name != "bin"
 
 
 def _leaves_by_a_link_or_upwards(folder: str, word: str) -> bool:

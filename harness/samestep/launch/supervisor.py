@@ -6,6 +6,7 @@ import math
 import signal
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from samestep.errors import CannotRun
@@ -71,7 +72,8 @@ class Supervisor:
             self._launch.stop()
             self._trim_logs()
         errors = (event for event in self._processes.events("failed", "exiting") if event.finding)
-        return self._launch.concluded(outcome, next((error for error in errors if error.cause != "peer"), None))
+        error = next((error for error in errors if error.cause != "peer"), None)
+        return self._launch.concluded(replace(outcome, cause=error.cause) if error else outcome, error)
 
     def _wait(self, timeout: float) -> Finding | None:
         """Returns a finding if the time ran out."""
@@ -167,6 +169,7 @@ class Supervisor:
             self._journals.has_ranks,
             bool(processes.events("training")),
             self._launch.imported_at,
+            took_batch=bool(processes.events("fetching")),
             used_gpu=any(event.used_gpu for process in processes for event in process.events.values()),
         )
 
@@ -187,6 +190,10 @@ class Supervisor:
                 raise problem(f"cannot run on this machine: {processes.finding_of(error).message}")
             if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):
                 return processes.finding_of(error)
+        # A script may catch an error, print it, and exit with a status of its own.
+        handled = [each for each in processes.events("exiting") if each.finding and each.cause != "peer"]
+        if self._task == "check" and status and handled and not departure:
+            return processes.finding_of(handled[0])
         if status in _KILLED and self._task != "exec":
             raise CannotRun(f"{self._launch.name} was killed (status {status}), perhaps for want of memory")
         leaving = (rank.last_event for rank in ranks)

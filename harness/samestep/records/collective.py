@@ -42,7 +42,7 @@ class Collective:
     tag: int = 0
     #: The caller is known to wait for the collective before doing anything else.
     blocking: bool = False
-    #: The `file:line` of each library that led to the call, innermost first.
+    #: The `file:line` of each library and of each function of the user's that led to the call, innermost first.
     locations: tuple[str, ...] = ()
     #: The code at the first of `locations`.
     source: str | None = None

@@ -10,6 +10,7 @@ from samestep.records.finding import Finding
 EventKind = Literal[
     "started",
     "equipped",  # the process has imported torch, and has been given its devices
+    "fetching",  # the loop of a checked command has taken its first batch
     "training",  # a process of a checked command has begun its first forward pass
     "testing",  # the process runs a pytest session, whose tests answer for the ranks that they start
     "progress",  # `text` says how far a long run has come
@@ -81,6 +82,9 @@ class Outcome:
     #: The mechanism that confined a checked command, and the hosts that it kept the command from.
     sandbox: str | None = None
     blocked: list[str] = field(default_factory=list)
+    took_batch: bool = False
+    #: Whose fault the first exception was.
+    cause: Cause = "program"
 
     @property
     def completed(self) -> bool:

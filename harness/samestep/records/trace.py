@@ -18,8 +18,9 @@ Reference = Literal["full_batch", "micro_batches", "same_ranks"]
 
 #: `weights` are whole trainable parameters after a step (step 0: before training). A run that is its own reference adds
 #: `local_gradient`, from this rank's losses alone, and `applied_gradient`, which its optimizer was given.
-#: A command has sketches of this rank's parts of the weights, and of the gradient before and after clipping.
-TensorKind = Literal["weights", "local_gradient", "applied_gradient", "unclipped_gradient", "logits"]
+#: A command has sketches of this rank's parts of the weights, of the gradient before and after clipping, and of the
+#: `update`. Its replays in one process have the `local_gradient` as the last backward pass left it.
+TensorKind = Literal["weights", "local_gradient", "applied_gradient", "unclipped_gradient", "update", "logits"]
 
 
 def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:

@@ -91,8 +91,8 @@ def command_arguments(case: Case) -> list[str]:
         option, value = f"--{name.replace('_', '-')}", getattr(settings, name)
         if isinstance(value, bool):
             words += [option] if value else []
-        elif name == "checks":
-            words += [option, ",".join(value)]
+        elif name in ("checks", "reference") and value:
+            words += [option, ",".join(value) if name == "checks" else shell_line(value)]
         else:
             values = value if isinstance(value, tuple) else [f"{value:g}" if isinstance(value, float) else value]
             words += [word for each in values if each is not None for word in (option, str(each))]

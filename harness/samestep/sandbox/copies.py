@@ -6,18 +6,17 @@ Under namespaces, the tree is the upper layer of overlays, and needs copies only
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 #: A data set or a real checkpoint must not make a check slow, so these limit what is copied for one place.
-_MOST_ENTRIES = 5000
-_MOST_ENTRIES_IN_FOLDER = 1000
+_MOST_ENTRIES = 20_000
+_MOST_ENTRIES_IN_SUBFOLDER = 5000
 _MOST_BYTES = 128 << 20
 _MOST_BYTES_IN_FILE = 32 << 20
 
@@ -36,13 +35,28 @@ def make_folder(tree: Path, folder: Path) -> None:
 
 
 def copy_place(tree: Path, place: Path, is_wanted: Callable[[Path], bool] = lambda _: True) -> None:
-    """Copy a folder, or the one that holds `place`, as far as the limits allow. Nearer entries come first."""
+    """Copy a file or a folder, unless it has too many entries. For one that is missing, repeat its nearest parent."""
     folder = next(path for path in (place, *place.parents) if os.path.isdir(path))  # noqa: PTH112 - never raises
-    if os.path.lexists(place) and len(entries_of(folder, _MOST_ENTRIES + 1)) > _MOST_ENTRIES:
-        return
+    holds_data = os.path.lexists(place) and len(entries_of(folder, _MOST_ENTRIES)) == _MOST_ENTRIES
+    if not holds_data and (entries := _below(place, tree, is_wanted, _MOST_ENTRIES)) is not None:
+        make_folder(tree, folder)
+        _copy(tree, entries, is_wanted)
+
+
+def copy_working_directory(tree: Path, folder: Path, is_wanted: Callable[[Path], bool] = lambda _: True) -> None:
+    """Copy a folder whatever its size. Each subfolder is copied whole or not at all, or a walk would miss a part."""
     make_folder(tree, folder)
+    entries: list[Path] = []
+    for entry in entries_of(folder, _MOST_ENTRIES):
+        room = min(_MOST_ENTRIES_IN_SUBFOLDER, _MOST_ENTRIES - len(entries))
+        if entry.name != ".git" and not os.path.exists(entry / "pyvenv.cfg"):  # noqa: PTH110 - never raises
+            entries += _below(entry, tree, is_wanted, room) or []
+    _copy(tree, entries, is_wanted)
+
+
+def _copy(tree: Path, entries: list[Path], is_wanted: Callable[[Path], bool]) -> None:
     room = _MOST_BYTES
-    for path in _below(folder, tree, is_wanted) if folder == place else [place]:
+    for path in sorted(entries, key=lambda entry: len(entry.parts)):
         with contextlib.suppress(OSError):  # what cannot be read here cannot be read by the command either
             found = path.lstat()
             if stat.S_ISDIR(found.st_mode):
@@ -76,19 +90,13 @@ def _link_target(tree: Path, entry: Path) -> Path:
     return own if target != entry and os.path.realpath(own) == str(own) and os.path.exists(own) else entry  # noqa: PTH110
 
 
-def _below(top: Path, tree: Path, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
-    """Yield the folders and files below `top`, breadth first. A folder that is too large is left out whole."""
-    folders, room = collections.deque([top]), _MOST_ENTRIES
-    while folders and room > 0:
-        folder = folders.popleft()
-        entries = entries_of(folder, _MOST_ENTRIES)
-        is_environment = folder / "pyvenv.cfg" in entries
-        if folder != top and (len(entries) > _MOST_ENTRIES_IN_FOLDER or is_environment or tree.is_relative_to(folder)):
-            continue
-        yield folder
-        room -= len(entries)
-        for entry in filter(is_wanted, entries):
-            if os.path.isdir(entry) and not entry.is_symlink():  # noqa: PTH112 - never raises
-                folders += [entry] if entry.name != ".git" else []
-            else:
-                yield entry
+def _below(top: Path, tree: Path, is_wanted: Callable[[Path], bool], most: int) -> list[Path] | None:
+    """Return `top` and the wanted entries below it, or None if they are more than `most`."""
+    found = [top] if is_wanted(top) else []
+    for path in found:
+        # The tree lies in samestep's cache, which may lie in a project.
+        if os.path.isdir(path) and not path.is_symlink() and path != tree.parents[2]:  # noqa: PTH112
+            found += filter(is_wanted, entries_of(path, most + 1))
+        if len(found) > most:
+            return None
+    return found

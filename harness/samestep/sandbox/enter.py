@@ -31,7 +31,7 @@ def main() -> int:
             os.close(descriptor)
         if not (line := lines.readline()):
             return 0  # the controller only asked whether the mechanism works
-    return _run(Program(**json.loads(line)))
+    return _run(Program(**json.loads(line)), plan)
 
 
 def _confine(plan: Plan) -> dict[str, int]:
@@ -52,17 +52,17 @@ def _confine(plan: Plan) -> dict[str, int]:
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         with contextlib.suppress(OSError):  # a process has one listener at most, and some containers take it
             served["connections"] = seccomp.install()
-    if plan.mechanism == "namespaces":
-        linux.drop_capabilities()  # so that the command may read this process's variables, in which it finds its run
     return served
 
 
-def _run(program: Program) -> int:
+def _run(program: Program, plan: Plan) -> int:
     try:
         command = subprocess.Popen(program.words, cwd=program.folder, env=program.environment, stdin=subprocess.DEVNULL)
     except OSError as error:
         print(f"cannot start {program.words[0]}: {error.strerror}", file=sys.stderr)
         return 127
+    if plan.mechanism == "namespaces":
+        linux.drop_capabilities()  # so that the command may read this process's variables, in which it finds its run
     while (ended := os.wait())[0] != command.pid:
         continue  # the first process of a namespace inherits its orphans
     status = os.waitstatus_to_exitcode(ended[1])

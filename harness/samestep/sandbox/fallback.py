@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 
 from samestep.sandbox import linux
-from samestep.sandbox.copies import copy_place, link_the_rest, make_folder
+from samestep.sandbox.copies import copy_place, copy_working_directory, link_the_rest
 from samestep.sandbox.plan import Plan, devices
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -22,8 +22,8 @@ _MOVES, TRUNCATES, SIGNALS = 2, 3, 6
 
 def copy_places(plan: Plan) -> None:
     for place in plan.places[:1]:
-        make_folder(plan.files, Path(place))
-    for place in plan.places:
+        copy_working_directory(plan.files, Path(place))
+    for place in plan.places[1:]:
         copy_place(plan.files, Path(place))
     link_the_rest(plan.files)
 

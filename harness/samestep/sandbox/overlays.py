@@ -12,7 +12,7 @@ import socket
 from pathlib import Path
 
 from samestep.sandbox import linux
-from samestep.sandbox.copies import copy_place, entries_of, inside, make_folder
+from samestep.sandbox.copies import copy_place, copy_working_directory, entries_of, inside, make_folder
 from samestep.sandbox.plan import Plan, devices
 
 _KERNEL_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
@@ -31,9 +31,9 @@ def prepare(plan: Plan) -> None:
             return (is_foreign or is_beside_mount) and os.access(path, os.W_OK)
         return False
 
-    for place in map(Path, plan.places):
+    for number, place in enumerate(map(Path, plan.places)):
         if not any(map(place.is_relative_to, _KERNEL_FOLDERS)):
-            copy_place(plan.files, place, needs_copy)
+            (copy_place if number else copy_working_directory)(plan.files, place, needs_copy)
     make_folder(plan.files, Path("/etc"))
     known = [f"{address} {name}" for name, addresses in plan.hosts.items() for address in addresses]
     own = Path("/etc/hosts").read_bytes() if Path("/etc/hosts").exists() else b""
@@ -58,6 +58,8 @@ def switch_root(plan: Plan) -> None:
     for folder in map(Path, plan.writable):
         # Without the mounts below it, of which the new root is one.
         linux.call("mount", folder, _made(inside(root, folder)), None, linux.MS_BIND, None)
+    for layer in (plan.files, root, memory, scratch / "work"):  # the command must not meet its own layers
+        linux.mount("tmpfs", inside(root, layer), "size=4k")
     os.chdir(root)
     linux.call("pivot_root", ".", ".")
     linux.call("umount2", ".", _MNT_DETACH)

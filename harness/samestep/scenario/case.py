@@ -16,6 +16,7 @@ from samestep.scenario.settings import ABOUT, InId, Settings
 from samestep.scenario.values import StackSetting
 
 _DEFAULT = Settings()
+_STARTING_OTHERS = ("env", "nohup", "time", "nice", "exec")
 _IN_ID_ORDER = sorted(ABOUT.items(), key=lambda item: item[1].in_id)
 
 
@@ -50,10 +51,15 @@ def trainer_label(trainer: str) -> str:
 
 
 def command_label(words: Sequence[str]) -> str:
-    """The name of a command's script or module, or else of its program."""
+    """The name of a command's script or module, or else of its program. A shell's line counts as its words."""
+    words = [part for word in words for part in (word.split() if word.count(" ") > 1 else [word])]
     modules = (word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module"))
-    scripts = (Path(word).stem for word in words if word.endswith((".py", ".sh")))
-    return next(scripts, None) or next(modules, None) or Path(hide(words[0])).name
+    # Every package may have a main.py, so that is named by its folder.
+    paths = (Path(word) for word in words if word.endswith((".py", ".sh")))
+    scripts = (path.parent.name or path.stem if path.stem.strip("_") == "main" else path.stem for path in paths)
+    programs = (Path(hide(word)).name for word in words if "=" not in word and not word.startswith("-"))
+    program = next((name for name in programs if name not in _STARTING_OTHERS), Path(hide(words[0])).name)
+    return next(scripts, None) or next(modules, None) or program
 
 
 def mode_label(parallelism: str) -> str:

@@ -25,9 +25,9 @@ _MAX_STEPS = 1000
 #: A command imports its libraries and prepares its data within its time, unlike a trainer.
 _COMMAND_SECONDS = 1800.0
 #: The settings that only a command takes, and those that every workload does.
-_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory", "allow_host")
+_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory", "allow_host", "reference")
 #: The settings of a command that are options of the same name too.
-COMMAND_OPTIONS = ("gpus", "steps", "full_size", "timeout", "gpu_memory", "checks", "allow_host")
+COMMAND_OPTIONS = ("gpus", "steps", "full_size", "timeout", "gpu_memory", "checks", "allow_host", "reference")
 #: The built-in trainers whose loss is that of the next token.
 _NEXT_TOKEN = ("causal_lm", "sft")
 _SHARED = ("gpus", "steps", "timeout", "checks", "stack")
@@ -194,6 +194,11 @@ class Settings(Section):
     gpu_memory: Annotated[str | None, BeforeValidator(sizes.as_size)] = _setting(
         None, "The memory of each of a command's virtual GPUs, such as 8GiB.", "{}", reaches_ranks=False
     )
+    reference: Annotated[tuple[str, ...] | None, BeforeValidator(values.as_words)] = _setting(
+        None,
+        "The command for one GPU that yours should equal, if yours cannot run as one process.",
+        reaches_ranks=False,
+    )
     allow_host: Annotated[tuple[values.Host, ...], BeforeValidator(values.as_list)] = _setting(
         (), "The hosts that a command may reach, each with or without a port.", "online", _VARYING, reaches_ranks=False
     )
@@ -244,7 +249,7 @@ class Settings(Section):
     def with_implications(self) -> Settings:
         """These settings with what follows from them, such as LoRA from quantization."""
         if self.command:
-            credentials.learn(credentials.secrets_in(self.command, self.env))
+            credentials.learn(credentials.secrets_in([*self.command, *(self.reference or ())], self.env))
             own: dict[str, Any] = {"checks": vocabulary.COMMAND_CHECKS, "timeout": _COMMAND_SECONDS}
             given = self.model_fields_set
             return Settings.model_construct(given, **vars(self) | {name: own[name] for name in own.keys() - given})

@@ -10,6 +10,7 @@ import dataclasses
 import re
 import subprocess
 import sys
+import sysconfig
 import traceback
 from collections.abc import Mapping
 from types import FrameType
@@ -44,6 +45,7 @@ _DENIED = (
 #: The file in which Triton calls the C compiler, which fails without Python's headers, for one.
 _TRITON_BUILD = "/triton/runtime/build.py"
 _MESSAGE_LENGTH = 300
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 #: A line that calls a function with arguments which it was itself given.
 _PASSES_ON = re.compile(r"\*\*\w+|\(\*\w+|original\(|getattr\(|next\(|len\(")
 
@@ -140,7 +142,8 @@ def _loads_a_library(frame: FrameType) -> bool:
 
 
 def _is_plumbing(filename: str) -> bool:
-    return filename.startswith((*samestep.__path__, "<")) or location(filename, 0).startswith("torch/")
+    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages/" not in filename
+    return is_standard or filename.startswith((*samestep.__path__, "<")) or location(filename, 0).startswith("torch/")
 
 
 def _running_model(frames: list[tuple[FrameType, int]], models: Mapping[str, Any]) -> str | None:

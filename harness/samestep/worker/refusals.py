@@ -23,10 +23,12 @@ class CannotShrink(Exception):
 
 
 @contextlib.contextmanager
-def own_work(what: str) -> Iterator[None]:
+def own_work(what: str, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     """Mark code that runs none of the program's. What goes wrong in it must not pass for a crash of the program."""
     try:
         yield
+    except passing:
+        raise
     except Exception as error:
         is_worded = isinstance(error, Unsupported | Misconfigured)
         fault = error if is_worded else Unsupported(f"samestep failed to {what}: {type(error).__name__}: {error}")

@@ -21,6 +21,7 @@ from samestep.records.job import RunFolder
 from samestep.records.suite import SUITE_VARIABLE
 from samestep.virtual.stand_ins.libraries import explain
 from samestep.worker.failures import as_own_fault, cause_of, describe_failure
+from samestep.worker.hooks import around
 from samestep.worker.refusals import Misconfigured, Unsupported
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -33,7 +34,6 @@ class Reporter:
         self._is_command = is_command
         self.folder = folder
         self._sent: set[object] = set()
-        self._variables: dict[str, str] = {}
 
     def start(self, rank: int | None = None) -> None:
         """Announce the process, or a fork of it, and let the supervisor ask for its stacks."""
@@ -76,7 +76,6 @@ class Reporter:
             )
         else:
             error = (self._is_command and as_own_fault(error, innermost_only=True)) or error
-            self._learn_secrets()  # before a message is shortened
             self.send("failed", explain(error) or str(error), finding or describe_failure(error), cause=cause_of(error))
 
     def finished(self, rank: int, world_size: int, lingers: float = 0.0) -> None:
@@ -90,7 +89,6 @@ class Reporter:
 
     def send(self, kind: EventKind, text: str = "", finding: Finding | None = None, **facts: Any) -> None:
         """Append an event, unless this process has sent the same one already."""
-        self._learn_secrets()
         text, finding = credentials.hide(text), credentials.hide_within(finding)
         event = Event(kind, facts.pop("pid", os.getpid()), time.time(), finding, text, used_gpu=_used_gpu(), **facts)
         key = (kind, event.pid, text, finding and finding.location)
@@ -101,14 +99,19 @@ class Reporter:
                 os.write(file, f"{codec.dumps(event)}\n".encode())
                 os.close(file)
 
-    def _learn_secrets(self) -> None:
-        """A wrapper or the script may have set variables that the controller has never seen."""
-        if (variables := dict(os.environ)) == self._variables:
-            return
-        secrets = credentials.secrets_in(sys.orig_argv, dict(variables.items() - self._variables.items()))
-        self._variables = variables
+    def watch_secrets(self) -> None:
+        """A wrapper or the script itself may set variables that the controller never sees."""
+
+        def set_variable(original: Callable[..., None], name: bytes, value: bytes) -> None:
+            original(name, value)
+            self._pass_on(credentials.secrets_in((), {os.fsdecode(name): os.fsdecode(value)}))
+
+        self._pass_on(credentials.secrets_in(sys.orig_argv, os.environ))
+        around(os, "putenv", set_variable)
+
+    def _pass_on(self, secrets: list[str]) -> None:
         credentials.learn(secrets)
-        for secret in secrets if self._is_command else ():
+        for secret in secrets:
             with contextlib.suppress(OSError):  # nobody listens where the output is not kept
                 pipe = os.open(self.folder.secrets, os.O_WRONLY | os.O_NONBLOCK)
                 os.write(pipe, os.fsencode(f"{secret}\n"))

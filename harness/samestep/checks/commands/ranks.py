@@ -22,6 +22,20 @@ def first_fault(run: FinishedRun) -> Finding | None:
     return next(_faults(run), None)
 
 
+def have_own_models(run: FinishedRun) -> bool:
+    """Whether ranks that split a model by hand have different parts of it under one name."""
+    first = run.tensors("weights", 0)
+    for peer in recording_of(run).peers if recording_of(run).is_split_by_hand else ():
+        weights, gradients = run.tensors("weights", 0, peer), [run.tensors("applied_gradient", 1, r) for r in (0, peer)]
+        # Ranks that reduce a gradient between them mean to hold the same weights.
+        for key in gradients[0].keys() & gradients[1].keys() & first.keys() & weights.keys():
+            if first[key].shape != weights[key].shape:
+                return True
+            if norm(first[key] - weights[key]) and norm(gradients[0][key] - gradients[1][key]):
+                return True
+    return False
+
+
 def _faults(run: FinishedRun) -> Iterator[Finding]:
     counts = [len(trace.steps) for trace in run.traces]
     if len(set(counts)) > 1:
@@ -37,11 +51,13 @@ def _faults(run: FinishedRun) -> Iterator[Finding]:
     if not trained:
         message = "the optimizer was handed no gradient; its parameters are not those that the model computes with"
         yield Finding("parity", message, kind="no movement", step=1)
-    names = {key.rpartition("@")[0] for key in trained}
+    names = set() if have_own_models(run) else {key.rpartition("@")[0] for key in trained}
     yield from _drift(run, "weights", 0, names, "the ranks start from different weights")
     for step in steps:
         yield from _not_finite(run, step)
-        yield from _drift(run, "applied_gradient", step, names, "the ranks drift apart: they apply different gradients")
+        if not any((facts := trace.steps[step - 1].facts) and facts.reduces_in_step for trace in run.traces):
+            words = "the ranks drift apart: they apply different gradients"
+            yield from _drift(run, "applied_gradient", step, names, words)
         yield from _rates_apart(run, step)
         yield from _drift(run, "weights", step, names, "the ranks drift apart: their weights differ")
 
@@ -65,8 +81,6 @@ def _not_finite(run: FinishedRun, step: int) -> Iterator[Finding]:
 
 def _drift(run: FinishedRun, kind: TensorKind, step: int, trained: set[str], words: str) -> Iterator[Finding]:
     """Ranks that hold the same elements of a trained parameter must hold the same numbers."""
-    if recording_of(run).model_axis:
-        return  # one name may stand for different parameters on different ranks
     first: dict[str, tuple[int, numpy.ndarray]] = {}
     for rank in range(len(run.traces)):
         apart = []

@@ -8,7 +8,7 @@ from samestep.checks.bounds import command_bounds
 from samestep.checks.commands.gaps import first_difference, largest_gap
 from samestep.checks.commands.ranks import in_words, same_rates
 from samestep.checks.commands.replays import Replays, why_not_same_weights
-from samestep.checks.commands.steps import numbers_of, recording_of, steps_taken
+from samestep.checks.commands.steps import numbers_of, recording_of, steps_stored
 from samestep.checks.comparison import Compared, as_changes
 from samestep.checks.explain import commands as explaining
 from samestep.checks.explain import stages
@@ -23,18 +23,17 @@ def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str
         return Compared()  # its own findings say why
     recording = recording_of(run)
     replays = Replays(evidence, in_fp32=recording.uses_16_bits)
-    head = replays.plain_pass() if recording.uses_16_bits or recording.uses_dropout else run
-    if head is None:
+    if (head := replays.subject()) is None:
         replays = Replays(evidence, in_fp32=False)
-        head = replays.plain_pass() if recording.uses_dropout else run
+        head = replays.subject()
     if head is None:
-        return Compared(obstacle=f"it could not be run without dropout: {replays.obstacles[-1]}")
+        return Compared(obstacle=f"it could not be run again: {replays.obstacles[-1]}")
     steps, obstacle = numbers_of(head), None
     # A seeded script reads the same rows by itself, and then the base's own preparation of them is compared too.
     jobs = [replays.same_ranks(own_data=True), replays.same_ranks(collates=True), replays.same_ranks()]
-    for job in jobs if recording.passes else jobs[:1]:
+    for job in jobs if recording.passes else jobs[::2]:
         base = on_base(job)
-        if not base.outcome.completed or steps_taken(base) != len(steps):
+        if not base.outcome.completed or steps_stored(base) != len(steps):
             problem = base.failure.message if base.failure else base.outcome.unsupported or "it takes other steps"
             if obstacle is None:
                 return Compared(obstacle=problem)
@@ -43,11 +42,11 @@ def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str
         is_narrow = recording_of(head).uses_16_bits or recording_of(base).uses_16_bits
         if problem := why_not_same_weights(expected, steps, is_rounded=is_narrow) or "":
             return Compared(obstacle=problem)
-        finding = first_difference(steps, expected, command_bounds(uses_16_bits=is_narrow), name)
+        finding = first_difference(steps, expected, command_bounds(uses_16_bits=is_narrow), name, losses=True)
         if (
             finding
             and job is not jobs[-1]
-            and [[f.inputs for f in s.facts] for s in steps] != [[f.inputs for f in s.facts] for s in expected]
+            and [[f.rows for f in s.facts] for s in steps] != [[f.rows for f in s.facts] for s in expected]
         ):
             obstacle = "it could not be given the same rows; seed the script, or take its rows from a DataLoader"
             continue
@@ -74,9 +73,9 @@ def _explained(
     if fault := next((own for own in evidence.findings if own.check == "parity"), None):
         return as_changes([finding], "head", "the head: it differs from its own reference too", fault)
 
-    there = Evidence(evidence.run, on_base, notify=evidence.notify)
+    there = Evidence(evidence.run, on_base, evidence.settings, notify=evidence.notify)
     bounds = command_bounds(uses_16_bits=recording_of(head).uses_16_bits or recording_of(base).uses_16_bits)
-    third = Replays(there, in_fp32=replays.in_fp32).full_batch(head, alone=True) if evidence.compared else None
+    third = Replays(there, in_fp32=replays.in_fp32).full_batch(head) if evidence.compared else None
     steps = {"the head": numbers_of(head), "the base": numbers_of(base)}
     inspected = {
         "the head": explaining.inspect_jobs(evidence, "the head", [replays.same_ranks()]),

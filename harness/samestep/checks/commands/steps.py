@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy
 
@@ -27,10 +27,15 @@ class StepNumbers:
     applied: Tensors
     #: By rank.
     facts: list[StepFacts]
+    #: What the optimizer added to the weights and, in one process, the gradient as the last backward pass left it.
+    update: Tensors = field(default_factory=dict)
+    local: Tensors = field(default_factory=dict)
 
     @property
     def loss(self) -> float:
-        return sum(self.losses) / len(self.losses)
+        """The mean over the ranks that have one. Of a pipeline's stages, only the last does."""
+        seen = [loss for loss in self.losses if not math.isnan(loss)]
+        return sum(seen) / len(seen) if seen else math.nan
 
     @property
     def sketch_error(self) -> float:
@@ -55,27 +60,38 @@ def steps_taken(run: FinishedRun) -> int:
     return min((len(trace.steps) for trace in run.traces), default=0)
 
 
+def steps_stored(run: FinishedRun) -> int:
+    """The number of steps that replays can repeat."""
+    return min((trace.recording.stored_steps for trace in run.traces if trace.recording), default=0)
+
+
 def numbers_of(run: FinishedRun) -> list[StepNumbers]:
     numbers = []
-    for number in range(1, steps_taken(run) + 1):
+    for number in range(1, steps_stored(run) + 1):
         steps = [trace.steps[number - 1] for trace in run.traces]
         applied = _whole(run, "applied_gradient", number)
         gradient = applied | _whole(run, "unclipped_gradient", number)
         losses = [math.nan if step.loss is None else step.loss for step in steps]
         facts = [step.facts for step in steps if step.facts]
-        numbers.append(StepNumbers(number, losses, _whole(run, "weights", number - 1), gradient, applied, facts))
+        weights, update = _whole(run, "weights", number - 1), _whole(run, "update", number)
+        local = _whole(run, "local_gradient", number)
+        numbers.append(StepNumbers(number, losses, weights, gradient, applied, facts, update, local))
     return numbers
 
 
-def mean_of(ranks: Sequence[StepNumbers], like: StepNumbers) -> StepNumbers:
-    """What data parallelism makes of one step that each rank took alone: the mean gradient, clipped once."""
-    gradient: Tensors = {}
-    for name, own in (item for rank in ranks for item in rank.gradient.items()):
-        gradient[name] = gradient.get(name, 0) + own / len(ranks)
-    mean = replace(
-        ranks[0], losses=[rank.loss for rank in ranks], gradient=gradient, facts=[rank.facts[0] for rank in ranks]
-    )
-    return replace(mean, applied=mean.clipped_to(mean.facts[0].clip_norm, like))
+def combination(parts: Sequence[StepNumbers], weights: Sequence[float], like: StepNumbers) -> StepNumbers:
+    """What data parallelism makes of one step that each rank took alone: a weighted gradient, clipped once."""
+    gradient, facts = weighted([part.gradient for part in parts], weights), [part.facts[0] for part in parts]
+    whole = replace(parts[0], losses=[part.loss for part in parts], gradient=gradient, facts=facts)
+    return replace(whole, applied=whole.clipped_to(facts[0].clip_norm, like))
+
+
+def weighted(parts: Sequence[Tensors], weights: Sequence[float]) -> Tensors:
+    total: Tensors = {}
+    for part, weight in zip(parts, weights, strict=True):
+        for name, tensor in part.items():
+            total[name] = total.get(name, 0) + tensor * weight
+    return total
 
 
 def total_norm(tensors: Tensors) -> float:

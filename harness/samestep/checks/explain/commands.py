@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from samestep.checks.bounds import Bounds
 from samestep.checks.commands.gaps import same_loss
-from samestep.checks.commands.steps import StepNumbers, distance, shown_name, total_norm
+from samestep.checks.commands.steps import StepNumbers, shown_name, total_norm
 from samestep.checks.explain import stages
 from samestep.checks.explain.difference import Difference, Inspected, inspected, ratio_of
 from samestep.checks.gaps import norm
@@ -43,8 +43,8 @@ def difference_in(
         step,
         ratio_of(total_norm(own.gradient), total_norm(expected.gradient)),
         {shown_name(name): ratio_of(norm(own.gradient[name]), norm(expected.gradient[name])) for name in shared},
-        in_loss=not same_loss(own.loss, expected.loss, bounds),
+        in_loss=finding.kind != "update" and not same_loss(own.loss, expected.loss, bounds),
         in_gradient=finding.kind.removeprefix("changed ").startswith("gradient"),
-        in_clipping=distance(own.applied, expected.applied) > 0,
+        in_clipping=finding.kind.removeprefix("changed ").startswith("clipped"),
         bound=bounds.gradient_norm,
     )

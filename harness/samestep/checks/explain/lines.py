@@ -135,7 +135,19 @@ def _outliers(difference: Difference) -> list[float]:
 
 
 def _without_partner(factors: Sequence[Factor], others: Sequence[Factor]) -> list[Factor]:
-    return [f for f in factors if f.kind == "constant" and not any(_is_close(f.value, o.value) for o in others)]
+    """Each of the other side's factors answers for one of equal value, and first of all for the one on its own line."""
+    left, free = [factor for factor in factors if factor.kind == "constant"], list(others)
+    for on_same_line in (True, False):
+        for factor in list(left):
+            equal = (other for other in free if _is_close(factor.value, other.value))
+            if partner := next((o for o in equal if not on_same_line or _line(o) == _line(factor)), None):
+                left.remove(factor)
+                free.remove(partner)
+    return left
+
+
+def _line(factor: Factor) -> str | None:
+    return factor.place.source if factor.place else None
 
 
 def _identity(call: Call) -> tuple[str, str, str]:

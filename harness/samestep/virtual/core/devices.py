@@ -109,10 +109,14 @@ def cuda(index: int | None = None) -> Device:
         initialize()
     if index is None:
         return CUDA[current()]
+    require_index(index)
+    return CUDA[index % MAX_GPUS]
+
+
+def require_index(index: int) -> None:
     if not 0 <= index < count():
         error = getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
         violations.report(error, "device ordinal", f"cuda:{index} was asked for, but the device count is {count()}")
-    return CUDA[index % MAX_GPUS]
 
 
 def parse(*args: Any, **kwargs: Any) -> Device:

@@ -90,26 +90,26 @@ def is_virtual(site: Site) -> bool:
     return site[0].co_filename.startswith(_VIRTUAL)
 
 
-def call_chain(length: int = 3) -> list[Site]:
-    """Return the innermost site in each library on the stack, since a library is rarely at fault alone."""
+def call_chain(length: int = 8) -> list[Site]:
+    """Return the innermost site in each library on the stack, and every site in the user's own files."""
     innermost: FrameType = sys._getframe(1)
     if caller(innermost)[0].co_filename.startswith(_VIRTUAL):
         # On real GPUs, backward runs in threads of C++'s own, on behalf of the main thread.
         innermost = sys._current_frames().get(threading.main_thread().ident or 0, innermost)
-    chain: dict[str, Site] = {}
+    chain: dict[object, Site] = {}
     frame: FrameType | None = innermost
     while frame is not None and len(chain) < length:
         filename = frame.f_code.co_filename
         if not _plumbing[filename]:
-            chain.setdefault(_library(filename), (frame.f_code, frame.f_lasti))
+            chain.setdefault(_library(filename) or frame.f_code, (frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return list(chain.values()) or [caller(innermost)]
 
 
 @functools.cache
 def _library(filename: str) -> str:
-    """Return the package that a file belongs to. Each of the user's own files counts as a package."""
-    return location(filename, 0).partition("/")[0] or filename
+    """Return the package that a file belongs to. The user's own files have none."""
+    return location(filename, 0).partition("/")[0]
 
 
 def called_by_autograd() -> bool:

@@ -90,6 +90,8 @@ class CudaGenerator(_CpuGenerator):  # type: ignore[misc,valid-type]
 
 
 _defaults = tuple(CudaGenerator(device) for device in CUDA)
+for _each in _defaults:
+    _each.seed()  # as `getDefaultCUDAGenerator` does, so ranks that set no seed draw different numbers
 
 
 class _DefaultGenerators:

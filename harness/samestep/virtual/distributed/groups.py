@@ -36,7 +36,8 @@ def _create_on_gloo(create: Any) -> Any:
         if not devices.count():
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
         if arguments.get("device_id") is not None:
-            devices.resolve(arguments["device_id"])
+            # NCCL connects in C++, which leaves `torch.cuda.is_initialized()` false. DeviceMesh goes by that.
+            devices.require_index(devices.index_of(arguments["device_id"]))
         dropped = {name: None for name in ("backend_options", "pg_options", "device_id") if name in arguments}
         group, store = create(**(dict(arguments) | dropped | {"backend": c10d.Backend("gloo")}))
         if isinstance(group, dist.ProcessGroup):

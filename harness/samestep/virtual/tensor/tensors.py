@@ -200,7 +200,23 @@ def _wrapper_subclass(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return wrapper
 
 
+def _zeroing(to_empty: Callable[..., Any]) -> Callable[..., Any]:
+    """Memory that a GPU gives a process for the first time reads as zeros, where the host's holds anything."""
+
+    @functools.wraps(to_empty)
+    def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
+        made, recurse = to_empty(module, *args, **kwargs), kwargs.get("recurse", True)
+        for tensor in (*module.parameters(recurse), *module.buffers(recurse)):
+            own = getattr(tensor, "_local_tensor", tensor)
+            if type(own) in ORDINARY and _is_cuda(own):
+                own.data.zero_()
+        return made
+
+    return wrapper
+
+
 def install() -> None:
+    torch.nn.Module.to_empty = _zeroing(torch.nn.Module.to_empty)
     for method in (_to, _cuda, _cpu, _type_as, _type, _numpy, _pin_memory, _is_pinned, _record_stream):
         replace_method(method.__name__.removeprefix("_"), method)
     torch.Tensor.device = labels.TensorProperty("device", _device)

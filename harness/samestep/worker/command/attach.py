@@ -135,6 +135,7 @@ def attach() -> None:
     if job.task == "check":
         confined.settle_in(job, folder)
     rank = os.environ.get("RANK", "")
+    reporter.watch_secrets()
     reporter.start(int(rank) if rank.isdecimal() else None)
     # A fork, such as a DataLoader's worker, inherits RANK without being that rank.
     os.register_at_fork(after_in_child=reporter.start)

@@ -16,17 +16,15 @@ from typing import Any
 import samestep
 from samestep.records.job import Command, Job, RunFolder
 from samestep.virtual.core import patching
+from samestep.worker.command import alone
 from samestep.worker.hooks import around
-
-#: What a launcher would set for a world of one. With port 0, the store takes any free one.
-_ALONE = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
 def settle_in(job: Job, folder: RunFolder) -> None:
     for name, value in json.loads(folder.variables.read_bytes()).items():
         os.environ.setdefault(name, value)
-    if isinstance(job.workload, Command) and job.workload.replay and job.workload.replay.first_rank_only:
-        _leave_first_rank_alone()
+    if isinstance(job.workload, Command) and (replay := job.workload.replay) and replay.dealing:
+        alone.arrange(replay)
     _keep_bytecode(Path(os.environ["SAMESTEP_BYTECODE"]))
     for name in ("rename", "replace"):
         around(os, name, _rename_by_copying)
@@ -35,21 +33,15 @@ def settle_in(job: Job, folder: RunFolder) -> None:
     patching.after_import("socket", lambda module: around(module, "getaddrinfo", _noting_names(folder.looked_up)))
 
 
-def _leave_first_rank_alone() -> None:
-    if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
-        return
-    if os.environ["RANK"] != "0":
-        os._exit(0)
-    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # the launcher's store is for the whole world
-    os.environ.update(_ALONE, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
-
-
 def _keep_bytecode(folder: Path) -> None:
     """Keep the compiled modules of libraries in `folder`. Those that Python writes beside them go with the sandbox."""
     libraries = (sys.prefix, sys.base_prefix, *samestep.__path__)
 
+    def is_library(loader: SourceFileLoader, path: object) -> bool:
+        return isinstance(path, str) and path.endswith(".pyc") and loader.path.startswith(libraries)
+
     def kept(loader: SourceFileLoader, path: str) -> Path | None:
-        if not path.endswith(".pyc") or not loader.path.startswith(libraries):
+        if not is_library(loader, path):
             return None
         source = Path(loader.path)  # stacks share their files, and Python holds each module against this time
         key = hashlib.blake2b(source.read_bytes() + b"%d" % source.stat().st_mtime, digest_size=16).hexdigest()
@@ -57,10 +49,12 @@ def _keep_bytecode(folder: Path) -> None:
 
     def read(original: Callable[..., bytes], loader: SourceFileLoader, path: str) -> bytes:
         try:
-            return original(loader, path)
+            # A replay without assertions means those of the script, and need not compile every library again.
+            return original(loader, path.replace(".opt-1.pyc", ".pyc") if is_library(loader, path) else path)
         except FileNotFoundError:
-            if own := kept(loader, str(path)):
-                return own.read_bytes()
+            if own := kept(loader, path):
+                plain = own.with_name(own.name.replace(".opt-1.pyc", ".pyc"))
+                return (plain if plain.exists() else own).read_bytes()
             raise
 
     def write(original: Callable[..., None], loader: SourceFileLoader, path: str, *args: Any, **kwargs: Any) -> None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import math
 import operator
-import random
-import sys
 import time
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import torch
@@ -21,9 +19,10 @@ from samestep.worker.command.loaders import Iteration
 _MOST_ROWS = 200_000
 _SECONDS = 3.0
 _SAMPLED_ROWS = 8
+_CONTENT_SECONDS = 0.5
 
 
-def list_epoch(iteration: Iteration) -> Epoch | None:
+def list_epoch(iteration: Iteration, *, with_contents: bool = False) -> Epoch | None:
     """Use up the iteration, without training, to see its rows. None where its loader does not show them."""
     loader = iteration.base
     if loader is None:
@@ -31,7 +30,12 @@ def list_epoch(iteration: Iteration) -> Epoch | None:
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     try:
         listed, is_whole = _stream_rows(iteration) if is_stream else _sampler_rows(iteration.iterator)
-        dataset = "" if is_stream else _dataset_fingerprint(loader.dataset)
+        dataset, contents = "", []
+        if not is_stream:
+            whole, listed = _whole_dataset(loader.dataset, listed)
+            sampled = _contents(whole, range(0, len(whole), max(len(whole) // _SAMPLED_ROWS, 1)))
+            dataset = f"{len(whole)}:{rows.fingerprint(sampled)}"
+            contents = _contents(whole, listed, _CONTENT_SECONDS) if with_contents else []
     except Exception:  # the user's dataset and sampler may fail in any way on rows that training never reached
         return None
     sampler = loader.batch_sampler
@@ -39,7 +43,7 @@ def list_epoch(iteration: Iteration) -> Epoch | None:
     batch_size = loader.batch_size or getattr(sampler, "batch_size", None) or _largest_batch(iteration.iterator)
     dealt = len(dealer) * batch_size if isinstance(dealer, Sized) else None
     place = sites.site_location(iteration.site), sites.site_source(iteration.site)
-    return Epoch(dataset, listed, is_whole, batch_size, loader.num_workers, dealt, None, *place)
+    return Epoch(dataset, listed, is_whole, batch_size, loader.num_workers, dealt, None, contents, *place)
 
 
 def is_meant_to_reshuffle(loader: Any) -> bool:
@@ -49,7 +53,7 @@ def is_meant_to_reshuffle(loader: Any) -> bool:
 
 
 def first_rows(loader: Any, count: int) -> list[int]:
-    return _flat(list(itertools.islice(loader._index_sampler, count)))[:count]
+    return _whole_dataset(loader.dataset, _flat(list(itertools.islice(loader._index_sampler, count)))[:count])[1]
 
 
 def _sampler_rows(iterator: Any) -> tuple[list[int], bool]:
@@ -80,15 +84,20 @@ def _largest_batch(iterator: Any) -> int:
     return max((len(batch) for batch in batches if hasattr(batch, "__len__")), default=1)
 
 
-def _dataset_fingerprint(dataset: Any) -> str:
-    """The length and a few rows. The generators are seeded, so that random augmentation is alike on every rank."""
-    state, size = rows.random_state(), len(dataset)
+def _whole_dataset(dataset: Any, indices: list[int]) -> tuple[Any, list[int]]:
+    """Ranks may each have drawn another subset of one data set, whose rows can then still be compared."""
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset, indices = dataset.dataset, [operator.index(dataset.indices[index]) for index in indices]
+    return dataset, indices
+
+
+def _contents(dataset: Any, indices: Iterable[int], seconds: float = math.inf) -> list[int]:
+    """The generators are seeded for each row, so that random augmentation is alike on every rank."""
+    state, deadline, contents = rows.random_state(), time.monotonic() + seconds, []
     try:
-        random.seed(0)
-        torch.manual_seed(0)
-        with contextlib.suppress(KeyError):
-            sys.modules["numpy"].random.seed(0)
-        sampled = [dataset[index] for index in range(0, size, max(size // _SAMPLED_ROWS, 1))]
-        return f"{size}:{rows.fingerprint(sampled)}"
+        for index in itertools.takewhile(lambda _: time.monotonic() < deadline, indices):
+            rows.seed_everything(0)
+            contents.append(rows.fingerprint(dataset[index]))
+        return contents
     finally:
         rows.set_random_state(state)

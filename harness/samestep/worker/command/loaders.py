@@ -6,11 +6,13 @@ import collections
 import itertools
 import math
 import pickle
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.utils.data import dataloader
@@ -52,6 +54,8 @@ class Iteration:
     deliveries: list[Delivery | None] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
     stored_bytes: int = 0
+    #: A fingerprint, by which ranks that get the same batches are known.
+    first_batch: int = 0
     is_trained_on: bool = False
     exhausted: bool = False
 
@@ -94,8 +98,12 @@ class Loaders:
         self._replay = replay
         self._rank = rank
         self._on_batch = on_batch
+        self._is_replacing = False
         self._ordinals = itertools.count()
         self._fetching: Iteration | None = None
+        #: The storages of the batches that the loop took, and whether further ones are stored for replays.
+        self.delivered: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_storing = replay is None
         #: By dataset, the iterations that gave a batch since the last forward pass, and before that pass.
         self._fresh: dict[int, Iteration] = {}
         self._current: dict[int, Iteration] = {}
@@ -108,6 +116,14 @@ class Loaders:
         patching.after_import(
             "torchdata.stateful_dataloader", lambda m: around(m.StatefulDataLoader, "__iter__", self._iterate_base)
         )
+
+    @property
+    def is_fetching(self) -> bool:
+        return self._fetching is not None or self._is_replacing
+
+    @property
+    def feeds_the_loop(self) -> bool:
+        return bool(self.trained_on or self._fresh or self._current)
 
     def note_forward(self) -> None:
         if self._fresh and not self._fetching:
@@ -124,7 +140,11 @@ class Loaders:
         return sum(iteration.steps.count(step) for iteration in self.trained_on)
 
     def passes(self) -> list[LoaderPass]:
-        return [LoaderPass(each.ordinal, each.steps, each.exhausted) for each in self.trained_on]
+        return [
+            LoaderPass(each.ordinal, each.steps[:stored], each.exhausted and stored == len(each.steps))
+            for each in self.trained_on
+            if (stored := len(each.steps) if self._replay else len(each.deliveries))
+        ]
 
     def save(self, folder: Path) -> None:
         for iteration in self.trained_on:
@@ -147,8 +167,8 @@ class Loaders:
     def _begin(self, loader: Any) -> Iteration:
         iteration = Iteration(loader, next(self._ordinals), sites.caller())
         if self._replay and (feeds := self._replay.feeds):
-            own = feeds[min(self._rank(), len(feeds) - 1)]
-            iteration.feed = next((feed for feed in own if feed.ordinals[self._rank()] == iteration.ordinal), None)
+            own = feeds[self._rank()]
+            iteration.feed = next((feed for feed in own if feed.ordinal == iteration.ordinal), None)
         return iteration
 
     def _iterate_base(self, original: Callable[..., Any], loader: Any) -> Any:
@@ -194,9 +214,14 @@ class Loaders:
             ]
             iteration.exhausted = bool(vars(iteration.loader).get("end_of_dataloader"))
             if feed:
-                batch = self._recorded_batch(iteration, feed, index)
-            elif not self._replay:
+                with mock.patch.object(self, "_is_replacing", True):
+                    batch = self._recorded_batch(iteration, feed, index)
+            elif self.is_storing:
                 _store(iteration, batch, fetched)
+            if not iteration.steps:
+                with own_work("record a batch"):
+                    iteration.first_batch = rows.fingerprint(batch)
+            self.delivered.update(tensor.untyped_storage() for tensor in rows.tensors_in(batch))
             iteration.steps.append(self._on_batch())
             self._fresh[id(iteration.loader.dataset)] = iteration
             return batch

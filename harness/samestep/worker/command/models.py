@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import gc
+import hashlib
 import itertools
 import math
 import pickle
@@ -38,6 +39,8 @@ class Models:
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._has_collected = False
+        #: In a replay, the recorded name of each weight that has another here.
+        self.recorded_names: dict[str, str] = {}
 
     def install(self) -> None:
         for method in ("__init__", "__setstate__"):  # a deep copy is made without the first
@@ -59,7 +62,9 @@ class Models:
             if id(parameter) not in seen and all(offset_in(parameter, piece) is None for piece in stepped)
         )
         names = (f"loose#0:the parameter outside any module, number {number}" for number in itertools.count(1))
-        return weights + [weight_of(name, tensor) for tensor, name in zip(loose, names, strict=False)]
+        weights += [weight_of(name, tensor) for tensor, name in zip(loose, names, strict=False)]
+        renamed = (self.recorded_names.get(weight.parts[0].name) if weight.parts else None for weight in weights)
+        return [weight.named(name) if name else weight for weight, name in zip(weights, renamed, strict=True)]
 
     def _roots(self) -> list[tuple[str, Any]]:
         if not self._has_collected:
@@ -89,18 +94,29 @@ class WeightWriter:
         self._checksums: dict[str, int] = {}
         self._taken: list[Part] = []
 
-    def take(self, weights: list[Weight], rank: int) -> None:
-        held = (weight for weight in weights if weight.parts and weight.parts[0].tensor.numel())
-        own = (weight for weight in held if rank == 0 or weight.is_in_flat_shard or not weight.parts[0].is_whole)
-        self._taken = [weight.parts[0].on_cpu() for weight in own]
+    def take(self, weights: list[Weight]) -> None:
+        """Other ranks than the first may hold other weights, as the stages of a pipeline do, or shards of the same."""
+        self._taken = [
+            weight.parts[0].on_cpu() for weight in weights if weight.parts and weight.parts[0].tensor.numel()
+        ]
 
     def write(self, step: int, rank: int) -> None:
         with (self._folder / f"weights-{step}-{rank}").open("wb") as file:
             for part in self._taken:
                 if self._checksums.get(part.key) != (checksum := part.checksum()):
                     self._checksums[part.key] = checksum
-                    pickle.dump((part.name, part.frame, part.box, rows.pack(part.tensor)), file)
+                    if is_first_to_store(self._folder, "weights", step, part.key, checksum):
+                        pickle.dump((part.name, part.frame, part.box, rows.pack(part.tensor)), file)
         self._taken = []
+
+
+def is_first_to_store(folder: Path, *content: object) -> bool:
+    """Whether no other rank stores the same. Of the ranks that ask at once, one is told so."""
+    try:
+        (folder / f"claim-{hashlib.blake2b(repr(content).encode(), digest_size=12).hexdigest()}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 class WeightReader:
@@ -111,15 +127,33 @@ class WeightReader:
         self._wholes: dict[str, Any] = {}
         self._step = 0
 
-    def give(self, weights: list[Weight], step: int) -> None:
+    def give(self, models: Models, step: int) -> None:
         while self._step < step:
             self._step += 1
-            for path in self._folder.glob(f"weights-{self._step}-*"):
+            # Where ranks differ, as in their running statistics, the first rank's copy is read last.
+            for path in sorted(self._folder.glob(f"weights-{self._step}-*"), reverse=True):
                 self._read(path)
-        for part in (part for weight in weights for part in weight.parts):
+        self._match_names(models)
+        for part in (part for weight in models.weights() for part in weight.parts):
             whole = self._wholes.get(part.name)
             if whole is not None and whole.numel() == math.prod(part.frame):
                 part.tensor.data.copy_(whole.view(part.frame)[part.box])
+
+    def _match_names(self, models: Models) -> None:
+        """One process may nest its modules otherwise than a rank does, and has those of all stages of a pipeline."""
+        sizes = {weight.parts[0].name: math.prod(weight.parts[0].frame) for weight in models.weights() if weight.parts}
+        unclaimed = collections.defaultdict(list)
+        for name in sorted(self._wholes.keys() - sizes.keys()):
+            unclaimed[_path_of(name)[0], self._wholes[name].numel()].append(name)
+        unknown = [name for name in sizes if name not in self._wholes]
+        pairs = [
+            (_likeness(own, name), own, name) for own in unknown for name in unclaimed[_path_of(own)[0], sizes[own]]
+        ]
+        taken: set[str] = set()
+        for _, own, name in sorted(pairs, key=lambda pair: pair[0], reverse=True):
+            if own not in models.recorded_names and name not in taken:
+                models.recorded_names[own] = name
+                taken.add(name)
 
     def _read(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -129,3 +163,12 @@ class WeightReader:
                 if name not in self._wholes or self._wholes[name].numel() != math.prod(frame):
                     self._wholes[name] = tensor.new_zeros(math.prod(frame))
                 self._wholes[name].view(frame)[box] = tensor
+
+
+def _path_of(name: str) -> list[str]:
+    """The attributes that lead to a weight, the innermost first."""
+    return [word for word in reversed(name.partition(":")[2].split(".")) if word != "module"]
+
+
+def _likeness(own: str, other: str) -> int:
+    return [*(one == two for one, two in zip(_path_of(own), _path_of(other), strict=False)), False].index(False)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import os
 import re
 import weakref
 from collections.abc import Callable
@@ -12,22 +10,17 @@ from typing import Any
 
 import torch
 
-from samestep.records.recording import Recording, Replay
+from samestep.records.recording import Recording
 from samestep.virtual.core.patching import after_import
 from samestep.virtual.stand_ins import flash_kernel, flash_packages, hub_kernels
 from samestep.worker.compat import loading_api
 from samestep.worker.hooks import after, around
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
-#: The usual names of the mesh axes along which ranks get the same rows.
-_MODEL_AXIS = re.compile(r"tp|cp|sp|pp|etp|(tensor|context|sequence|pipe|model).*", re.IGNORECASE)
-_SHARDING_VARIABLES = re.compile(
-    r"FSDP_.*|PARALLELISM_CONFIG_.*|ACCELERATE_(.*(FSDP|DEEPSPEED|PARALLELISM).*|GRADIENT_.*)"
-)
 
 
 def watch_randomness(recording: Recording, *, without_dropout: bool) -> None:
-    """Note dropout and sampling. No other batch can be given the same masks, so replays go `without_dropout`."""
+    """Note dropout. No other batch can be given the same masks, so replays go `without_dropout`."""
 
     def dropout(original: Callable[..., Any], input: Any, p: float = 0.5, *args: Any, **kwargs: Any) -> Any:
         recording.uses_dropout |= bool(p and (args[0] if args else kwargs.get("training", True)))
@@ -49,25 +42,25 @@ def watch_randomness(recording: Recording, *, without_dropout: bool) -> None:
         recording.uses_dropout |= bool(layer.dropout)
         layer.dropout *= not without_dropout
 
-    def sample(original: Callable[..., Any], probabilities: Any, *args: Any, **kwargs: Any) -> Any:
-        recording.samples |= probabilities.is_cuda  # on the CPU it is a sampler that draws rows
-        return original(probabilities, *args, **kwargs)
-
     for name in _DROPOUTS:
         around(torch.nn.functional, name, dropout)
     around(torch.nn.functional, "scaled_dot_product_attention", attend)
     around(flash_kernel, "dropout_rate", flash_rate)
     after(torch.nn.RNNBase, "__init__", note_recurrent)
-    around(torch, "multinomial", sample)
 
 
-def watch_meshes(recording: Recording) -> None:
-    def note(mesh: Any) -> None:
-        for axis, name in enumerate(mesh.mesh_dim_names or ()):
-            if _MODEL_AXIS.fullmatch(name) and mesh.size(axis) > 1:
-                recording.model_axis = name
+def watch_reductions(recording: Recording, *, without_compression: bool) -> None:
+    """Note DDP's hooks that compress gradients. Their error would hide a fault, so replays go `without_compression`."""
 
-    after_import("torch.distributed.device_mesh", lambda module: after(module.DeviceMesh, "__init__", note))
+    def register(original: Callable[..., None], model: Any, state: Any, hook: Any) -> None:
+        is_lossy = re.search("compress|powerSGD|quantization", getattr(hook, "__name__", "")) is not None
+        if is_lossy and hook.__module__.startswith("torch."):
+            recording.compresses = True
+            if without_compression:
+                return
+        original(model, state, hook)
+
+    around(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", register)
 
 
 def watch_frameworks(recording: Recording) -> Callable[[], None]:
@@ -85,34 +78,6 @@ def watch_frameworks(recording: Recording) -> Callable[[], None]:
             recording.framework, recording.accumulation = "accelerator", accelerator.gradient_accumulation_steps
 
     return note
-
-
-def simplify_framework(replay: Replay) -> None:
-    """Give a Trainer or an Accelerator the replay's accumulation and, if it asks for that, no FSDP or DeepSpeed."""
-    if replay.unsharded:
-        for name in [name for name in os.environ if _SHARDING_VARIABLES.fullmatch(name)]:
-            del os.environ[name]
-    os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
-
-    def finish_arguments(original: Callable[..., None], arguments: Any) -> None:
-        arguments.gradient_accumulation_steps = replay.accumulation
-        arguments.max_steps = replay.planned_steps or arguments.max_steps
-        for field in dataclasses.fields(arguments) if replay.unsharded else ():
-            if field.name in ("deepspeed", "fsdp", "fsdp_config"):
-                setattr(arguments, field.name, field.default)
-        original(arguments)
-
-    def make_accelerator(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        dropped = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin") if replay.unsharded else ()
-        original(accelerator, *args, **{name: value for name, value in kwargs.items() if name not in dropped})
-        accelerator.gradient_accumulation_steps = replay.accumulation
-
-    if replay.framework == "trainer":
-        after_import(
-            "transformers.training_args", lambda m: around(m.TrainingArguments, "__post_init__", finish_arguments)
-        )
-    else:
-        after_import("accelerate.accelerator", lambda m: around(m.Accelerator, "__init__", make_accelerator))
 
 
 def _widened(value: Any) -> Any:

@@ -7,10 +7,13 @@ import io
 import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+
+_MOST_ROWS = 1024
 
 
 class Collated(NamedTuple):
@@ -90,6 +93,22 @@ def fingerprint(row: Any) -> int:
     return int.from_bytes(digest.digest(), "big")
 
 
+def tensors_in(value: Any) -> Iterator[Any]:
+    """The plain, dense tensors of a batch or of a module's arguments."""
+    if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def row_fingerprints(batch: Any) -> list[int]:
+    """One for each row of a tensor, whatever type it is computed in."""
+    content = batch.detach().cpu()[:_MOST_ROWS]
+    content = (content.float() if content.is_floating_point() else content).contiguous().numpy()
+    return [zlib.crc32(row.tobytes()) for row in content]
+
+
 def collate_together(groups: list[Any], loader: Any) -> Any:
     """One batch from the rows of several, padded as the loader would pad them if it had drawn them at once."""
     collate: Callable[[Any], Any] = loader.collate_fn
@@ -123,5 +142,12 @@ def set_random_state(state: dict[str, Any]) -> None:
     for name, set_state in (("torch", torch.set_rng_state), ("cuda", torch.cuda.set_rng_state)):
         if name in state:
             set_state(torch.tensor(state[name], dtype=torch.uint8, device="cpu"))
-    if "numpy" in state:
+    if "numpy" in state and "numpy" in sys.modules:
         sys.modules["numpy"].random.set_state(state["numpy"])
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)

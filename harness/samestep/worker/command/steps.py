@@ -14,11 +14,16 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from samestep.records.recording import Recording, Replay, StepFacts
+from samestep.records.recording import MicroBatch, Recording, Replay, StepFacts
+from samestep.records.trace import TensorKind
 from samestep.virtual.core import patching
-from samestep.worker.command import rows
+from samestep.worker.command.inputs import Inputs
 from samestep.worker.command.loaders import Loaders
-from samestep.worker.command.models import Models, WeightReader, WeightWriter
+from samestep.worker.command.losses import divisors_of
+from samestep.worker.command.models import Models
+from samestep.worker.command.passes import Passes
+from samestep.worker.command.sides import Replaying, Storing
+from samestep.worker.command.updates import Settings, settings_of
 from samestep.worker.compat import torch_api
 from samestep.worker.hooks import after, around
 from samestep.worker.recorder.meter import meter
@@ -26,21 +31,23 @@ from samestep.worker.recorder.parts import Part, gradients_of
 from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.refusals import own_work
 
-_16_BITS = (torch.bfloat16, torch.float16)
+#: A step that no replay repeats keeps this many numbers of each tensor, which is enough to compare the ranks.
+_BRIEF = 16
 
 
 @dataclass
 class _StepSoFar:
-    backwards: int = 0
-    inputs: int | None = None
-    divisors: set[float] = field(default_factory=set)
+    micro_batches: list[MicroBatch] = field(default_factory=list)
     rates: set[float] = field(default_factory=set)
     clip_norms: list[float | None] = field(default_factory=list)
-    #: Sketches by `Part.key`: of the gradient that was clipped, and of the one that the optimizer was handed.
+    #: Sketches by `Part.key`: of the gradient as backward left it, as it was clipped, and as the optimizer got it.
+    local: dict[str, Any] = field(default_factory=dict)
     unclipped: dict[str, Any] = field(default_factory=dict)
     applied: dict[str, Any] = field(default_factory=dict)
     applied_squares: dict[str, float] = field(default_factory=dict)
-    is_stepping: bool = False
+    #: Copies of the trained weights, made as the optimizer is called.
+    before: dict[str, Part] | None = None
+    rounds_state: bool = False
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -60,36 +67,37 @@ class Steps:
         self,
         recorder: Recorder,
         recording: Recording,
-        weights: WeightWriter | WeightReader,
+        side: Storing | Replaying,
         replay: Replay | None,
         on_step: Callable[[collections.Counter[int]], None],
     ) -> None:
         """`on_step` is called after each step, with the number of steps that each optimizer has taken."""
         self.loaders = Loaders(replay, self._note_rank, self._note_batch)
         self.models = Models()
+        self.passes = Passes(recording, self._before_forward)
         #: The process that has run a backward pass. Its forks inherit this object.
         self.pid: int | None = None
         self.rank = 0
-        self.is_over = False
         #: Called as the first forward pass of each step begins.
         self.on_forward: Callable[[], None] = lambda: None
-        self._recorder, self._recording, self._weights, self._on_step = recorder, recording, weights, on_step
+        self.on_batch: Callable[[], None] = lambda: None
+        self._recorder, self._recording, self._side, self._on_step = recorder, recording, side, on_step
+        self._inputs = Inputs(lambda: side.tape(self._note_rank()), recording, self.passes, self.loaders, self._moment)
+        self._replay = replay
         self._now = _StepSoFar()
         self._awaits_forward = True
-        self._depths: collections.Counter[str] = collections.Counter()
         self._counts: collections.Counter[int] = collections.Counter()
         self._scheduler_steps = 0
         self._loss_scale = 1.0
-        #: In a replay in one process, the squared norm of each gradient right after the last backward pass.
-        self._raw_squares: dict[str, float] = {}
 
     def install(self) -> None:
         self.models.install()
         self.loaders.install()
-        torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward)
+        self.passes.install()
+        self._inputs.install()
         around(torch.autograd, "backward", self._backward)
         register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(lambda optimizer, *_: self._leave_step(optimizer))
+        register_optimizer_step_post_hook(self._after_step)
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
                 around(owner, name, self._clip)
@@ -102,30 +110,31 @@ class Steps:
             "accelerate.scheduler", lambda m: around(m.AcceleratedScheduler, "step", self._step_prepared_scheduler)
         )
 
-    @own_work("record the weights")
-    def keep_weights(self) -> None:
-        """Record the weights that the next step starts from."""
+    def keep_weights(self) -> dict[str, Part]:
+        """Record the weights that the next step starts from, and return their parts."""
         with _reading_weights():
-            weights = [weight for weight in self.models.weights() if weight.parts and not weight.is_buffer]
-            sketches = {weight.parts[0].key: weight.parts[0].sketch() for weight in weights}
-        self._recorder.keep("weights", self._recorder.step - 1, sketches)
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        indices = {part.tensor.device.index for weight in weights for part in weight.parts if part.tensor.is_cuda}
-        self._recording.gpus = sorted(
-            {*self._recording.gpus, *(visible[i].strip() if visible[0] else str(i) for i in indices)}
-        )
+            parts = self._weights()
+            self._keep("weights", self._recorder.step - 1, {key: part.sketch() for key, part in parts.items()})
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            indices = {part.tensor.device.index for part in parts.values() if part.tensor.is_cuda}
+            gpus = (visible[index].strip() if visible[0] else str(index) for index in indices)
+            self._recording.gpus = sorted({*self._recording.gpus, *gpus})
+        return parts
 
-    @contextlib.contextmanager
-    def _inside(self, what: str) -> Iterator[bool]:
-        """Gives True to the outermost of several nested calls."""
-        self._depths[what] += 1
-        try:
-            yield self._depths[what] == 1 and not self.is_over
-        finally:
-            self._depths[what] -= 1
+    def _weights(self) -> dict[str, Part]:
+        weights = self.models.weights()
+        return {weight.parts[0].key: weight.parts[0] for weight in weights if weight.parts and not weight.is_buffer}
+
+    def _keep(self, kind: TensorKind, step: int, sketches: dict[str, Any]) -> None:
+        is_whole = self._side.is_compared
+        self._recorder.keep(kind, step, sketches if is_whole else {k: _brief(v) for k, v in sketches.items()})
+
+    def _moment(self) -> tuple[int, int]:
+        return self._recorder.step, len(self._now.micro_batches)
 
     def _note_batch(self) -> int:
-        self._awaits_forward |= not self._now.backwards
+        self.on_batch()
+        self._awaits_forward |= not self._now.micro_batches
         self._note_rank()
         return self._recorder.step
 
@@ -135,43 +144,48 @@ class Steps:
             self.rank, self._recording.world_size = rank, world_size
         return self.rank
 
-    def _before_forward(self, module: Any, inputs: tuple[Any, ...]) -> None:
-        if self.is_over or (self._awaits_forward and torch.utils.data.get_worker_info()):
+    def _before_forward(self) -> None:
+        if self.passes.is_over:
             return
         self.loaders.note_forward()
-        if self._awaits_forward:
-            self._awaits_forward, self._now.inputs = False, None
+        # An evaluation may come first, and a script may load or build its weights after that.
+        begins_training = torch.is_grad_enabled() and not self.passes.has_trained and not self.passes.in_module
+        if (self._awaits_forward or begins_training) and not self.passes.is_inside("step"):
+            self._awaits_forward = False
             self.on_forward()
-            self._note_rank()
             with _reading_weights():
-                if isinstance(self._weights, WeightReader):
-                    self._weights.give(self.models.weights(), self._recorder.step)
-                else:
-                    self._weights.take(self.models.weights(), self.rank)
-        if inputs and type(first := inputs[0]) is torch.Tensor and not first.is_meta:
-            self._recording.uses_16_bits |= first.dtype in _16_BITS or torch.is_autocast_enabled()
-            if self._now.inputs is None and not first.is_sparse:
-                with own_work("record an input"):
-                    self._now.inputs = rows.fingerprint(first)
+                self._inputs.note_forward()
+                self._side.begin_forward(self.models, self._recorder.step, self._note_rank())
 
     @own_work("record a loss")
     def _note_loss(self, loss: Any, factor: float) -> None:
         self.pid = os.getpid()
         self._note_rank()
-        self._now.backwards += 1
         self.loaders.note_backward()
+        micro_batch = MicroBatch(None, rows=self.passes.end_micro_batch())
         if torch.is_tensor(loss) and loss.numel() == 1:
-            self._now.divisors.update(_divisors(loss))
-            self._recorder.add_loss((loss.to_local() if hasattr(loss, "to_local") else loss).detach().double() * factor)
+            value = (loss.to_local() if hasattr(loss, "to_local") else loss).detach().double() * factor
+            self._recorder.add_loss(value)
+            constants, counts = divisors_of(loss)
+            denominator = math.prod([*constants, *counts]) / factor
+            micro_batch = MicroBatch(float(value), denominator, constants, micro_batch.rows)
+        self._now.micro_batches.append(micro_batch)
+
+    def _reweighted(self, loss: Any) -> Any:
+        if not self._replay or not self._replay.loss_factors or not torch.is_tensor(loss):
+            return loss
+        return loss * self._replay.loss_factors[self.rank][self._recorder.step - 1][len(self._now.micro_batches) - 1]
 
     def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._inside("backward") as is_outermost:
+        with self.passes.inside("backward") as is_outermost:
             if is_outermost:
                 self._note_loss(tensors, 1 / self._loss_scale)
+                tensors = self._reweighted(tensors)
             result = original(tensors, *args, **kwargs)
-        if is_outermost and isinstance(self._weights, WeightReader) and self._recording.world_size == 1:
-            gradients = self._gradients(self.models.optimized())
-            self._raw_squares = {key: _squares(sketch) / self._loss_scale**2 for key, sketch in gradients.items()}
+        if is_outermost and self._replay and self._replay.dealing:
+            with _reading_weights():
+                parts = self._gradients(self.models.optimized())
+                self._now.local = {part.key: part.sketch() / self._loss_scale for part in parts}
         return result
 
     def _scale_loss(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -181,31 +195,22 @@ class Steps:
 
     def _forget_skipped_step(self) -> None:
         """A loss scaler skips a step whose gradient has overflowed."""
-        if self._now.backwards and self._recording.scales_loss:
+        if self._now.micro_batches and self._recording.scales_loss:
             self._now = _StepSoFar()
             self._recorder.discard_step()
 
-    def _gradients(
-        self, parameters: list[Any], factor: float = 1.0, squares: dict[str, float] | None = None
-    ) -> dict[str, Any]:
-        """Sketches by `Part.key`. `squares` is given each part's exact squared norm."""
-        sketches = {}
-        with _reading_weights():
-            parts: Iterator[Part] = gradients_of(parameters, self.models.weights())
-            for part in (part for part in parts if part.tensor.numel()):
-                sketches[part.key] = part.sketch() * factor
-                if squares is not None:
-                    squares[part.key] = _squares(part.tensor.detach().cpu()) * factor**2
-        return sketches
+    def _gradients(self, parameters: list[Any]) -> list[Part]:
+        return [part for part in gradients_of(parameters, self.models.weights()) if part.tensor.numel()]
 
     def _note_clipping(self, parameters: list[Any], norm: float | None) -> None:
-        self._now.unclipped |= self._gradients(parameters)
+        with _reading_weights():
+            self._now.unclipped |= {part.key: part.sketch() for part in self._gradients(parameters)}
         self._now.clip_norms.append(norm)
 
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
-        with self._inside("clip") as is_outermost:
-            if is_outermost:
+        with self.passes.inside("clip") as is_outermost:
+            if is_outermost and not self._now.applied:  # what an optimizer does by itself shows in its update
                 self._note_clipping(parameters, _euclidean_limit(original, args, kwargs))
             return original(parameters, *args, **kwargs)
 
@@ -219,23 +224,24 @@ class Steps:
 
     def _install_deepspeed(self, module: ModuleType) -> None:
         def backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-            with self._inside("backward") as is_outermost:
+            with self.passes.inside("backward") as is_outermost:
                 if is_outermost:
                     self._note_loss(
                         loss, 1 / engine.gradient_accumulation_steps() if kwargs.get("scale_wrt_gas", True) else 1
                     )
+                    loss = self._reweighted(loss)
                 return original(engine, loss, *args, **kwargs)
 
         def step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
             """ZeRO calls the optimizer once for each group, and clips by itself."""
-            self._depths["step"] += 1
+            self.passes.enter("step")
             self._recording.is_sharded = True
             self._recording.scales_loss |= engine.fp16_enabled()
             is_configured = engine.client_optimizer is None and engine.optimizer_name()
             self._recording.config_sets_rate |= bool(engine.scheduler_name() or is_configured)
             result = original(engine, *args, **kwargs)
             limit, norm = engine.gradient_clipping(), engine.get_global_grad_norm()
-            if self._now.is_stepping and limit and norm is not None and not self._now.unclipped:
+            if self._now.applied and limit and norm is not None and not self._now.unclipped:
                 factor = max(1.0, (float(norm) + 1e-6) / limit)
                 self._now.unclipped = {key: sketch * factor for key, sketch in self._now.applied.items()}
                 self._now.clip_norms = [limit]
@@ -252,7 +258,8 @@ class Steps:
         around(module.DeepSpeedEngine, "clip_fp32_gradients", clip)
 
     def _step_scheduler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._scheduler_steps += bool(self._counts or self._now.backwards)  # each scheduler steps once as it is made
+        # Each scheduler steps once as it is made.
+        self._scheduler_steps += bool(self._counts or self._now.micro_batches)
         return original(*args, **kwargs)
 
     def _step_prepared_scheduler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -262,75 +269,125 @@ class Steps:
         self._scheduler_steps = min(self._scheduler_steps, before + 1)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._depths["step"] += 1
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self.passes.enter("step")
         if not callable(closure):
             return self._note_gradients(optimizer, kwargs)
 
         def evaluate() -> Any:
-            """The gradient is there only once the closure has run."""
-            loss = closure()
+            """The gradient is there only once the closure has run, which is no work of the optimizer's."""
+            with self.passes.outside("step"):
+                loss = closure()
             self._note_gradients(optimizer, kwargs)
             return loss
 
         return args[:1], {**kwargs, "closure": evaluate}
 
-    @own_work("record a gradient")
     def _note_gradients(self, optimizer: Any, kwargs: dict[str, Any]) -> None:
         # Fused optimizers skip an overflowed step by themselves.
-        if self.is_over or {**vars(optimizer), **kwargs}.get("found_inf"):
+        if self.passes.is_over or {**vars(optimizer), **kwargs}.get("found_inf"):
             return
-        groups = [group for group in optimizer.param_groups if group["params"]]
-        squares: dict[str, float] = {}
-        factor = torch_api.gradient_factor(optimizer, kwargs)
-        gradients = self._gradients([p for group in groups for p in group["params"]], factor, squares)
-        if not self._now.backwards and not any(sketch.any() for sketch in gradients.values()):
-            return  # libraries take an empty step to create the optimizer's state
-        if not self._now.is_stepping:
-            self._now.is_stepping, self.pid = True, os.getpid()
-            self.keep_weights()
-        self._now.applied = gradients | self._now.applied
-        self._now.applied_squares = squares | self._now.applied_squares
-        self._now.rates.update(float(group["lr"]) for group in groups if group.get("lr") is not None)
+        now, factor = self._now, torch_api.gradient_factor(optimizer, kwargs)
+        with _reading_weights():
+            groups = [group for group in optimizer.param_groups if group["params"]]
+            weights = self.models.weights()
+            handed: list[tuple[Part, Settings]] = [
+                (part, settings_of(group))
+                for group in groups
+                for part in gradients_of(group["params"], weights)
+                if part.tensor.numel() and part.key not in now.applied
+            ]
+            if not now.micro_batches and not any(part.tensor.any() for part, _ in handed):
+                return  # libraries take an empty step to create the optimizer's state
+            if now.before is None:
+                self.pid, parts = os.getpid(), self.keep_weights()
+                names = {weight.stepped.name for weight in weights if weight.stepped and weight.is_trained}
+                now.before = {k: p.on_cpu() for k, p in parts.items() if p.name in names and self._side.is_compared}
+            for part, _ in handed:
+                now.applied[part.key] = part.sketch() * factor
+                now.applied_squares[part.key] = _squares(part.tensor.detach().cpu()) * factor**2
+            now.rates.update(float(group["lr"]) for group in groups if group.get("lr") is not None)
+            self._side.hand_over(handed, groups, weights, factor, self._recorder.step)
+        self.passes.is_optimizing = True
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        self.passes.is_optimizing = False
+        self._side.restore_settings()
+        states = (
+            value
+            for state in getattr(optimizer, "state", {}).values()
+            if isinstance(state, dict)
+            for value in state.values()
+        )
+        self._now.rounds_state |= any(torch.is_tensor(value) and _is_rounded(value) for value in states)
+        self._leave_step(optimizer)
 
     @own_work("record a step")
     def _leave_step(self, optimizer: Any) -> None:
-        self._depths["step"] -= 1
-        if self._depths["step"] or not self._now.is_stepping:
+        self.passes.leave("step")
+        if self.passes.is_inside("step") or self._now.before is None:
             return
         now, self._now, step = self._now, _StepSoFar(), self._recorder.step
-        self._recorder.keep("applied_gradient", step, now.applied)
-        self._recorder.keep("unclipped_gradient", step, {k: v for k, v in now.unclipped.items() if k in now.applied})
-        raw = self._raw_squares
-        handed = {key: _squares(now.unclipped.get(key, sketch)) for key, sketch in now.applied.items() if key in raw}
+        self._keep("applied_gradient", step, now.applied)
+        for kind, sketches in (("unclipped_gradient", now.unclipped), ("local_gradient", now.local)):
+            self._keep(kind, step, {key: sketch for key, sketch in sketches.items() if key in now.applied})  # type: ignore[arg-type]
+        with _reading_weights():
+            after_step, before = self._weights(), now.before or {}
+            changes = (
+                part.holding(after_step[key].on_cpu().tensor.float() - part.tensor.float())
+                for key, part in before.items()
+                if key in after_step
+            )
+            self._keep("update", step, {part.key: part.sketch() for part in changes})
         facts = StepFacts(
             self.loaders.batches_in(step),
-            now.inputs,
+            now.micro_batches,
             sorted(now.rates),
             self._scheduler_steps,
             now.clip_norms[0] if len(now.clip_norms) == 1 else None,
             hasattr(type(optimizer), "gradient_clipping"),
-            sorted(now.divisors),
-            any(not math.isclose(raw[key], squares, rel_tol=1e-3) for key, squares in handed.items()),
+            self.passes.has_reduced_in_step,
+            now.rounds_state,
             now.applied_squares,
         )
         self._recorder.add_step(facts)
         self._recording.is_sharded |= any(not key.endswith("@") for key in now.applied)
-        if isinstance(self._weights, WeightWriter):
-            self._weights.write(step, self.rank)
-        self._awaits_forward, self._scheduler_steps = True, 0
+        self._awaits_forward, self._scheduler_steps, self.passes.has_reduced_in_step = True, 0, False
         self._counts[id(optimizer)] += 1
+        self._recording.is_synthetic = self._inputs.are_synthetic
+        self._recording.stored_steps += self._side.is_compared
+        with _reading_weights():
+            self._side.end_step(step, self.rank, self._counts)
+        self.loaders.is_storing &= self._side.is_compared
         self._on_step(self._counts)
 
 
 @contextlib.contextmanager
 def _reading_weights() -> Iterator[None]:
-    with own_work("read or set the weights"), torch.no_grad(), torch.autocast("cpu", enabled=False), meter.paused():
+    """The script may be evaluating in inference mode, whose tensors cannot be changed later."""
+    with (
+        own_work("read or set the weights"),
+        meter.paused(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
         yield
 
 
 def _squares(sketch: Any) -> float:
     return float(sketch.double().square().sum())
+
+
+def _brief(sketch: Any) -> Any:
+    """A few sums over the sketch, with its norm."""
+    sums = torch.nn.functional.pad(sketch, (0, -len(sketch) % _BRIEF)).view(-1, _BRIEF).sum(0)
+    return sums * (sketch.norm() / sums.norm()) if sums.any() else sums
+
+
+def _is_rounded(state: Any) -> bool:
+    """Whether a tensor of an optimizer's state is quantized, also inside a subclass that looks like plain numbers."""
+    return bool(state.element_size() == 1 or (type(state) is not torch.Tensor and not hasattr(state, "device_mesh")))
 
 
 def _named_like(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -345,20 +402,3 @@ def _euclidean_limit(clip: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     if "norm" not in clip.__name__ or norm_type != 2:
         return None
     return float(args[0] if args else kwargs["max_norm"])
-
-
-def _divisors(loss: Any) -> Iterator[float]:
-    """The constants in the last, scalar operations of a loss's graph, each as the number that it divides by."""
-    nodes = [loss.grad_fn]
-    for node in nodes:
-        kind = type(node).__name__
-        if kind.startswith(("Div", "Mul", "Add", "Sub", "Neg")) and len(nodes) < 32:
-            nodes += [child for child, _ in node.next_functions if child is not None]
-        # Reading a tensor that activation checkpointing has dropped would compute it again.
-        if (
-            kind.startswith(("Div", "Mul"))
-            and getattr(getattr(node, "_raw_saved_other", None), "unpack_hook", None) is None
-        ):
-            with contextlib.suppress(RuntimeError, AttributeError, TypeError, ZeroDivisionError):
-                constant = abs(float(torch.as_tensor(node._saved_other).detach()))
-                yield constant if kind.startswith("Div") else 1 / constant

@@ -46,6 +46,10 @@ class Part:
     def checksum(self) -> int:
         return zlib.crc32(self.tensor.reshape(-1).view(torch.uint8).numpy())
 
+    def holding(self, tensor: Any) -> Part:
+        """The same elements of another tensor. FSDP1 gives an unsharded parameter its own shape, in a flat frame."""
+        return replace(self, tensor=tensor.reshape(-1) if len(self.frame) == 1 else tensor)
+
     def sketch(self) -> Any:
         """The whole tensor, flat and with zeros outside the part. A large one is projected onto random signs.
 
@@ -73,6 +77,11 @@ class Weight:
     is_buffer: bool = False
     #: It lies in a shard of a flat parameter, so other ranks may hold none of it even where this one holds all.
     is_in_flat_shard: bool = False
+    is_trained: bool = False
+
+    def named(self, name: str) -> Weight:
+        stepped = self.stepped and replace(self.stepped, name=name)
+        return replace(self, parts=[replace(part, name=name) for part in self.parts], stepped=stepped)
 
 
 def whole_part(name: str, tensor: Any) -> Part:
@@ -92,7 +101,7 @@ def weights_of(model: Any, prefix: str, seen: set[int]) -> Iterator[Weight]:
             for owner, name, size, start, shard, stepped in torch_api.flat_shards(flat.flat_param):
                 if not _is_quantized(owner, name):
                     part = Part(name_of(owner, name), (size,), (start,), shard)
-                    yield Weight([part], replace(part, tensor=stepped), is_in_flat_shard=True)
+                    yield Weight([part], replace(part, tensor=stepped), False, True, flat.flat_param.requires_grad)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is None or id(tensor) in seen or getattr(tensor, "_fsdp_flattened", False):
                 continue
@@ -102,6 +111,10 @@ def weights_of(model: Any, prefix: str, seen: set[int]) -> Iterator[Weight]:
 
 
 def weight_of(name: str, tensor: Any) -> Weight:
+    return replace(_held(name, tensor), is_trained=tensor.requires_grad)
+
+
+def _held(name: str, tensor: Any) -> Weight:
     if hasattr(tensor, "device_mesh"):
         part = Part(name, tuple(tensor.shape), torch_api.shard_offset(tensor), tensor.detach().to_local())
         return Weight([part], replace(part, tensor=tensor))
@@ -126,7 +139,7 @@ def gradients_of(parameters: list[Any], weights: list[Weight]) -> Iterator[Part]
             gradient = torch_api.local_like(gradient, parameter)
         gradient = gradient.to_dense() if gradient.is_sparse else gradient
         if part := by_identity.get(id(parameter)):
-            yield replace(part, tensor=gradient)
+            yield part.holding(gradient)
             continue
         for part in stepped:
             if (offset := offset_in(parameter, part.tensor)) is not None:
