@@ -40,8 +40,6 @@ class Comparison:
             return [explaining.own_fault(self._evidence, fault, self._subject.job)]
         full = self._replays.full_batch(self._subject)
         parts = None if full and self._agrees_with(full.steps) else self._replays.parts(self._subject)
-        if not full and self._replays.is_stretched:
-            full = self._replays.full_batch(self._subject)
         if reference := full or (parts and parts[0]):
             self._evidence.compared = self._subject, reference.run
             self._evidence.alone = reference.run

@@ -41,6 +41,8 @@ def check(evidence: Evidence) -> list[Finding]:
     replays = Replays(evidence, in_fp32=False)
     if (subject := replays.subject()) is None:
         raise NothingToCompare(f"the command could not be run again: {replays.obstacles[-1]}")
+    if evidence.compared:  # the comparison in fp32 has said all that a reader should know
+        evidence = dataclasses.replace(evidence, notes=[])
     return _compare(evidence, replays, subject)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -71,45 +72,46 @@ class Replays:
         """The run that is compared."""
         if not self.plainer_by:
             return self._recorded
-        # The reference needs only the recording, and can use the core that is idle while a launcher starts.
-        ahead = threading.Thread(target=self._make_plainest_reference, daemon=True)
-        ahead.start()
-        run = self._run(self.same_ranks(), f"running the command again, {', '.join(self.plainer_by)}")
-        ahead.join()
-        return run
+        unsharded, is_merged = next(self._arrangements())
+        plainest = Dealing(self.replicas, [list(range(len(self.replicas)))], is_merged)
+        with self._made_ahead(self._alone(plainest, unsharded)):
+            return self._run(self.same_ranks(), f"running the command again, {', '.join(self.plainer_by)}")
 
     def full_batch(self, subject: FinishedRun) -> Reference | None:
         """The plainest run that takes all of each step's rows."""
         everyone, activity = list(range(len(self.replicas))), "replaying all ranks' rows in one process"
         for unsharded, is_merged in self._arrangements():
             dealing = Dealing(self.replicas, [everyone], is_merged)
-            if self._stretch == 1 and (found := self._reference(subject, dealing, unsharded, activity)):
+            if found := self._reference(subject, dealing, unsharded, activity):
                 return found
-            if self._stretch == len(everyone) > 1 and not is_merged:
-                dealing = Dealing(self.replicas, [[replica] for replica in everyone])
-                if found := self._reference(subject, dealing, unsharded, activity):
-                    return found
+            if is_merged or len(everyone) == 1:
+                continue
+            if self._stretch == 1 and not self._recording.passes:
+                self._part(subject, 0, unsharded)  # batches that cannot be joined may still be taken in turn
+            dealing = Dealing(self.replicas, [[replica] for replica in everyone])
+            if self._stretch > 1 and (found := self._reference(subject, dealing, unsharded, activity)):
+                return found
         return None
 
     def parts(self, subject: FinishedRun) -> list[Reference] | None:
         """For each replica, a run that takes just its micro-batches."""
         for unsharded in dict.fromkeys(unsharded for unsharded, _ in self._arrangements()):
-            found: list[Reference] = []
-            while len(found) < len(self.replicas):
-                stretch, activity = self._stretch, f"replaying the batches of rank {self.replicas[len(found)][0]}"
-                if part := self._reference(
-                    subject, Dealing(self.replicas, [[len(found)]] * stretch), unsharded, activity
-                ):
-                    found.append(part)
-                elif self._stretch == stretch:
-                    break
-            else:
-                return found
+            stretch = self._stretch
+            with self._made_ahead(self._alone(self._only(1), unsharded) if self.replicas[1:] else None):
+                first = self._part(subject, 0, unsharded)
+            if first or (self._stretch != stretch and (first := self._part(subject, 0, unsharded))):
+                others = (self._part(subject, replica, unsharded) for replica in range(1, len(self.replicas)))
+                found = [first, *(part for part in itertools.takewhile(bool, others) if part)]
+                if len(found) == len(self.replicas):
+                    return found
         return None
 
-    @property
-    def is_stretched(self) -> bool:
-        return self._stretch > 1
+    def _part(self, subject: FinishedRun, replica: int, unsharded: bool) -> Reference | None:
+        activity = f"replaying the batches of rank {self.replicas[replica][0]}"
+        return self._reference(subject, self._only(replica), unsharded, activity)
+
+    def _only(self, replica: int) -> Dealing:
+        return Dealing(self.replicas, [[replica]] * self._stretch)
 
     def first_micro_batch(self) -> FinishedRun | None:
         """A step on the first micro-batch alone, which shows its loss before any share of an accumulation is taken."""
@@ -121,13 +123,18 @@ class Replays:
         replay = replace(replay_of(job), **changes)
         return self._run(replace(job, workload=replace(job.workload, replay=replay)), activity)
 
-    def _make_plainest_reference(self) -> None:
-        """Leave the run with the session. Whatever goes wrong here is met again when the run is asked for."""
-        if self._recorded.job.layout.devices == "virtual":
-            unsharded, is_merged = next(self._arrangements())
-            dealing = Dealing(self.replicas, [list(range(len(self.replicas)))], is_merged)
-            with contextlib.suppress(Exception):
-                self._evidence.execute(self._alone(dealing, unsharded))
+    @contextlib.contextmanager
+    def _made_ahead(self, job: Job | None) -> Iterator[None]:
+        """Make a run on an idle core, and leave it with the session. What goes wrong is met again when it is due."""
+
+        def make() -> None:
+            if job and job.layout.devices == "virtual" and replay_of(job).unsharded not in self._hopeless:
+                with contextlib.suppress(Exception):
+                    self._evidence.execute(job)
+
+        (ahead := threading.Thread(target=make, daemon=True)).start()
+        yield
+        ahead.join()
 
     def _arrangements(self) -> Iterator[tuple[bool, bool]]:
         """Whether one process does without sharding, and without accumulation. A script may rely on either."""

@@ -117,53 +117,45 @@ class Inputs(TorchFunctionMode):  # type: ignore[misc]
 
     def _entering(self, kind: Kind, name: str, source: Any, result: Any) -> Any:
         passes = self._passes
-        if (
-            type(result) is not torch.Tensor
-            or passes.is_over
-            or passes.is_inside("step")
-            or passes.is_inside("backward")
-        ):
+        if passes.is_over or passes.is_inside("step") or passes.is_inside("backward") or self._loaders.is_fetching:
             return result
         with torch._C.DisableTorchFunction():
-            if not result.is_cuda or result.requires_grad or result.layout is not torch.strided or not result.numel():
+            is_plain = type(result) is torch.Tensor and not torch._C._are_functorch_transforms_active()
+            if not is_plain or not result.is_cuda or result.requires_grad or result.layout is not torch.strided:
                 return result
-            if self._loaders.is_fetching or not self._is_input(kind, source, result, frame := _direct_caller()):
+            if kind == "move" and torch.is_tensor(source) and source.is_cuda:
                 return result
-            with own_work("record or replay an input", passing=Unjoinable), meter.paused():
-                key = Key(kind, *self._moment(), self._generation, _stack(frame), torch.is_grad_enabled())
-                result = self._tape().exchange(key, name, result, is_in_module=passes.in_module)
-                self._note(key, name, source, result)
+            with own_work("record or replay an input", passing=Unjoinable):
+                frame = _direct_caller()
+                if not result.numel() or not self._is_input(kind, source, result, frame):
+                    return result
+                with meter.paused():
+                    key = Key(kind, *self._moment(), self._generation, _stack(frame), torch.is_grad_enabled())
+                    result = self._tape().exchange(key, name, result, is_in_module=passes.in_module)
+                    self._note(key, name, source, result)
         return result
 
     def _is_input(self, kind: Kind, source: Any, result: Any, frame: FrameType) -> bool:
         passes, file = self._passes, location(frame.f_code.co_filename, 0)
-        is_library = not file.startswith("/") or sites.is_plumbing(frame.f_code.co_filename)
-        is_building = not passes.in_module and isinstance(frame.f_locals.get("self"), torch.nn.Module)
-        if frame.f_code.co_filename.startswith(_OURS) or (is_building and not passes.has_begun):
+        if frame.f_code.co_filename.startswith(_OURS) or isinstance(source, torch.nn.Parameter):
             return False
+        handles_weights = file.startswith(("torch/", "transformers/", *_WRAPPING))
+        if not passes.has_begun and not passes.in_module and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+            return False  # a module is being built
         if kind == "draw":
-            return not file.startswith("torch/nn/init") and (
-                passes.has_begun or not file.startswith(("torch/", "transformers/", *_WRAPPING))
-            )
-        # A single number, or what follows from other ranks' results, is for one process to work out by itself.
-        if result.numel() == 1 or isinstance(source, torch.nn.Parameter):
-            return False
-        is_from_python = source is None
-        if (
-            passes.has_exchanged
-            and (self._recording.samples or self._loaders.feeds_the_loop)
-            and not (is_from_python and not passes.has_exchanged_objects)
-        ):
-            return False
-        if type(source) is torch.Tensor and source.untyped_storage() in self._loaders.delivered:
+            return not file.startswith("torch/nn/init") and (passes.has_begun or not handles_weights)
+        if result.numel() == 1 or self._follows_from_other_ranks(source):
+            return False  # one process must work these out by itself
+        if any(tensor.untyped_storage() in self._loaders.delivered for tensor in rows.tensors_in(source)):
             return False
         if kind == "pick":
-            return not is_library and not self._loaders.feeds_the_loop and self._is_resident(source)
-        if torch.is_tensor(source) and source.is_cuda:
-            return False
-        return any(part in file for part in _MOVING_BATCHES) or not (
-            passes.in_module or file.startswith(("torch/", "transformers/", *_WRAPPING))
-        )
+            return file.startswith("/") and not self._loaders.feeds_the_loop and self._is_resident(source)
+        return any(part in file for part in _MOVING_BATCHES) or not (passes.in_module or handles_weights)
+
+    def _follows_from_other_ranks(self, source: Any) -> bool:
+        """Advantages may, whereas a loop that makes its own batches takes the next one whatever was exchanged."""
+        has_exchanged = self._passes.has_exchanged_objects if source is None else self._passes.has_exchanged
+        return has_exchanged and bool(self._recording.samples or self._loaders.feeds_the_loop)
 
     def _is_resident(self, source: Any) -> bool:
         if type(source) is not torch.Tensor:

@@ -218,10 +218,9 @@ class Loaders:
                     batch = self._recorded_batch(iteration, feed, index)
             elif self.is_storing:
                 _store(iteration, batch, fetched)
-            if not iteration.steps:
-                with own_work("record a batch"):
-                    iteration.first_batch = rows.fingerprint(batch)
-            self.delivered.update(tensor.untyped_storage() for tensor in rows.tensors_in(batch))
+            with own_work("record a batch"):
+                iteration.first_batch = iteration.first_batch if iteration.steps else rows.fingerprint(batch)
+                self.delivered.update(tensor.untyped_storage() for tensor in rows.tensors_in(batch))
             iteration.steps.append(self._on_batch())
             self._fresh[id(iteration.loader.dataset)] = iteration
             return batch

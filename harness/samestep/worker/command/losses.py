@@ -19,7 +19,9 @@ def divisors_of(loss: Any) -> tuple[list[float], list[float]]:
     constants, counts, edges = [], [], [(loss.grad_fn, 0)] if loss.grad_fn else []
     for node, output in edges:
         kind = type(node).__name__
-        with contextlib.suppress(RuntimeError, AttributeError, TypeError, ZeroDivisionError):
+        if math.prod(node._input_metadata[output].shape) != 1:
+            continue
+        with contextlib.suppress(RuntimeError, AttributeError, TypeError, ValueError, ZeroDivisionError):
             if kind.startswith(("Div", "Mul")):
                 constant = abs(float(torch.as_tensor(_saved(node, "other")).detach()))
                 constants.append(constant if kind.startswith("Div") else 1 / constant)

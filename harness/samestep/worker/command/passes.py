@@ -112,7 +112,7 @@ class Passes:
         self._running.append(module)
         if inputs and type(first := inputs[0]) is torch.Tensor and not first.is_meta:
             self._recording.uses_16_bits |= first.dtype in SIXTEEN_BITS or torch.is_autocast_enabled()
-            if self._awaits_input and first.layout is torch.strided and first.dim():
+            if self._awaits_input and first.dim() and any(True for _ in rows.tensors_in(first)):
                 self._note_input(first)
         is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
         if module.training and (is_batch_norm or isinstance(module, torch.nn.DataParallel)):
@@ -130,6 +130,7 @@ class Passes:
             self._recording.stream += self.rows if len(self._recording.stream) < _MOST_STREAMED_ROWS else []
             self.on_rows()
 
+    @own_work("follow a collective")
     def _note_collective(self, call: CollectiveCall) -> None:
         if self.is_over or call.group.size() == 1 or "barrier" in call.name:
             return

@@ -95,8 +95,9 @@ def fingerprint(row: Any) -> int:
 
 def tensors_in(value: Any) -> Iterator[Any]:
     """The plain, dense tensors of a batch or of a module's arguments."""
-    if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
-        yield value
+    if type(value) is torch.Tensor:
+        if value.layout is torch.strided and torch._C._has_storage(value) and not value.is_meta:
+            yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
