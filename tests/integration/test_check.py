@@ -50,18 +50,31 @@ for batch in torch.utils.data.DataLoader(rows, batch_size=4, sampler=sampler):
 """
 
 
-def test_a_loop_without_a_loader_is_still_held_to_its_own_ranks(cli, tmp_path):
+def test_a_loop_without_a_loader_is_compared(cli, tmp_path):
     (tmp_path / "own.py").write_text(OWN_BATCHES)
     faults = [{"FAULT": fault} for fault in ("none", "unwrapped", "nan")]
     (tmp_path / "s.yaml").write_text(json.dumps({"command": [*TORCHRUN, "own.py"], "matrix": {"env": faults}}))
     done = cli("run", "s.yaml", "-j1")
     healthy, unwrapped, not_finite = done.report["cases"]
-    assert (done.status, healthy["status"], healthy["checked"]) == (1, "inconclusive", ["placement", "collectives"])
-    assert "take them from a torch DataLoader" in healthy["not_checked"]["parity"]
-    assert "parity was not checked" in done.out
+    assert (done.status, healthy["status"], "parity" in healthy["checked"]) == (1, "passed", True), done.out
     assert "the ranks drift apart" in unwrapped["findings"][0]["message"]
     (finding,) = not_finite["findings"]
     assert (finding["message"], finding["step"], finding["rank"]) == ("the loss is NaN", 2, 1)
+
+
+@pytest.mark.long
+def test_a_script_that_needs_its_ranks_takes_a_reference(cli, tmp_path):
+    needy = OWN_BATCHES.replace("model =", "scale = 1 / (torch.distributed.get_world_size() - 1)\nmodel =")
+    (tmp_path / "own.py").write_text(needy)
+    (tmp_path / "one.py").write_text(OWN_BATCHES)
+    call, env = ["--", *TORCHRUN, "own.py"], {"FAULT": "none"}
+    done = cli("check", "--gpus=2", *call, env=env)
+    assert (done.status, "--reference" in done.report["cases"][0]["reason"]) == (3, True), done.out
+    reference = "--reference=torchrun --nproc-per-node 1 one.py"
+    assert cli("check", "--gpus=2", reference, *call, env=env).status == 0
+    (tmp_path / "own.py").write_text(needy.replace("loss.backward", "(loss / 2).backward"))
+    (finding,) = cli("check", "--gpus=2", reference, *call, env=env).report["cases"][0]["findings"]
+    assert "each rank counts for 0.25 instead of 0.5" in finding["message"]
 
 
 def test_a_rank_whose_helper_has_ended_is_waited_for(cli, tmp_path):

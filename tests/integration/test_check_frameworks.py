@@ -56,12 +56,10 @@ def test_trl_on_eight_ranks(check):
     assert "parity" in check(f"trl sft {MODES['zero3']} {TRL} --dataset_name texts", gpus=8)["checked"]
 
 
-def test_grpo_says_what_it_could_not_compare(check):
+@pytest.mark.parametrize("trainer", ["grpo", "rloo"])
+def test_a_trainer_that_samples(check, trainer):
     options = "--dataset_name prompts --reward_model_name_or_path model --max_completion_length 8 --num_generations 4"
-    case = check(
-        f"trl grpo {MODES['ddp']} --num_processes {{gpus}} {TRL} {options}", "--checks=placement,collectives,data"
-    )
-    assert case["checked"] == ["placement", "collectives", "data"]
+    assert "parity" in check(f"trl {trainer} {MODES['ddp']} --num_processes {{gpus}} {TRL} {options}")["checked"]
 
 
 @pytest.mark.parametrize(

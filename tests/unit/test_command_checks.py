@@ -8,18 +8,18 @@ import pytest
 
 from samestep.checks import data
 from samestep.checks.bounds import command_bounds
-from samestep.checks.commands import gaps, parity, ranks
+from samestep.checks.commands import gaps, ranks
 from samestep.checks.commands.steps import numbers_of
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.engine.jobs import job_for
 from samestep.records.job import RunFolder
-from samestep.records.recording import Epoch, LoaderPass, Recording, StepFacts
+from samestep.records.recording import Epoch, LoaderPass, MicroBatch, Recording, Samples, StepFacts
 from samestep.records.trace import Step, Trace, tensor_key
 from samestep.scenario.load import make_case
 
 FIRST, SECOND = "Net#0:first@", "Net#0:second@"
-FACTS = StepFacts(1, None, [0.1], 0, None, False, [], False)
+FACTS = StepFacts(1, [MicroBatch(2.0)], [0.1])
 
 
 def recorded(rows=(range(0, 32, 2), range(1, 32, 2)), **epoch):
@@ -28,7 +28,7 @@ def recorded(rows=(range(0, 32, 2), range(1, 32, 2)), **epoch):
     traces, tensors = [], []
     for rank, own in enumerate(rows):
         listed = dataclasses.replace(Epoch("32 rows", list(own), True, 4, location="train.py:9"), **epoch)
-        recording = Recording(len(rows), passes=[LoaderPass(0, [1, 2], False)], epoch=listed)
+        recording = Recording(len(rows), passes=[LoaderPass(0, [1, 2], False)], epoch=listed, stored_steps=2)
         traces.append(Trace(rank, [], steps=[Step(2.0, 0, [], [], facts=FACTS)] * 2, recording=recording))
         kinds = [("weights", 0), ("weights", 1), ("weights", 2), ("applied_gradient", 1), ("applied_gradient", 2)]
         tensors.append({tensor_key(*kind, name): numpy.ones(4) for kind in kinds for name in (FIRST, SECOND)})
@@ -75,7 +75,8 @@ def difference(plant):
     for rank in range(2):
         plant(run, rank)
     reference = numbers_of(recorded([range(32)]))
-    return gaps.first_difference(numbers_of(run), reference, command_bounds(uses_16_bits=False), "one process")
+    bounds = command_bounds(uses_16_bits=False)
+    return gaps.first_difference(numbers_of(run), reference, bounds, "one process", losses=True)
 
 
 def clip_too_far(run, rank):
@@ -103,19 +104,8 @@ def test_rounding_and_a_loss_that_is_divided_later_are_no_difference():
     assert difference(lambda run, rank: restep(run, rank, loss=8.0)) is None
 
 
-@pytest.mark.parametrize(
-    ("change", "advice"),
-    [({"samples": True}, "stored samples"), ({"passes": []}, "DataLoader"), ({"model_axis": "tp"}, "data parallelism")],
-)
-def test_parity_says_what_would_allow_a_reference(change, advice):
-    run = recorded()
-    vars(run.traces[0].recording).update(change)
-    with pytest.raises(NothingToCompare, match=advice):
-        parity.check(Evidence(run, execute=None))
-
-
 def data_findings(run, alone=range(32)):
-    evidence = Evidence(run, execute=None, compared=(run, recorded([alone])))
+    evidence = Evidence(run, execute=None, alone=recorded([alone]))
     return [(finding.kind, finding.location) for finding in data.check_command(evidence)]
 
 
@@ -146,6 +136,50 @@ def test_faults_in_the_data_name_the_loop(run, kind):
 )
 def test_what_samplers_do_on_purpose_is_no_finding(run, alone):
     assert data_findings(run, alone) == []
+
+
+def without_loader(**by_rank):
+    run = recorded()
+    for rank, trace in enumerate(run.traces):
+        own = {name: values[rank] for name, values in by_rank.items()}
+        vars(trace.recording).update({"passes": [], "epoch": None, "batch_location": "train.py:5", **own})
+    return run
+
+
+def test_ranks_that_draw_one_stream_are_found_even_some_batches_apart():
+    assert data_findings(without_loader(stream=[range(40), range(100, 140)])) == []
+    assert data_findings(without_loader(stream=[range(40), range(12, 52)])) == [("same rows", "train.py:5")]
+    assert data_findings(without_loader(stream=[[0, 1] * 20] * 2)) == []
+
+
+def test_ranks_that_compute_one_forward_pass_may_share_their_rows():
+    run = without_loader(stream=[range(40)] * 2, peers=[[0, 1]] * 2, given=[{"loader": 7}] * 2)
+    assert data_findings(run) == []
+
+
+def test_a_loop_that_shows_no_rows_is_not_listed_as_checked():
+    with pytest.raises(NothingToCompare, match="which rows"):
+        data_findings(without_loader())
+
+
+@pytest.mark.parametrize(
+    ("other", "surprise", "is_found"),
+    [((1, 5), 50, True), ((1, 6), 50, False), ((2, 5), 50, False), ((1, 5), 0.1, False)],
+    ids=["same", "other tokens", "other prompts", "nearly greedy"],
+)
+def test_ranks_that_sample_alike_are_found_unless_chance_explains_it(other, surprise, is_found):
+    run = without_loader(
+        stream=[range(40), range(100, 140)], samples=[[Samples(*s, surprise)] for s in ((1, 5), other)]
+    )
+    assert [kind for kind, _ in data_findings(run)] == (["same samples"] if is_found else [])
+
+
+@pytest.mark.parametrize(("other", "is_found"), [(range(16, 32), False), (range(4, 20), True)])
+def test_data_sets_of_each_ranks_own_must_not_overlap(other, is_found):
+    run = recorded()
+    for trace, contents in zip(run.traces, (range(16), other), strict=True):
+        vars(trace.recording.epoch).update(dataset=f"of rank {trace.rank}", contents=list(contents))
+    assert bool(data_findings(run)) == is_found
 
 
 def test_a_reference_is_clipped_by_the_true_norm_and_not_by_its_sketchs():

@@ -107,7 +107,9 @@ def _at_odd_line(finding: Finding, calls: Round, journals: Mapping[int, Journal]
     """Of two ranks, blame the one that came by a line which the other never has, at the outermost such line."""
     (one, first), (other, second) = calls.items()
     sides = ((one, first, journals[other]), (other, second, journals[one]))
-    odd = {rank: lines for rank, call, peer in sides if (lines := [at for at in call.locations if at not in peer.lines])}
+    odd = {
+        rank: lines for rank, call, peer in sides if (lines := [at for at in call.locations if at not in peer.lines])
+    }
     if len(odd) != 1:
         return finding
     ((rank, lines),) = odd.items()

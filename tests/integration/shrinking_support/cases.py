@@ -188,6 +188,23 @@ def case_quantization():
     assert "The model gptq is stored quantized by gptq, and was loaded without quantization." in changes.noted
 
 
+def case_a_quantized_checkpoint_forbids_what_it_would_at_full_size():
+    def refusal(method, *, lora, **options):
+        folder = write(method, {"config.json": {**LLAMA, "quantization_config": {"quant_method": method, "bits": 4}}})
+        model = CausalLM.from_pretrained(folder, **options)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])) if lora else model
+        try:
+            hf.Trainer(model, hf.TrainingArguments("out", report_to="none"))
+        except ValueError as error:
+            return str(error)
+        return ""
+
+    assert "purely quantized" in refusal("gptq", lora=False)
+    assert not refusal("gptq", lora=True)
+    assert "do not support training" in refusal("mxfp4", lora=True)
+    assert not refusal("mxfp4", lora=False, quantization_config=hf.Mxfp4Config(dequantize=True))
+
+
 def case_adapters():
     settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": BIG, "r": 4}
     files = {"adapter_config.json": {**settings, "target_modules": ["q_proj"], "layers_to_transform": [0, 31]}}

@@ -213,15 +213,11 @@ class Comparison:
             raise NothingToCompare(
                 f"{gap}, but batch statistics or nn.DataParallel explain that as well as a fault would"
             )
-        control = (
-            None
-            if is_factor
-            else self._replays.varied(full.run.job, "replaying with other random numbers", reseeds=True)
-        )
+        control = None if is_factor else self._replays.control(full)
         if not is_factor and not (control and self._agrees_with(full.steps, numbers_of(control))):
             raise NothingToCompare(
-                f"{gap}, but it depends on random numbers that the ranks draw on the CPU and use there; draw them as "
-                "tensors that go to the GPU"
+                f"{gap}, but it depends on the order of the rows, or on random numbers that stay on the CPU; draw "
+                "those as tensors that go to the GPU, and move each tensor of a batch there by itself"
             )
         return self._differing([full], full.steps)
 

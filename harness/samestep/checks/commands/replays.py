@@ -118,6 +118,15 @@ class Replays:
         job = self._alone(Dealing(self.replicas, [[0]]), unsharded=True)
         return self.varied(job, "replaying one micro-batch", accumulation=1, steps=1)
 
+    def control(self, full: Reference) -> FinishedRun | None:
+        """The full batch with other random numbers and the ranks' rows in reverse, neither of which should matter."""
+        dealing = full.replay.dealing
+        assert dealing
+        if not self._recording.samples:  # a group of samples may span ranks
+            dealing = replace(dealing, turns=[turn[::-1] for turn in dealing.turns])
+        job = self._alone(dealing, full.replay.unsharded)
+        return self.varied(job, "replaying with other random numbers", reseeds=True)
+
     def varied(self, job: Job, activity: str, **changes: Any) -> FinishedRun | None:
         assert isinstance(job.workload, Command)
         replay = replace(replay_of(job), **changes)

@@ -57,6 +57,17 @@ def in_loss(wrong: Inspected, right: Inspected, step: int, ratio: float) -> Caus
     return None
 
 
+def for_other_accumulation(wrong: Inspected, right: Inspected, step: int, ratio: float) -> Cause | None:
+    """One line divides both sides' losses alike, although they take different numbers of micro-batches."""
+    if not wrong.at(step) or not right.at(step):
+        return None
+    own, due = wrong.at(step)[0], right.at(step)[0].backward_passes
+    if not due or not explains(own.backward_passes / due, ratio):
+        return None
+    words = f"divides the loss by {due}, although a rank takes {own.backward_passes} micro-batches"
+    return _single((f.place, words) for f in own.factors if f.kind == "constant" and _is_close(f.value, 1 / due))
+
+
 def in_gradient(wrong: Inspected, right: Inspected, difference: Difference) -> Cause | None:
     step, ratio = difference.step, difference.ratio
     if not right.ranks:

@@ -101,6 +101,8 @@ def _first_stage(
     at_loss = modules[-1][2] if modules else 1.0
     if difference.in_loss or (abs(at_loss - 1) > bound and (explains(at_loss, ratio) or not is_factor)):
         return "loss", lines.in_loss(wrong, right, step, ratio) if difference.in_gradient else None, None
+    if is_factor and not modules and (cause := lines.for_other_accumulation(wrong, right, step, ratio)):
+        return "loss", cause, None
     cause = lines.in_gradient(wrong, right, difference)
     if name := next(
         (name for name, _, backward in modules[::-1] if abs(ratio_of(backward, at_loss) - 1) > bound), None

@@ -151,8 +151,10 @@ def prepare() -> None:
 def install() -> None:
     import torch
 
+    from samestep.virtual.stand_ins import torchscript
+
     prepare()
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
     torch.compile = functools.wraps(torch.compile)(_compile_eagerly)
-    torch.jit._state.disable()  # scripted code would ask C++ for devices, and be told the CPU
+    torchscript.install()
     patching.after_import("torch.utils.cpp_extension", _adjust_extension_builder)

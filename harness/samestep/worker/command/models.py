@@ -9,6 +9,7 @@ import itertools
 import math
 import pickle
 import weakref
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,16 @@ class Models:
         renamed = (self.recorded_names.get(weight.parts[0].name) if weight.parts else None for weight in weights)
         return [weight.named(name) if name else weight for weight, name in zip(weights, renamed, strict=True)]
 
+    def left_to_others(self, weights: list[Weight]) -> set[str]:
+        """The names that no optimizer here trains. A stage of a pipeline may keep stale copies of the other stages."""
+        optimized = {id(parameter): parameter for parameter in self.optimized()}
+        return {
+            part.name
+            for part in (weight.stepped for weight in weights if weight.stepped)
+            if id(part.tensor) not in optimized
+            and all(offset_in(flat, part.tensor) is None for flat in optimized.values())
+        }
+
     def _roots(self) -> list[tuple[str, Any]]:
         if not self._has_collected:
             gc.collect()  # a model that is gone must not take a name from one that is not
@@ -100,12 +111,14 @@ class WeightWriter:
             weight.parts[0].on_cpu() for weight in weights if weight.parts and weight.parts[0].tensor.numel()
         ]
 
-    def write(self, step: int, rank: int) -> None:
-        with (self._folder / f"weights-{step}-{rank}").open("wb") as file:
-            for part in self._taken:
-                if self._checksums.get(part.key) != (checksum := part.checksum()):
-                    self._checksums[part.key] = checksum
-                    if is_first_to_store(self._folder, "weights", step, part.key, checksum):
+    def write(self, step: int, rank: int, stale: Set[str]) -> None:
+        """Weights that may be `stale` here go into a file that is read before all others."""
+        for part in self._taken:
+            if self._checksums.get(part.key) != (checksum := part.checksum()):
+                self._checksums[part.key] = checksum
+                if is_first_to_store(self._folder, "weights", step, part.key, checksum):
+                    prefix = "stale-" if part.name in stale else ""
+                    with (self._folder / f"weights-{step}-{prefix}{rank}").open("ab") as file:
                         pickle.dump((part.name, part.frame, part.box, rows.pack(part.tensor)), file)
         self._taken = []
 

@@ -15,8 +15,8 @@ from unittest import mock
 
 import transformers
 
-from samestep.records import changes
 from samestep.worker.command import shrink_configs as configs
+from samestep.worker.command import shrink_quantized
 from samestep.worker.command.shrink_checkpoints import Blueprint, count, refusing, save, written_once
 from samestep.worker.compat import loading_api
 from samestep.worker.models import shrink, shrink_fields, shrink_trial
@@ -64,7 +64,7 @@ def load_model(
     full = configs.at_full_size(config)
     with refusing(name):
         config = _small(full, name)
-    _quantize_while_loading(name, config, options)
+    remember = shrink_quantized.load_in_place_of(name, config, options)
     # Without a file of its own, the generation settings come from the published config. No size is read from it.
     files = [path for file in ("config.json", "generation_config.json") if (path := configs.fetch(name, file, hub))]
 
@@ -83,7 +83,7 @@ def load_model(
     checkpoint = str(written_once(folder, repr([name, *map(str, files), blueprint.key(full, config)]), write))
     _names[checkpoint] = name
     options = {key: value for key, value in options.items() if key not in loading_api.FILE_ARGUMENTS}
-    return load(cls, checkpoint, *args, config=config, **options)
+    return remember(load(cls, checkpoint, *args, config=config, **options))
 
 
 def load_with_head(
@@ -205,18 +205,3 @@ def _has_fitting_weights(name: str, config: Any, hub: dict[str, Any], variant: s
         return False
     at_hand = {**hub, "local_files_only": True}
     return any(configs.fetch(name, weights, at_hand) for weights in loading_api.weight_files(variant))
-
-
-def _quantize_while_loading(name: str, config: Any, options: dict[str, Any]) -> None:
-    """A tiny checkpoint holds plain weights, even if the published one is quantized."""
-    found = [vars(each).pop("quantization_config", None) for each in shrink.all_configs(config)]
-    if not (stored := next(filter(None, found), None)):
-        return
-    stored = stored if isinstance(stored, dict) else stored.to_dict()
-    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
-        options["quantization_config"] = transformers.BitsAndBytesConfig.from_dict(stored)
-        changes.note(f"The model {name} is stored quantized by bitsandbytes, and was quantized as it loaded instead.")
-    else:
-        options.pop("quantization_config", None)
-        method = getattr(method := stored.get("quant_method"), "value", method)
-        changes.note(f"The model {name} is stored quantized by {method}, and was loaded without quantization.")

@@ -20,6 +20,7 @@ _DIVERSIONS = (
     ("transformers.modeling_utils", "PreTrainedModel", "from_pretrained", "loading.load_model"),
     ("transformers.modeling_utils", "PreTrainedModel", "__init__", "loading.build_model"),
     ("transformers.integrations.peft", "PeftAdapterMixin", "load_adapter", "adapters.load_adapter"),
+    ("transformers.trainer", "Trainer", "__init__", "quantized.make_trainer"),
     ("peft.peft_model", "PeftModel", "from_pretrained", "adapters.load_adapter"),
     ("peft.peft_model", "PeftModel", "load_adapter", "adapters.load_adapter"),
     *((module, "PreTrainedModelWrapper", "from_pretrained", "loading.load_with_head") for module in VALUE_HEAD_MODULES),

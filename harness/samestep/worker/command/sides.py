@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,10 @@ class Storing:
     def restore_settings(self) -> None:
         """The first run's optimizers are left as they are."""
 
-    def end_step(self, step: int, rank: int, counts: collections.Counter[int]) -> None:
+    def end_step(self, step: int, rank: int, counts: collections.Counter[int], stale: Set[str]) -> None:
         if not self.is_compared:
             return
-        self._weights.write(step, rank)
+        self._weights.write(step, rank, stale)
         store_gradients(self._folder, step, rank, self._handed)
         self._handed = []
         is_early = min(counts.values()) < _LEAST_STEPS and max(counts.values()) < 2 * _LEAST_STEPS
@@ -110,7 +111,7 @@ class Replaying:
             group, own = self._own_settings.pop()
             group.update(own)
 
-    def end_step(self, step: int, rank: int, counts: collections.Counter[int]) -> None:
+    def end_step(self, step: int, rank: int, counts: collections.Counter[int], stale: Set[str]) -> None:
         self.tape(rank).begin_step(step + 1)
         if self._replay.reseeds:
             rows.seed_everything(step + 2**30)

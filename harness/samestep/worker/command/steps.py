@@ -122,8 +122,12 @@ class Steps:
         return parts
 
     def _weights(self) -> dict[str, Part]:
-        weights = self.models.weights()
-        return {weight.parts[0].key: weight.parts[0] for weight in weights if weight.parts and not weight.is_buffer}
+        stale = self._stale_names()
+        parts = (weight.parts[0] for weight in self.models.weights() if weight.parts and not weight.is_buffer)
+        return {part.key: part for part in parts if part.name not in stale}
+
+    def _stale_names(self) -> set[str]:
+        return self.models.left_to_others(self.models.weights()) if self._recording.is_split_by_hand else set()
 
     def _keep(self, kind: TensorKind, step: int, sketches: dict[str, Any]) -> None:
         is_whole = self._side.is_compared
@@ -357,7 +361,7 @@ class Steps:
         self._recording.is_synthetic = self._inputs.are_synthetic
         self._recording.stored_steps += self._side.is_compared
         with _reading_weights():
-            self._side.end_step(step, self.rank, self._counts)
+            self._side.end_step(step, self.rank, self._counts, self._stale_names())
         self.loaders.is_storing &= self._side.is_compared
         self._on_step(self._counts)
 

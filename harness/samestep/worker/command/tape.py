@@ -44,10 +44,13 @@ class TapeWriter:
         self.is_storing = True
         self._inputs: list[tuple[Key, Any]] = []
         self._bytes_without_gradients = 0
+        self._sampled_rows: int | None = None
 
     def exchange(self, key: Key, name: str, tensor: Any, *, is_in_module: bool) -> Any:
         self._bytes_without_gradients += 0 if key.with_gradients or key.generation else tensor.nbytes
         has_room = key.with_gradients or key.generation or self._bytes_without_gradients < _MOST_BYTES_WITHOUT_GRADIENTS
+        if name == "multinomial":
+            self._sampled_rows = len(tensor)
         if self.is_storing:
             is_kept = has_room and tensor.nbytes < _MOST_BYTES_IN_ONE
             self._inputs.append((key, rows.pack(tensor.to("cpu")) if is_kept else None))
@@ -58,7 +61,7 @@ class TapeWriter:
             self._inputs.append((Key("state", step, 0, 0, (0,), True), rows.random_state()))
 
     def save(self, folder: Path, rank: int) -> None:
-        (folder / f"inputs-{rank}").write_bytes(pickle.dumps(self._inputs))
+        (folder / f"inputs-{rank}").write_bytes(pickle.dumps((self._inputs, self._sampled_rows)))
 
 
 class _Tape:
@@ -69,7 +72,9 @@ class _Tape:
         self.inputs: dict[Any, list[Any]] = collections.defaultdict(list)
         self.stacks: dict[int, dict[tuple[int, ...], None]] = collections.defaultdict(dict)
         counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
-        for key, stored in pickle.loads(file.read_bytes()) if file.exists() else ():
+        self.sampled_rows: int | None
+        inputs, self.sampled_rows = pickle.loads(file.read_bytes()) if file.exists() else ((), None)
+        for key, stored in inputs:
             self.inputs[_line_of(key) if by_line and key.kind != "state" else key].append(stored)
             self.stacks[key.stack[0]][key.stack] = None
             counts[_line_of(key), key.step, key.micro_batch] += 1
@@ -120,7 +125,8 @@ class TapeReader:
                 if stored is None:
                     return own
                 tensors.append(rows.unpack(stored).roll(shift, 0) if shift else rows.unpack(stored))
-        recorded = self._joined(tensors, own, is_sized=self._has_loader or is_in_module)
+        is_sized = self._has_loader or is_in_module or name == "multinomial"
+        recorded = self._joined(tensors, own, is_sized=is_sized, is_drawn=key.kind == "draw")
         if recorded is not None and recorded.shape != own.shape and name.endswith("_"):
             raise Unjoinable
         if recorded is None:
@@ -139,13 +145,17 @@ class TapeReader:
                 return [each[min(position, len(each) - 1)] for each in lists]
         return [None]
 
-    def _joined(self, tensors: list[Any], own: Any, *, is_sized: bool) -> Any:
+    def _joined(self, tensors: list[Any], own: Any, *, is_sized: bool, is_drawn: bool) -> Any:
         """An input that `is_sized` has the shape that its batch needs. Any other is the batch, and may take any."""
         first = tensors[0]
         is_stackable = first.dim() and all(each.shape[1:] == first.shape[1:] for each in tensors)
         if is_stackable and (joined := torch.cat(tensors)).shape == own.shape:
-            return joined
-        if all(each.shape == first.shape and each.equal(first) for each in tensors):
+            # The same rows in another order were made from the loader's batch, as by `cat([queries, keys])`.
+            is_derived = is_sized and sorted(rows.row_fingerprints(own)) == sorted(rows.row_fingerprints(joined))
+            return None if is_derived and not is_drawn else joined
+        # What all ranks have alike is a constant, unless it is the prompts that each of them completes in its own way.
+        is_prompts = not is_sized and first.shape[:1] == (next(iter(self._tapes.values())).sampled_rows,)
+        if not is_prompts and all(each.shape == first.shape and each.equal(first) for each in tensors):
             is_free = len(tensors) == 1 and not is_sized and first.dim() == own.dim()
             return first if first.shape == own.shape or is_free else None
         if is_sized or not first.dim():

@@ -306,6 +306,17 @@ def check_scripted_code_sees_the_devices():
     assert shifted(torch.ones(2).cuda()).tolist() == [2, 2]
 
 
+def check_a_scripted_or_traced_module_can_be_saved():
+    if not hasattr(torch.jit, "script"):
+        return
+    layers = nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.Dropout(), nn.TransformerEncoderLayer(4, 2, 8)
+    model, rows = nn.Sequential(*layers).cuda().eval(), torch.ones(3, 2, 4).cuda()
+    for make in (torch.jit.script, lambda module: torch.jit.trace(module, rows)):
+        torch.jit.save(make(model), file := io.BytesIO())
+        loaded = torch.jit.load(io.BytesIO(file.getvalue()), map_location="cpu")
+        assert loaded.state_dict().keys() == model.state_dict().keys()
+
+
 def check_kernels_and_graphs_are_refused_by_name():
     from torch.utils import cpp_extension
 
