@@ -9,11 +9,14 @@ from samestep.scenario.load import load_scenario
 GALLERY = Path(__file__).parents[2] / "examples" / "gallery"
 SIGNATURES = {
     "accumulation_divided_twice": "parity:gradient",
+    "accumulation_of_one_gpu": "parity:gradient",
+    "advantages_of_first_rank": "parity:gradient",
     "all_gather_drops_gradients": "parity:gradient",
     "all_ranks_on_one_gpu": "placement:shared GPU",
     "all_reduce_on_rank_zero": "collectives:kind mismatch",
     "clamp_before_all_reduce": "parity:gradient",
     "clip_before_all_reduce": "parity:clipped gradient",
+    "context_without_gradient": "parity:gradient",
     "data_sharded_twice": "data:lost rows",
     "forward_bypasses_ddp": "parity:ranks",
     "fsdp_clips_local_shard": "parity:clipped gradient",
@@ -22,18 +25,27 @@ SIGNATURES = {
     "no_distributed_sampler": "data:same rows",
     "no_set_epoch": "data:same order",
     "no_sync_inverted": "parity:ranks",
+    "noise_loss_times_ranks": "parity:gradient",
+    "only_first_rank_counts": "parity:gradient",
     "optimizer_before_fully_shard": "parity:no movement",
+    "optimizer_norm_of_shard": "parity:update",
+    "optimizer_sums": "parity:update",
     "parameter_outside_ddp": "parity:ranks",
+    "pipeline_clips_each_stage": "parity:clipped gradient",
+    "same_completions": "data:same samples",
+    "same_stream_of_batches": "data:same rows",
     "sampler_seed_by_rank": "data:same rows",
     "scheduler_on_rank_zero": "parity:learning rate",
+    "split_without_seed": "data:same rows",
     "start_weights_differ": "parity:ranks",
     "stream_repeated_by_workers": "data:same rows",
+    "tensor_parallel_other_rows": "parity:ranks",
     "unfrozen_after_wrapping": "parity:ranks",
 }
-#: One script for each framework, and two that need a further run on all ranks and weights that only rank 1 holds.
+#: One script for each framework, and for each way to a verdict: the full batch, the parts, samples and a split model.
 QUICK = (
     *("transformers_trainer", "accelerate_accumulation", "deepspeed_engine"),
-    *("ddp_warmup_clipping", "loss_divided_by_world_size"),
+    *("ddp_warmup_clipping", "loss_divided_by_world_size", "policy_gradient", "tensor_parallel"),
 )
 
 

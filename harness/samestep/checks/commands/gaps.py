@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from samestep.checks.bounds import Bounds
-from samestep.checks.commands.steps import StepNumbers, alignment, distance, shown_name, total_norm
+from samestep.checks.commands.steps import StepNumbers, distance, is_aligned, shown_name, total_norm
 from samestep.checks.differences import gap_finding
 from samestep.checks.gaps import Gap, norm, tensor_gaps
 from samestep.checks.patterns import constant_factor
@@ -35,7 +35,7 @@ def first_difference(
         pairs = [("gradient", own.gradient, expected.gradient), ("clipped gradient", own.applied, applied)]
         for quantity, value, target in pairs:
             if gaps := _gradient_gaps(quantity, own.number, value, target, bounds):
-                is_factor = alignment(value, target) > 0.8
+                is_factor = is_aligned(value, target)
                 pattern = constant_factor(gaps[0], accumulation, ranks) if is_factor else None
                 finding = gap_finding(gaps[0], f"in {name}", len(gaps) - 1, pattern)
                 shown = [] if math.isnan(own.loss) else [("loss", f"{own.loss:.7g}, against {expected.loss:.7g}")]

@@ -102,10 +102,10 @@ def distance(one: Tensors, other: Tensors) -> float:
     return total_norm({name: one.get(name, 0.0) - other.get(name, 0.0) for name in {**one, **other}})  # type: ignore[misc]
 
 
-def alignment(one: Tensors, other: Tensors) -> float:
-    """The cosine of the angle between two gradients."""
+def is_aligned(one: Tensors, other: Tensors) -> bool:
+    """Whether two gradients point nearly the same way, so that they differ mostly by a factor."""
     product = sum(float(one[name] @ other[name]) for name in one.keys() & other.keys())
-    return product / (total_norm(one) * total_norm(other) or 1.0)
+    return product > 0.8 * total_norm(one) * total_norm(other)
 
 
 def shown_name(name: str) -> str:

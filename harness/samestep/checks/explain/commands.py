@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from samestep.checks.bounds import Bounds
 from samestep.checks.commands.gaps import same_loss
-from samestep.checks.commands.steps import StepNumbers, shown_name, total_norm
+from samestep.checks.commands.steps import StepNumbers, is_aligned, shown_name, total_norm
 from samestep.checks.explain import stages
 from samestep.checks.explain.difference import Difference, Inspected, inspected, ratio_of
 from samestep.checks.gaps import norm
@@ -47,4 +47,5 @@ def difference_in(
         in_gradient=finding.kind.removeprefix("changed ").startswith("gradient"),
         in_clipping=finding.kind.removeprefix("changed ").startswith("clipped"),
         bound=bounds.gradient_norm,
+        turns=not is_aligned(own.gradient, expected.gradient),
     )

@@ -51,6 +51,8 @@ class Difference:
     bound: float
     #: The wrong side's ranks split the model, so their modules' outputs are not the whole ones.
     splits_modules: bool = False
+    #: The gradient points another way, which no factor in the loss explains.
+    turns: bool = False
 
 
 def inspected(execute: Callable[[Job], FinishedRun], job: Job, purpose: Purpose = "numbers") -> FinishedRun | None:

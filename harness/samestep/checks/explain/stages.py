@@ -100,7 +100,8 @@ def _first_stage(
     # A loop may scale its loss and make up for that in the gradient, so only a ratio that lasts counts.
     at_loss = modules[-1][2] if modules else 1.0
     if difference.in_loss or (abs(at_loss - 1) > bound and (explains(at_loss, ratio) or not is_factor)):
-        return "loss", lines.in_loss(wrong, right, step, ratio) if difference.in_gradient else None, None
+        is_scaled = difference.in_gradient and not difference.turns
+        return "loss", lines.in_loss(wrong, right, step, ratio) if is_scaled else None, None
     if is_factor and not modules and (cause := lines.for_other_accumulation(wrong, right, step, ratio)):
         return "loss", cause, None
     cause = lines.in_gradient(wrong, right, difference)
