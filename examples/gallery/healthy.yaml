@@ -31,3 +31,4 @@ matrix:
     - torchrun --nproc-per-node {gpus} healthy/tensor_parallel.py
     - torchrun --nproc-per-node {gpus} healthy/transformers_trainer.py
     - torchrun --nproc-per-node {gpus} healthy/unequal_rows.py
+    - torchrun --nproc-per-node {gpus} healthy/whole_run.py

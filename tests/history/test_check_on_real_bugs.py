@@ -61,6 +61,34 @@ def test_found_on_the_bad_release_and_clean_on_the_fix(on_script, arguments, bad
     assert (mended["status"], "parity" in mended["checked"]) == ("passed", True)
 
 
+@pytest.mark.parametrize(("optimizer", "signatures"), [("adafactor", ["parity:update"]), ("adamw_torch", [])])
+def test_adafactor_under_zero2_is_found_by_its_update(on_script, tmp_path, optimizer, signatures):
+    (tmp_path / "zero2.json").write_text(json.dumps({**OFFLOAD, "zero_optimization": {"stage": 2}}))
+    done = on_script(["check", "--checks=parity"], f"sft.py model texts --deepspeed zero2.json --optim {optimizer}")
+    assert (done.status, [each["signature"] for each in done.report["cases"][0]["findings"]]) == (
+        len(signatures),
+        signatures,
+    )
+
+
+@pytest.mark.parametrize(("accumulation", "status"), [(2, 1), (1, 0)])
+def test_a_norm_for_each_head_under_tensor_parallelism_is_found_with_accumulation(
+    on_script, tmp_path, accumulation, status
+):
+    config = {**large_model.CONFIG, "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    done = on_script(
+        ["check", "--checks=parity"], f"tensor_parallel.py model texts --gradient_accumulation_steps {accumulation}"
+    )
+    assert (done.status, "_norm.weight" in done.out) == (status, bool(status))
+
+
+def test_compare_names_the_wrong_side_of_a_command(on_script):
+    call = ["compare", "--base=transformers==4.47.0", "--head=transformers==4.47.1", "--checks=parity"]
+    (finding,) = on_script(call, f"sft.py model texts {ACCUMULATED}").report["cases"][0]["findings"]
+    assert finding["side"] == "base"
+
+
 def test_compare_takes_a_command(on_script):
     done = on_script(["compare", "--base=transformers==4.46.3", "--head=transformers==4.46.2"], "sft.py model texts")
     assert (done.status, done.report["cases"][0]["findings"][0]["check"]) == (1, "parity")

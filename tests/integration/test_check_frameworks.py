@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +10,10 @@ from support import large_model
 
 pytestmark = pytest.mark.long
 
+SCRIPTS = Path(__file__).parents[2] / "examples" / "scripts"
 TRL = "--model_name_or_path model --output_dir out --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
 QLORA = "--use_peft --load_in_4bit --dtype bfloat16 --bnb_4bit_quant_storage bfloat16"
+SAVING = ["files", "export", "resume"]
 MODES = {
     "ddp": "--accelerate_config multi_gpu",
     "fsdp2-qlora": f"--accelerate_config fsdp2 {QLORA}",
@@ -29,14 +32,14 @@ DROPS_EMPTY_GROUP = pytest.mark.xfail(raises=LostGroup, reason="DeepSpeed drops 
 def check(cli, tmp_path):
     large_model.write(tmp_path)
 
-    def run(command, *options, gpus=2):
+    def run(command, *options, gpus=2, status="passed"):
         environment = {**large_model.OFFLINE, "HF_HOME": str(tmp_path / "hf")}
         done = cli("check", "--gpus", gpus, *options, "--", *command.split(), env=environment)
         (case,) = done.report["cases"]
         print(done.out)
         if any("zip() argument 2 is longer" in finding["message"] for finding in case["findings"]):
             raise LostGroup(done.out)
-        assert (done.status, case["status"]) == (0, "passed")
+        assert (done.status, case["status"]) == (int(status == "failed"), status)
         assert not (tmp_path / "out").exists()
         return case
 
@@ -46,8 +49,9 @@ def check(cli, tmp_path):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("trainer", "rows"), [("sft", "texts"), ("dpo", "pairs")])
 def test_trl(check, trainer, rows, mode):
-    case = check(f"trl {trainer} {MODES[mode]} --num_processes {{gpus}} {TRL} --dataset_name {rows}")
-    assert (case["checked"], case["notes"]) == (["placement", "parity", "collectives", "data"], [])
+    case = check(f"trl {trainer} {MODES[mode]} --num_processes {{gpus}} {TRL} --dataset_name {rows} --save_steps 20")
+    assert (case["checked"], case["notes"]) == (["placement", "parity", "collectives", "data", *SAVING], [])
+    assert case["reached"] == ["step", "epoch_end", "save", "resume", "exit"]
     assert case["curves"]["loss"] == pytest.approx(case["reference_curves"]["loss"], rel=1e-4)
     assert any("fp32" in sentence for sentence in case["changed"])
 
@@ -101,3 +105,54 @@ def test_llama_factory(check, tmp_path):
         "parity"
         in check("llamafactory-cli train sft.yaml", "--with", "llamafactory==0.9.5", "--with", "torch")["checked"]
     )
+
+
+TORCHRUN = "torchrun --nproc-per-node 2"
+#: It stands for a loss that is divided by the world size although the ranks' gradients are averaged.
+HALVING = """
+import os, accelerate
+backward = accelerate.Accelerator.backward
+accelerate.Accelerator.backward = lambda self, loss, **kw: backward(self, loss / self.num_processes, **kw)
+import sys
+"""
+PPO = "--output_dir out --per_device_train_batch_size 2 --response_length 6 --total_episodes 4000 --report_to none"
+#: The command around a script, its stack, and the fault that is planted in a copy.
+OWN_SCRIPTS = {
+    "ppo": (f"{TORCHRUN} own.py model prompts {PPO}", ["trl==1.12.0"], ("import sys\n", HALVING)),
+    "embeddings": (f"{TORCHRUN} own.py model pairs", ["sentence-transformers"], ("import sys\n", HALVING)),
+    "regression": (
+        "python own.py",
+        ["lightning"],
+        (
+            "return F.mse_loss(self.network(batch[0]), batch[1])",
+            "return F.mse_loss(self.network(batch[0]), batch[1]) / self.trainer.world_size",
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("is_faulty", [False, True], ids=["healthy", "faulty"])
+@pytest.mark.parametrize("name", OWN_SCRIPTS)
+def test_a_script_for_another_trainer(check, tmp_path, name, is_faulty):
+    command, stack, fault = OWN_SCRIPTS[name]
+    script = (SCRIPTS / f"{name}.py").read_text()
+    (tmp_path / "own.py").write_text(script.replace(*fault) if is_faulty else script)
+    options = [*(f"--with={each}" for each in stack), *(["--checks=parity"] if is_faulty else [])]
+    case = check(command, *options, status="failed" if is_faulty else "passed")
+    assert "parity" in case["checked"]
+    if is_faulty:
+        assert "factor of 2" in case["findings"][0]["message"]
+    else:
+        assert {"save", "exit"} <= {*case["reached"]}
+
+
+@pytest.mark.parametrize("trainer", ["grpo", "rloo"])
+def test_a_fault_in_a_trainer_that_samples(check, tmp_path, trainer):
+    rewards = "lambda completions, **_: [len(text) % 7 for text in completions]"
+    (tmp_path / "own.py").write_text(
+        f"{HALVING}import datasets, trl\n"
+        f"config = trl.{trainer.upper()}Config('out', per_device_train_batch_size=2, num_generations=4, max_completion_length=8)\n"
+        f"trl.{trainer.upper()}Trainer('model', {rewards}, config, datasets.load_dataset('prompts', split='train')).train()\n"
+    )
+    (finding,) = check(f"{TORCHRUN} own.py", "--checks=parity", status="failed")["findings"]
+    assert "factor of 2" in finding["message"]

@@ -17,10 +17,13 @@ SIGNATURES = {
     "clamp_before_all_reduce": "parity:gradient",
     "clip_before_all_reduce": "parity:clipped gradient",
     "context_without_gradient": "parity:gradient",
+    "count_not_reduced": "metrics:error",
     "data_sharded_twice": "data:lost rows",
+    "evaluation_on_rank_zero": "metrics:rows",
     "forward_bypasses_ddp": "parity:ranks",
     "fsdp_clips_local_shard": "parity:clipped gradient",
     "gradients_summed": "parity:gradient",
+    "load_without_barrier": "files:reads and saves",
     "loss_divided_by_world_size": "parity:gradient",
     "no_distributed_sampler": "data:same rows",
     "no_set_epoch": "data:same order",
@@ -29,23 +32,28 @@ SIGNATURES = {
     "only_first_rank_counts": "parity:gradient",
     "optimizer_before_fully_shard": "parity:no movement",
     "optimizer_norm_of_shard": "parity:update",
+    "optimizer_not_resumed": "resume:update",
     "optimizer_sums": "parity:update",
     "parameter_outside_ddp": "parity:ranks",
     "pipeline_clips_each_stage": "parity:clipped gradient",
+    "resumed_epoch_repeats": "resume:rows",
     "same_completions": "data:same samples",
     "same_stream_of_batches": "data:same rows",
     "sampler_seed_by_rank": "data:same rows",
     "scheduler_on_rank_zero": "parity:learning rate",
+    "shard_saved_as_model": "export:shard",
     "split_without_seed": "data:same rows",
     "start_weights_differ": "parity:ranks",
     "stream_repeated_by_workers": "data:same rows",
     "tensor_parallel_other_rows": "parity:ranks",
+    "uneven_batches": "collectives:",
     "unfrozen_after_wrapping": "parity:ranks",
 }
-#: One script for each framework, and for each way to a verdict: the full batch, the parts, samples and a split model.
+#: One script for each framework, for each way to compare a step, and for what comes after the first steps.
 QUICK = (
     *("transformers_trainer", "accelerate_accumulation", "deepspeed_engine"),
     *("ddp_warmup_clipping", "loss_divided_by_world_size", "policy_gradient", "tensor_parallel"),
+    *("whole_run", "shard_saved_as_model", "uneven_batches"),
 )
 
 
@@ -71,7 +79,9 @@ def test_a_mistake_is_caught(cli, case):
 @pytest.mark.parametrize("case", commands("healthy"))
 def test_a_healthy_script_passes_every_check(cli, case):
     result = check(cli, "healthy", case)
-    assert (result["status"], result["not_checked"]) == ("passed", {})
+    assert (result["status"], result["checked"][:4]) == ("passed", ["placement", "parity", "collectives", "data"])
+    assert "exit" in result["reached"]
+    assert case.id != "whole_run" or (result["not_checked"], len(result["reached"])) == ({}, 6)
 
 
 @pytest.mark.parametrize("name", ["healthy", "mistakes"])

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from samestep.checks import epochs as trainer_epochs
 from samestep.checks.commands.dealing import replicas_of
 from samestep.checks.commands.steps import recording_of
-from samestep.checks.run import Evidence, NothingToCompare
+from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
 from samestep.records.recording import Epoch, Recording
 
@@ -31,6 +31,8 @@ def check_command(evidence: Evidence) -> list[Finding]:
         return findings
     # accelerate may read on the first rank alone, and send the others their share.
     epochs = [recording.epoch for recording in recordings if recording.epoch and recording.epoch.rows]
+    if not epochs and recordings[0].passes and not all(each.has_listed_epoch for each in recordings):
+        raise (NothingToCompare if run.failure else NotApplicable)("the run ended before its epoch could be listed")
     if not epochs:
         findings = _same_stream(recordings)
         if findings and recordings[0].is_synthetic:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from samestep.checks.bounds import bounds_for
+from samestep.checks.commands import saves
 from samestep.checks.gaps import Gap, norm
 from samestep.checks.run import Evidence, FinishedRun
 from samestep.records.finding import Finding
+
+check_command = saves.check
 
 
 def check(evidence: Evidence) -> list[Finding]:

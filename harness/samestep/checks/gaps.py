@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from samestep.checks.run import FinishedRun, Tensors
 
 #: A parameter whose true gradient is near zero moves by noise alone. Its bound follows this share of a typical update.
 _NOISE_SHARE = 0.1
+#: Logged numbers of these names measure the machine, or count padding in order to estimate its work.
+OF_THE_MACHINE = re.compile(r"time|second|per_sec|speed|throughput|mem(ory)?(_|$)|flos|mfu|(^|_)eps$")
 
 
 @dataclass(frozen=True)

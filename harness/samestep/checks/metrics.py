@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 
 from samestep.checks.bounds import bounds_for
+from samestep.checks.commands import evaluating
 from samestep.checks.differences import not_training
 from samestep.checks.explain import stages, trainers
 from samestep.checks.explain.trainers import Named
-from samestep.checks.gaps import Gap
+from samestep.checks.gaps import OF_THE_MACHINE, Gap
 from samestep.checks.parity import describe_run
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.records.finding import Finding
 from samestep.records.job import Job
 
-#: These measure the machine, or count padding in order to estimate its work.
-_OF_THE_MACHINE = re.compile(r"time|second|per_sec|speed|throughput|mem(ory)?(_|$)|flos|mfu|(^|_)eps$")
 #: Some Trainers round what they log to four decimals.
 _ROUNDING = 2e-4
 _MOST_FINDINGS = 3
 #: One pair of runs shows only the size of such a spread. Beyond this share of the number, it is no longer the cause.
 _SPREADS, _UNEVEN_BATCHES = 10, 0.05
 
+check_command = evaluating.check
+
 
 def check(evidence: Evidence) -> list[Finding]:
     run = evidence.run
-    names = [name for name in run.traces[0].metrics if not _OF_THE_MACHINE.search(name)]
+    names = [name for name in run.traces[0].metrics if not OF_THE_MACHINE.search(name)]
     if not names:
         raise NothingToCompare("no Trainer logged a number")
     if any(finding.check == "parity" for finding in evidence.findings) or any(not_training(run)):

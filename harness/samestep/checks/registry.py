@@ -42,11 +42,25 @@ def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
         verdicts.findings = [
             failure if failure.check in (*names, "timeout") else dataclasses.replace(failure, check="crash")
         ]
+        if evidence.run.outcome.has_compared_steps:
+            return _after_late_failure(wanted, evidence, verdicts)
         verdicts.checked = [name for name in wanted if name == failure.check]
         verdicts.not_checked = {
             name: NothingToCompare("the run ended early") for name in wanted if name != failure.check
         }
         return verdicts
+    return _applied(wanted, evidence, verdicts)
+
+
+def _after_late_failure(wanted: list[str], evidence: Evidence, verdicts: Verdicts) -> Verdicts:
+    """The first steps of a command are whole, and what the checks find may be the cause of its failure."""
+    failure, verdicts = verdicts.findings[0], _applied(wanted, evidence, verdicts)
+    causes = [finding for finding in verdicts.findings if finding.check == "files"]
+    others = [each for each in verdicts.findings[1:] if each.check != "files" and each.signature != failure.signature]
+    return dataclasses.replace(verdicts, findings=[*causes, failure, *others])
+
+
+def _applied(wanted: list[str], evidence: Evidence, verdicts: Verdicts) -> Verdicts:
     evidence.findings = verdicts.findings
     for name in wanted:
         try:

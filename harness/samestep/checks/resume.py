@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from samestep.checks.bounds import bounds_for
+from samestep.checks.commands import resuming
 from samestep.checks.differences import differences, not_training
 from samestep.checks.explain import stages, trainers
 from samestep.checks.explain.difference import Inspected
@@ -15,6 +16,8 @@ from samestep.records.finding import Finding
 #: With these lengths, the default `resume_at` of 3 is inside the second epoch, and the run goes on into the third.
 STEPS_PER_EPOCH = 2
 STEPS_AFTER = 2
+
+check_command = resuming.check
 
 
 def check(evidence: Evidence) -> list[Finding]:

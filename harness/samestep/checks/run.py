@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from samestep.checks.commands.timeline import Timeline
 from samestep.progress import Notify, ignore
 from samestep.records import codec
 from samestep.records.events import Outcome
@@ -43,6 +44,7 @@ class FinishedRun:
     outcome: Outcome = field(default_factory=Outcome)
     #: The run was made by an earlier session.
     cached: bool = False
+    timeline: Timeline = field(default_factory=lambda: Timeline([]))
 
     @classmethod
     def read(cls, job: Job, folder: RunFolder, outcome: Outcome, cached: bool = False) -> FinishedRun:
@@ -51,11 +53,12 @@ class FinishedRun:
         if outcome.completed and not isinstance(job.workload, Command):  # a command decides how many ranks it has
             ranks = list(range(job.layout.world_size))
         traces = [codec.read(Trace, folder.trace(rank)) for rank in ranks]
+        is_whole = outcome.completed or outcome.has_compared_steps
         try:
-            tensors = [safetensors.numpy.load_file(folder.tensors(rank)) for rank in ranks if outcome.completed]
+            tensors = [safetensors.numpy.load_file(folder.tensors(rank)) for rank in ranks if is_whole]
         except safetensors.SafetensorError as error:
             raise OSError(f"{folder.path} holds a damaged tensor file: {error}") from None
-        return cls(job, folder, traces, tensors, outcome, cached)
+        return cls(job, folder, traces, tensors, outcome, cached, Timeline.read(folder.recording))
 
     @property
     def failure(self) -> Finding | None:
@@ -146,6 +149,8 @@ class Evidence:
     compared: tuple[FinishedRun, FinishedRun] | None = None
     #: A command's run in one process.
     alone: FinishedRun | None = None
+    #: A command has been started again from a checkpoint, and has trained on.
+    has_resumed: bool = False
     #: What the checks before this one have found.
     findings: list[Finding] = field(default_factory=list)
 

@@ -122,6 +122,7 @@ class Arguments:
     allow_host: tuple[str, ...] = ()
     expect: tuple[str, ...] = ()
     reference: str | None = None
+    resume: str | None = None
     unconfined: bool = False
 
     @property
@@ -177,7 +178,7 @@ def command_options(*, gpus_required: bool = False) -> Callable[[Function], Func
             "--steps",
             metavar="N",
             type=click.IntRange(1, 1000),
-            help="Check this many optimizer steps of the command. [default: 3]",
+            help="Compare this many optimizer steps with one process. [default: 3]",
         ),
         click.option("--full-size", is_flag=True, help="Do not shrink the command's models."),
         click.option(
@@ -194,6 +195,7 @@ def command_options(*, gpus_required: bool = False) -> Callable[[Function], Func
             help="Apply only these checks to the command. Each of them must apply.",
         ),
         click.option("--reference", metavar="'COMMAND'", help="The command for one GPU that yours should equal."),
+        click.option("--resume", metavar="'WORDS'", help="The words that make the command resume from {checkpoint}."),
         click.option(
             "--expect", metavar="SIGNATURE", multiple=True, help="A known finding of the command. Repeatable."
         ),

@@ -12,7 +12,7 @@ def needed_checks(settings: Settings, refused: Collection[str]) -> list[str]:
     """Return the checks without which a case cannot pass. Those that are `refused` had something to look at."""
     if not settings.command:
         return ["parity"] if "parity" in refused else []
-    return list(settings.checks) if settings.names_its_checks else ["parity"]
+    return list(settings.checks) if settings.names_its_checks else ["parity", *(["resume"] if settings.resume else [])]
 
 
 def why_inconclusive(result: CaseResult) -> str | None:
@@ -25,6 +25,9 @@ def why_inconclusive(result: CaseResult) -> str | None:
             f"shrunk models cannot show whether the real ones fit in {settings.gpu_memory}; add --full-size, or leave "
             "out --gpu-memory"
         )
+    if result.obstacle and not settings.names_its_checks:
+        reasons.append(f"the run could not be rehearsed to its end: {result.obstacle}")
+        lacking.append("exit")
     if lacking and result.checked:
         others = ",".join(result.checked)
         reasons.append(f"to accept that, give {f'--checks {others}' if settings.command else f'`checks: [{others}]`'}")

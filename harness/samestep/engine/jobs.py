@@ -7,9 +7,11 @@ from dataclasses import replace
 from samestep.launch.capacity import memory_bytes
 from samestep.records.job import BuiltInTrainer, Command, Job, UserFunction
 from samestep.records.layout import Layout, Mesh
+from samestep.records.timeline import Rehearsal
 from samestep.scenario.case import Case
 from samestep.scenario.settings import ABOUT
 from samestep.scenario.sizes import bytes_in
+from samestep.scenario.vocabulary import FIRST_STEPS_CHECKS
 
 #: The settings that go into a job's workload or layout. Every other one that ranks may read is passed on by name.
 _OWN_PLACE = ("trainer", "parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by")
@@ -24,6 +26,7 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
     if settings.command:
         folder, hosts = str(case.folder.resolve()), settings.allow_host
         command = Command(settings.command, folder, settings.env, full_size=settings.full_size, allowed_hosts=hosts)
+        command = replace(command, rehearsal=Rehearsal(goes_on=bool({*settings.checks} - {*FIRST_STEPS_CHECKS})))
         # Training needs several times the bytes of its parameters, on every rank.
         limit = {"memory_bytes": memory_bytes() // (4 * settings.gpus)}
         return Job(command, for_command, {"steps": settings.steps}, "check", limit)

@@ -60,6 +60,9 @@ class CaseResult:
     not_checked: dict[str, str] = field(default_factory=dict)
     #: The checks without which the case cannot pass.
     needed: list[str] = field(default_factory=list)
+    #: The events that a checked command's run went through, and why it could not go on, if that is no finding.
+    reached: list[str] = field(default_factory=list)
+    obstacle: str | None = None
     #: The mechanism that confined a checked command.
     sandbox: str | None = None
     #: What samestep altered in the run, one sentence each.

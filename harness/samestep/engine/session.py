@@ -18,7 +18,7 @@ from samestep.checks.comparison import Compared
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.checks.usage import Usage
-from samestep.engine import commands
+from samestep.engine import commands, rehearsals
 from samestep.engine.conclusions import needed_checks, why_inconclusive
 from samestep.engine.expectations import judge
 from samestep.engine.options import Options
@@ -37,7 +37,7 @@ from samestep.progress import Notify, Progress, ignore
 from samestep.records.job import Command, Job
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
-from samestep.scenario.vocabulary import DEFAULT_CHECKS
+from samestep.scenario.vocabulary import COMMAND_CHECKS, DEFAULT_CHECKS
 from samestep.stacks.build import NoBuildHere
 from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.stack import Stack, package_changes
@@ -139,7 +139,11 @@ class Session:
                 found = self._compare(case, evidence, base_target, "the base stack", cleanup)
                 result = _with_base(result, found, target, base_target, is_asked_for=base is not None)
             status, reason = judge(result.findings, case.expectations, target.stack.packages)
-            if status != "failed" and (lack := why_inconclusive(result)) and not run.failure:
+            if (
+                status != "failed"
+                and (lack := why_inconclusive(result))
+                and not (run.failure and not run.outcome.has_compared_steps)
+            ):
                 status, reason = "inconclusive", lack
             result = dataclasses.replace(result, status=status, reason=reason)
         except (_Skip, NoBuildHere) as skip:
@@ -181,14 +185,16 @@ class Session:
         settings, execute = case.settings, self._executing_on(target, case, cleanup)
         if settings.command:
             self.notify(Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' * (settings.gpus > 1)}"))
-        return Evidence(execute(target.job(case)), execute, settings, self.notify)
+        job = target.job(case)
+        run = rehearsals.rehearse(job, execute, self.notify) if job.task == "check" else execute(job)
+        return Evidence(run, execute, settings, self.notify)
 
     def _check(self, result: CaseResult, target: Target, evidence: Evidence) -> CaseResult:
         case, settings, run = result.case, result.case.settings, evidence.run
         if case.unaltered:
             return commands.as_observed(result, run)
         if settings.command:
-            evidence.notes += commands.require_training(run, target.stack)
+            evidence.notes += commands.require_training(run, target.stack) + rehearsals.why_not_to_the_end(run)
         elif run.outcome.unsupported:
             raise _Skip(run.outcome.unsupported)
         elif not any(expectation.check == "crash" for expectation in case.expectations):
@@ -199,9 +205,11 @@ class Session:
         if refused and len(refused) == len(set(settings.checks)) and not needed:
             raise _Skip("; ".join(not_checked_note(name, str(why)) for name, why in refused.items()))
         # A default check that has nothing to compare, as in one process, is no news.
-        told = refused if settings.checks == DEFAULT_CHECKS or run.failure else verdicts.not_checked
+        told = refused if settings.checks in (DEFAULT_CHECKS, COMMAND_CHECKS) or run.failure else verdicts.not_checked
         notes = [not_checked_note(name, str(why)) for name, why in told.items() if name not in needed]
         notes += dict.fromkeys(evidence.notes)
+        if run.outcome.obstacle and settings.names_its_checks:
+            notes.append(f"the run could not be rehearsed to its end: {run.outcome.obstacle}")
         if (config := settings.user_config) and config.left_out:
             notes.append(f"these keys of {Path(settings.parallelism).name} were left out: {', '.join(config.left_out)}")
         if run.failure and run.failure.kind.startswith(ModuleNotFoundError.__name__):
@@ -212,6 +220,8 @@ class Session:
             findings=verdicts.findings,
             checked=verdicts.checked,
             needed=needed,
+            reached=[*rehearsals.reached(evidence)] if settings.command else [],
+            obstacle=run.outcome.obstacle,
             not_checked={name: str(why) for name, why in verdicts.not_checked.items()},
             changed=list(dict.fromkeys([*config_changes(run.job.layout), *run.outcome.changed, *evidence.changed])),
             notes=[*result.notes, *notes, *([] if settings.checks else ["with no checks, a case only has to end"])],

@@ -59,16 +59,18 @@ class ConfinedLauncher:
             compiled, temporary = cache_folder("compiled"), _temporary_folder(folder, cleanup)
             ours = steady_variables(job.layout.devices) | {name: str(compiled / name) for name in _COMPILER_CACHES}
             ours |= {"TMPDIR": str(temporary), "SAMESTEP_BYTECODE": str(compiled / "bytecode")}
-            recording = Path(command.replay.source) if command.replay else folder.recording
+            recording = Path(command.source or folder.recording)
             writable = [os.path.realpath(path) for path in (folder.path, recording, compiled, temporary)]
             named = places.named_by(program, command.env)
             plan = Plan(mechanism, str(folder.scratch), writable, named, addresses_of(command.allowed_hosts))
             kept_datasets = recording / f"datasets-{stack.key}"
             _fill(plan, stack, kept_datasets)
+            if resumption := command.rehearsal.resumption:
+                places.restore_checkpoint(Path(resumption.files), plan.files)
             sandbox = Sandbox(plan, {RUN_FOLDER_VARIABLE: str(folder.path)})
             cleanup.callback(sandbox.stop)
             launch = _ConfinedLaunch(sandbox, plan, command, program, folder, cleanup)
-            if not command.replay:
+            if not command.source:
                 launch.after_stopping.callback(places.keep_datasets, plan.files, program, kept_datasets)
             ours |= launch.hub_variables
             folder.variables.write_text(json.dumps(ours), encoding="utf-8")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from samestep.records import codec
 from samestep.records.events import Outcome
-from samestep.sandbox.copies import entries_of, inside
+from samestep.sandbox.copies import entries_of, inside, make_folder
 from samestep.sandbox.plan import Program
 
 #: The inherited variables that say where to write. Most others that hold a path say where something is installed.
@@ -75,6 +75,14 @@ def keep_datasets(tree: Path, program: Program, kept: Path) -> None:
 def restore_datasets(kept: Path, tree: Path) -> None:
     if kept.is_dir():
         shutil.copytree(kept, tree, copy_function=os.link, dirs_exist_ok=True)
+
+
+def restore_checkpoint(snapshot: Path, tree: Path) -> None:
+    """Put the files that a run had at a checkpoint where a further run finds them among the real ones."""
+    for parent, _, _ in os.walk(snapshot):
+        if (real := Path("/", os.path.relpath(parent, snapshot))).is_dir():
+            make_folder(tree, real)
+    shutil.copytree(snapshot, tree, symlinks=True, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def _hub_home(program: Program) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -170,6 +171,19 @@ class Processes:
             if process.launch in launches and process.rank is not None
             if all(process.rank != member.rank and process.pid != member.pid for member in members)
         ]
+
+    def are_idle(self) -> bool:
+        """Whether all processes together use next to no processor time, over a second or two."""
+
+        def used() -> float:
+            with contextlib.suppress(psutil.Error):
+                running = filter(None, (process.if_ours() for process in self))
+                return float(sum(sum(process.cpu_times()[:2]) for process in running))
+            return math.nan
+
+        before = used()
+        time.sleep(2)
+        return abs(used() - before) < 0.1
 
     def kill_ranks(self) -> None:
         self.read()

@@ -25,6 +25,8 @@ _POLL_SECONDS = 0.02
 _JOURNAL_SECONDS = 0.25
 #: After the first sign of trouble, the time that the other ranks get to report. One of them may have failed first.
 _GRACE_SECONDS = 1.5
+#: When the time of a rehearsal is up, what its ranks get to list their epochs.
+_LAST_SECONDS = 8.0
 MAX_LOG_BYTES = 4 << 20
 DROPPED = b"[earlier output dropped]\n"
 #: The statuses of a launcher that something outside the run has ended, or whose keeper it has.
@@ -61,6 +63,7 @@ class Supervisor:
         self._suites = SuiteWatch(folder, self._processes, self._journals, _GRACE_SECONDS)
         self._faults: list[Finding] = []
         self._next_journal_poll = 0.0
+        self._is_stopped = False
 
     def watch(self, timeout: float) -> Outcome:
         """Wait for the run to end, and say how it did. None of its processes is alive afterwards."""
@@ -71,7 +74,7 @@ class Supervisor:
                 self._processes.kill_ranks()
             self._launch.stop()
             self._trim_logs()
-        errors = (event for event in self._processes.events("failed", "exiting") if event.finding)
+        errors = (event for event in self._errors("failed", "exiting") if event.finding)
         error = next((error for error in errors if error.cause != "peer"), None)
         return self._launch.concluded(replace(outcome, cause=error.cause) if error else outcome, error)
 
@@ -86,8 +89,10 @@ class Supervisor:
                 self._notify(Progress("running", event.text))
                 self._relayed += 1
             if self._all_finished():
-                self._let_ranks_linger()
                 return None
+            if self._has_overrun():
+                self._is_stopped = True
+                return self._hang()
             if not has_begun and self._processes.ranks:
                 started, has_begun = now, True
             troubled_since = min(troubled_since, now) if self._in_trouble() else math.inf
@@ -111,20 +116,36 @@ class Supervisor:
         ranks = {*(event.rank for event in finished), *idle}
         return bool(finished) and len(ranks) >= max(event.world_size for event in finished)
 
-    def _let_ranks_linger(self) -> None:
-        finished = self._processes.events("finished")
-        deadline, lingering = (
-            time.monotonic() + max(event.lingers for event in finished),
-            {event.pid for event in finished},
-        )
-        while time.monotonic() < deadline and self._launch.status() is None and not self._stopping.wait(_POLL_SECONDS):
-            self._processes.read()
-            if lingering <= {event.pid for event in self._processes.events("exiting")}:
-                return
+    def _compared(self) -> list[Event]:
+        """The events with which the ranks of a checked command went on from their compared steps, once all have."""
+        compared = self._processes.events("compared")
+        return compared if compared and len(compared) >= compared[0].world_size else []
+
+    def _has_overrun(self) -> bool:
+        """A rank stops by itself when its time is up, but only between steps or in an evaluation."""
+        compared, finished = self._compared(), self._processes.events("finished")
+        deadlines = [max(each.time + 2 * each.seconds for each in compared) + _LAST_SECONDS] if compared else []
+        deadlines += [finished[0].time + _LAST_SECONDS] if deadlines and finished else []
+        return time.time() > min(deadlines, default=math.inf)
+
+    def _hang(self) -> Finding | None:
+        """Ranks that use no processor time are waiting for something that no journal shows."""
+        ranks = [rank for rank in self._processes.ranks if rank.if_ours() and not rank.last_event]
+        if self._processes.events("finished") or not ranks or not self._processes.are_idle():
+            return None
+        finding = timeout_finding(self._folder, ranks, 0, whole_stacks=False)
+        return replace(finding, message="the run hangs after its first steps: no process is at work", kind="hang")
+
+    def _errors(self, *kinds: EventKind) -> list[Event]:
+        """What a wrapper has got over before the training is no cause of a failure after it."""
+        since = compared[0].time if (compared := self._compared()) else 0.0
+        return [event for event in self._processes.events(*kinds) if event.time >= since]
 
     def _in_trouble(self) -> bool:
         if time.monotonic() > self._next_journal_poll or self._suites.asking():
             self._faults = self._suites.poll()
+            if self._compared() and self._processes.events("finished"):  # a rank whose time is up leaves its peers
+                self._faults = [fault for fault in self._faults if fault.kind != DEPARTURE]
             self._next_journal_poll = time.monotonic() + _JOURNAL_SECONDS
         if self._faults or self._refusals("unsupported", "misconfigured"):
             return True
@@ -151,7 +172,7 @@ class Supervisor:
         failure = next((fault for fault in faults if fault.kind != DEPARTURE), None)
         if failure or unsupported or misconfigured:
             faults = faults if failure else []
-        elif self._is_command and self._all_finished():
+        elif self._is_command and (self._all_finished() or self._is_stopped):
             faults = []  # it was samestep that stopped the ranks
         elif self._all_finished() or (self._is_command and status == 0 and not self._is_failure_ignored()):
             failure = next(iter(faults), None)
@@ -169,18 +190,19 @@ class Supervisor:
             self._journals.has_ranks,
             bool(processes.events("training")),
             self._launch.imported_at,
+            has_compared_steps=bool(self._compared()),
             took_batch=bool(processes.events("fetching")),
             used_gpu=any(event.used_gpu for process in processes for event in process.events.values()),
         )
 
     def _is_failure_ignored(self) -> bool:
         """Whether a process failed in a checked command, whose wrapper went on and ended with status 0."""
-        return self._task == "check" and bool(self._processes.events("failed"))
+        return self._task == "check" and bool(self._errors("failed"))
 
     def _first_cause(self, departure: Finding | None, status: int | None) -> Finding:
         """Tell the rank at fault from the peers that lost it, and from the launcher that then ended them."""
         processes, ranks = self._processes, self._processes.ranks
-        errors = sorted(processes.events("failed"), key=lambda error: error.cause == "peer")
+        errors = sorted(self._errors("failed"), key=lambda error: error.cause == "peer")
         has_findings = self._task == "exec" and processes.placement_findings()  # those of --keep-going, say
         for error in errors:
             if error.cause == "refusal" and not has_findings:
@@ -191,7 +213,7 @@ class Supervisor:
             if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):
                 return processes.finding_of(error)
         # A script may catch an error, print it, and exit with a status of its own.
-        handled = [each for each in processes.events("exiting") if each.finding and each.cause != "peer"]
+        handled = [each for each in self._errors("exiting") if each.finding and each.cause != "peer"]
         if self._task == "check" and status and handled and not departure:
             return processes.finding_of(handled[0])
         if status in _KILLED and self._task != "exec":

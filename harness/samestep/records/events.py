@@ -20,6 +20,7 @@ EventKind = Literal[
     "failed",  # an exception ended the process
     "unsupported",  # this stack has no way to run the job
     "misconfigured",  # the job's own settings are wrong
+    "compared",  # the rank has recorded the steps that are compared, and goes on with its run
     "finished",  # the rank has recorded all that it was asked to, and waits to be stopped
     "exiting",  # the process is ending in any other way
     "reaped",  # its parent has learnt the exit status of the process
@@ -49,8 +50,8 @@ class Event:
     suite: int | None = None
     #: A finished rank gives the number of ranks that have to finish.
     world_size: int = 1
-    #: A finished rank may go on for this many seconds to see more, and says `exiting` when it has.
-    lingers: float = 0.0
+    #: A rank whose steps are compared gives the time that the rest of its run may take.
+    seconds: float = 0.0
     #: A reaped process has its exit status, or the negative of the signal that ended it.
     status: int | None = None
     #: Whether the process had started CUDA by then.
@@ -85,6 +86,10 @@ class Outcome:
     took_batch: bool = False
     #: Whose fault the first exception was.
     cause: Cause = "program"
+    #: All ranks of a command had recorded their steps, so whatever ended it later has left those whole.
+    has_compared_steps: bool = False
+    #: Why such a run could not go on, where that says nothing about the command.
+    obstacle: str | None = None
 
     @property
     def completed(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from samestep.records.inspection import Purpose
 from samestep.records.layout import MODES, Layout
 from samestep.records.recording import Replay
+from samestep.records.timeline import Rehearsal
 from samestep.records.trace import Reference
 
 #: GradScaler starts at 65,536 and skips steps until nothing overflows, which takes other steps in other modes.
@@ -59,6 +60,13 @@ class Command:
     #: The hosts that a checked command may reach.
     allowed_hosts: tuple[str, ...] = ()
     replay: Replay | None = None
+    rehearsal: Rehearsal = field(default_factory=Rehearsal)
+
+    @property
+    def source(self) -> str | None:
+        """The recording of the first run, in a further one."""
+        earlier = self.replay or self.rehearsal.resumption
+        return earlier.source if earlier else None
 
 
 Workload = BuiltInTrainer | UserFunction | Command

@@ -104,6 +104,8 @@ class Recording:
     #: What `len` gave for each kind of loader.
     lengths: dict[str, int] = field(default_factory=dict)
     epoch: Epoch | None = None
+    #: That is done as the process ends, so one that is killed never gets to it.
+    has_listed_epoch: bool = False
     #: The GPUs that hold parameters, as the machine counts them.
     gpus: list[str] = field(default_factory=list)
     #: What drives the loop, with the micro-batches per step and the steps in all that it was told.

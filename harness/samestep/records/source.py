@@ -16,7 +16,11 @@ _COPIES = re.compile(r".*/runs/[0-9a-f]{12}/scratch/files(?=/)")
 
 def location(filename: str, line: int) -> str:
     """Return `file:line`. An installed file is named from its package down, which reads the same in every stack."""
-    return f"{_INSTALL_FOLDER.sub('', _COPIES.sub('', filename))}:{line}"
+    return f"{_INSTALL_FOLDER.sub('', outside_copies(filename))}:{line}"
+
+
+def outside_copies(path: str) -> str:
+    return _COPIES.sub("", path)
 
 
 def module_path(filename: str) -> str:

@@ -36,6 +36,7 @@ def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
         "findings": [finding_entry(finding) for finding in result.findings],
         "notes": result.notes,
         **scope_entries(result),
+        "reached": result.reached,
         "sandbox": result.sandbox,
         "settings": result.case.settings.model_dump(mode="json"),
         "curves": result.curves and dataclasses.asdict(result.curves),

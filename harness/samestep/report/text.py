@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from samestep.credentials import hide, hide_within
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.records.finding import Finding
+from samestep.records.timeline import Milestone
 from samestep.scenario.case import Case
 from samestep.scenario.selection import searched_text
 from samestep.scenario.settings import COMMAND_OPTIONS
@@ -55,6 +57,12 @@ def scope_rows(checked: Sequence[str], not_checked: Mapping[str, str], changed: 
     ]
 
 
+def describe_reach(reached: Sequence[str]) -> str:
+    words = {name: name.replace("_", " ") for name in typing.get_args(Milestone)}
+    others = ", ".join(word for name, word in words.items() if name not in reached)
+    return ", ".join(words.get(name, name) for name in reached) + (f"; not reached: {others}" if others else "")
+
+
 def describe_result(result: CaseResult, rerun: str | None) -> str:
     first, *rest = [finding.headline for finding in result.findings] or [result.reason or ""]
     lines = [f"{result.status.upper()} {result.case.id}  {first}".rstrip()]
@@ -70,6 +78,8 @@ def describe_result(result: CaseResult, rerun: str | None) -> str:
     rows = [("note", note) for note in notes]
     if result.case.settings.command and result.checked:  # its user did not choose what is checked and changed
         rows += [row for row in scope_rows(result.checked, {}, result.changed) if row not in rows]
+    if result.reached:
+        rows.insert(0, ("reached", describe_reach(result.reached)))
     lines += labelled(rows)
     ending = {"logs": result.logs, "rerun": rerun, "next": next_command(rerun) if result.status == "failed" else None}
     lines += labelled([(label, str(text)) for label, text in ending.items() if text])
@@ -91,7 +101,7 @@ def command_arguments(case: Case) -> list[str]:
         option, value = f"--{name.replace('_', '-')}", getattr(settings, name)
         if isinstance(value, bool):
             words += [option] if value else []
-        elif name in ("checks", "reference") and value:
+        elif name in ("checks", "reference", "resume") and value:
             words += [option, ",".join(value) if name == "checks" else shell_line(value)]
         else:
             values = value if isinstance(value, tuple) else [f"{value:g}" if isinstance(value, float) else value]

@@ -25,9 +25,9 @@ _MAX_STEPS = 1000
 #: A command imports its libraries and prepares its data within its time, unlike a trainer.
 _COMMAND_SECONDS = 1800.0
 #: The settings that only a command takes, and those that every workload does.
-_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory", "allow_host", "reference")
+_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory", "allow_host", "reference", "resume")
 #: The settings of a command that are options of the same name too.
-COMMAND_OPTIONS = ("gpus", "steps", "full_size", "timeout", "gpu_memory", "checks", "allow_host", "reference")
+COMMAND_OPTIONS = ("gpus", "steps", "full_size", "timeout", "gpu_memory", "checks", "allow_host", "reference", "resume")
 #: The built-in trainers whose loss is that of the next token.
 _NEXT_TOKEN = ("causal_lm", "sft")
 _SHARED = ("gpus", "steps", "timeout", "checks", "stack")
@@ -199,6 +199,9 @@ class Settings(Section):
         "The command for one GPU that yours should equal, if yours cannot run as one process.",
         reaches_ranks=False,
     )
+    resume: Annotated[tuple[str, ...] | None, BeforeValidator(values.as_words)] = _setting(
+        None, "The words that make a command resume. {checkpoint} is replaced by what it saved.", reaches_ranks=False
+    )
     allow_host: Annotated[tuple[values.Host, ...], BeforeValidator(values.as_list)] = _setting(
         (), "The hosts that a command may reach, each with or without a port.", "online", _VARYING, reaches_ranks=False
     )
@@ -249,7 +252,9 @@ class Settings(Section):
     def with_implications(self) -> Settings:
         """These settings with what follows from them, such as LoRA from quantization."""
         if self.command:
-            credentials.learn(credentials.secrets_in([*self.command, *(self.reference or ())], self.env))
+            credentials.learn(
+                credentials.secrets_in([*self.command, *(self.reference or ()), *(self.resume or ())], self.env)
+            )
             own: dict[str, Any] = {"checks": vocabulary.COMMAND_CHECKS, "timeout": _COMMAND_SECONDS}
             given = self.model_fields_set
             return Settings.model_construct(given, **vars(self) | {name: own[name] for name in own.keys() - given})

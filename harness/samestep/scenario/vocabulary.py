@@ -15,10 +15,12 @@ REF_MODELS = ("auto", "separate", "implicit")
 GPU_CHOICES = ("visible_devices", "index")
 #: Each check is the module of that name in `checks`.
 DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives", "data", "metrics")
-COMMAND_CHECKS = ("placement", "parity", "collectives", "data")
+COMMAND_CHECKS = ("placement", "parity", "collectives", "data", "metrics", "files", "export", "resume")
+#: These checks of a command need only its first steps.
+FIRST_STEPS_CHECKS = ("parity", "memory", "traffic")
 #: These checks are also on by default where two stacks are compared.
 USAGE_CHECKS = ("memory", "traffic")
-CHECKS = (*DEFAULT_CHECKS, "oracle", "resume", "export", *USAGE_CHECKS)
+CHECKS = (*DEFAULT_CHECKS, "oracle", "files", "export", "resume", *USAGE_CHECKS)
 LOADERS = ("instance", "path")
 COVERAGES = ("full", "pairwise")
 LAUNCHERS = ("warm", "accelerate", "torchrun", "deepspeed")

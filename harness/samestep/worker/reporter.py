@@ -78,8 +78,8 @@ class Reporter:
             error = (self._is_command and as_own_fault(error, innermost_only=True)) or error
             self.send("failed", explain(error) or str(error), finding or describe_failure(error), cause=cause_of(error))
 
-    def finished(self, rank: int, world_size: int, lingers: float = 0.0) -> None:
-        self.send("finished", "had taken its steps", rank=rank, world_size=world_size, lingers=lingers)
+    def finished(self, rank: int, world_size: int) -> None:
+        self.send("finished", "had taken its steps", rank=rank, world_size=world_size)
 
     def wait_to_be_stopped(self) -> NoReturn:
         """Leaving would close this rank's connections, which a slower peer may still be reading."""

@@ -192,7 +192,9 @@ def test_ranks_that_disagree_are_reported_with_their_lines(run_ranks, second, ki
     (finding,) = done.findings
     rows = dict(finding["details"])
     assert (done.status, finding["check"], finding["kind"]) == (1, "collectives", kind)
-    assert rows["rank 0"].endswith("train.py:8") and re.search(words, rows["rank 1"])
+    assert re.search(r"at \S+train.py:8, called from \S+train.py:12$", rows["rank 0"]) and re.search(
+        words, rows["rank 1"]
+    )
     assert waited < 15
 
 

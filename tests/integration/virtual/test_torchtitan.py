@@ -81,8 +81,10 @@ def test_a_split_model_has_the_losses_and_gradient_norms_of_one_gpu(from_seed, o
         assert numbers == pytest.approx(on_one_gpu[step], abs=2e-4)  # norms are logged with four decimals
 
 
-def test_fsdp_passes_check(cli, torchrun, assets, offline):
-    done = cli("check", "--gpus", 2, *STACK, "--", *torchrun(2), *TRAIN.format(assets=assets).split(), env=offline)
+@pytest.mark.parametrize("kind", ["fsdp", "tensor", "context"])
+def test_it_passes_check(cli, torchrun, assets, offline, kind):
+    words = f"{TRAIN.format(assets=assets)} {MODEL_PARALLEL.get(kind, '')}".split()
+    done = cli("check", "--gpus", 2, *STACK, "--", *torchrun(2), *words, env=offline)
     (case,) = done.report["cases"]
     print(done.out)
-    assert (done.status, case["checked"]) == (0, ["placement", "parity", "collectives", "data"])
+    assert (done.status, case["checked"][:4]) == (0, ["placement", "parity", "collectives", "data"])

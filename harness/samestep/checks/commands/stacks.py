@@ -19,7 +19,7 @@ from samestep.records.job import Job
 
 def compare(evidence: Evidence, on_base: Callable[[Job], FinishedRun], name: str) -> Compared:
     run = evidence.run
-    if not run.outcome.completed:
+    if not run.outcome.completed and not run.outcome.has_compared_steps:
         return Compared()  # its own findings say why
     recording = recording_of(run)
     replays = Replays(evidence, in_fp32=recording.uses_16_bits)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
+
+import samestep
 
 
 def install() -> None:
@@ -31,8 +36,19 @@ def _with_saving(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _compile_and_call(how: str, inputs: Any, options: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
     """Only a module that is saved needs compiling, and the result is never run here."""
-    torch.jit._state.enable()
-    try:
+    with contextlib.ExitStack() as stack:
+        # TorchScript knows torch's functions by their identity, and cannot compile samestep's wrappers of them.
+        for owner in (torch, torch.nn.functional, torch._C._nn):
+            for name, function in [each for each in vars(owner).items() if _is_ours(each[1])]:
+                stack.enter_context(mock.patch.object(owner, name, inspect.unwrap(function, stop=_is_theirs)))
+        stack.callback(torch.jit._state.disable)
+        torch.jit._state.enable()
         return getattr(getattr(torch.jit, how)(*inputs, **options), method)(*args, **kwargs)
-    finally:
-        torch.jit._state.disable()
+
+
+def _is_ours(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__code__.co_filename.startswith(samestep.__path__[0])
+
+
+def _is_theirs(function: Any) -> bool:
+    return not _is_ours(function)

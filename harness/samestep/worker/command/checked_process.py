@@ -1,11 +1,12 @@
-"""One process of a command under `samestep check`: it is recorded or replayed, and stopped after its steps."""
+"""One process of a command under `samestep check`: its first steps are recorded or replayed, and the rest rehearsed."""
 
 from __future__ import annotations
 
 import collections
-import itertools
+import copy
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from samestep.records import changes
@@ -13,7 +14,13 @@ from samestep.records.job import Command, Job
 from samestep.records.recording import Recording
 from samestep.records.trace import Trace
 from samestep.worker.command import epochs, plain
-from samestep.worker.command.loaders import Iteration
+from samestep.worker.command.rehearsal import sizes, snapshots
+from samestep.worker.command.rehearsal.board import Board
+from samestep.worker.command.rehearsal.conductor import Conductor
+from samestep.worker.command.rehearsal.cuts import Cuts
+from samestep.worker.command.rehearsal.evaluation import FirstEvaluation
+from samestep.worker.command.rehearsal.files import Files
+from samestep.worker.command.rehearsal.frameworks import Frameworks
 from samestep.worker.command.sides import Replaying, Storing
 from samestep.worker.command.steps import Steps
 from samestep.worker.recorder.meter import meter
@@ -21,14 +28,9 @@ from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.refusals import own_work
 from samestep.worker.reporter import Reporter
 
-#: The time that a script gets to reach its next epoch once the first has been cut short.
-_NEXT_EPOCH_SECONDS = 15.0
-_NEXT_EPOCH_ROWS = 64
-_FURTHER_BATCHES, _FURTHER_BATCHES_SECONDS = 16, 4.0
-
 
 class CheckedProcess:
-    """Hooks the recorder up to whatever this process trains, from the import of torch until it has taken its steps.
+    """Hooks the recorder up to whatever this process trains, from the import of torch on.
 
     A process that never runs a backward pass, such as a launcher, is left to end by itself.
     """
@@ -36,10 +38,13 @@ class CheckedProcess:
     def __init__(self, job: Job, reporter: Reporter, *, is_launched: bool) -> None:
         assert isinstance(job.workload, Command)
         self._job, self._reporter, self._replay = job, reporter, job.workload.replay
+        self._rehearsal = job.workload.rehearsal
         self._started_as = os.getpid()
         self._recording = Recording(is_launched=is_launched)
         self._trace = Trace(0, [], recording=self._recording)
         self._recorder = Recorder(reporter.folder, self._trace, {})
+        #: The recording as the compared steps left it. The hooks go on writing to their own.
+        self._compared: Recording | None = None
         meter.start(self._trace.usage, is_measuring=job.is_measuring)
         replay = self._replay
         self._side = Replaying(replay) if replay else Storing(reporter.folder.recording)
@@ -53,15 +58,42 @@ class CheckedProcess:
         if replay and replay.in_fp32:
             plain.compute_in_fp32()
         self._recorder.inspect(job.inspection)
+        self._conductor = self._rehearse()
+
+    def _rehearse(self) -> Conductor | None:
+        """Every run of a command is shrunk alike, so that all take the same first steps. Only some go on after them."""
+        job, folder, steps, resumption = self._job, self._reporter.folder, self._steps, self._rehearsal.resumption
+        board = Board(folder.recording, steps.note_rank, is_first_stage=not folder.trace(0).exists())
+        is_replay = self._replay and not self._rehearsal.evaluation
+        cuts = Cuts(board, steps.loaders)
+        checkpoint = (
+            str(snapshots.as_seen_here(resumption.checkpoint)) if resumption and resumption.checkpoint else None
+        )
+        Frameworks(board, None if is_replay else cuts, self._recording, job.steps, checkpoint).install()
+        sizes.shrink_thresholds()
+        if self._rehearsal.cuts:
+            sizes.cut_datasets(lambda: board.write_once("cut"))
+        if is_replay or job.inspection or job.is_measuring or not self._rehearsal.goes_on:
+            return None
+        source = Path(job.source or folder.recording)
+        evaluation = FirstEvaluation(board, steps.models, source, self._rehearsal.evaluation)
+        evaluation.is_over = bool(resumption) or not board.is_first_stage
+        conductor = Conductor(
+            board, cuts, Files(board, [folder.path, source]), evaluation, steps, self._recording, self._stop
+        )
+        conductor.install(self._rehearsal)
+        if job.source or not board.is_first_stage:  # only the first run's first training is compared
+            steps.passes.is_over, steps.loaders.is_storing = True, False
+        return conductor
 
     def before_exit(self, *, is_clean: bool) -> None:
-        """A script that ends by itself has taken all the steps that it will. Nothing after it in the command runs."""
+        """A script that ends by itself has taken all the steps that it will."""
         if self._steps.pid != os.getpid():
             return
         if not self._steps.passes.is_over and is_clean:
-            self._save()
-            self._report_finished()
-        if self._steps.passes.is_over:
+            self._end_compared_steps()
+        self._finish(has_workers=False)
+        if self._rehearsal.evaluation and is_clean:
             self._stop()
 
     def _after_step(self, counts: collections.Counter[int]) -> None:
@@ -73,59 +105,25 @@ class CheckedProcess:
             is_last = min(counts.values()) >= self._job.steps or max(counts.values()) >= 2 * self._job.steps
             if self._steps.rank == 0:
                 self._reporter.send("progress", f"step {max(counts.values())} of {self._job.steps}")
-        if not is_last:
-            return
-        if not self._replay:
-            changes.note(
-                f"The command was stopped after {self._job.steps} optimizer step{'s' * (self._job.steps > 1)}."
-            )
+        if is_last:
+            self._end_compared_steps()
+
+    def _end_compared_steps(self) -> None:
         self._save()
-        trained_on = self._steps.loaders.trained_on
-        if not self._replay and not trained_on and self._recording.world_size > 1:
-            self._watch_further_batches()
-            return
-        if self._replay or not self._recording.epoch or not epochs.is_meant_to_reshuffle(trained_on[0].base):
-            self._report_finished()
+        if not self._conductor:
+            if not self._replay:
+                changes.note(f"The command was stopped after optimizer step {self._job.steps}.")
             self._stop()
-        if second := next((each for each in trained_on[1:] if self._reads_first_dataset(each)), None):
-            epoch = epochs.list_epoch(second)
-            self._note_next_epoch(epoch.rows if epoch else None)
-        changes.note("The first epoch was then cut short, to see whether the next one has another order.")
-        self._report_finished(lingers=_NEXT_EPOCH_SECONDS)
-        self._steps.loaders.on_iteration = self._on_later_iteration
-
-    def _watch_further_batches(self) -> None:
-        """Ranks that draw the same stream may be some batches apart in it."""
-        further = itertools.count(1)
-
-        def note() -> None:
-            self._recorder.write_trace()
-            if next(further) == _FURTHER_BATCHES:
-                self._stop()
-
-        self._steps.passes.on_rows = note
-        self._report_finished(lingers=_FURTHER_BATCHES_SECONDS)
-
-    def _reads_first_dataset(self, iteration: Iteration) -> bool:
-        first = self._steps.loaders.trained_on[0]
-        return iteration.loader.dataset is first.loader.dataset and iteration.site == first.site
-
-    def _on_later_iteration(self, iteration: Iteration) -> None:
-        if self._reads_first_dataset(iteration):
-            self._note_next_epoch(epochs.first_rows(iteration.base, _NEXT_EPOCH_ROWS))
-
-    def _note_next_epoch(self, rows: list[int] | None) -> NoReturn:
-        assert self._recording.epoch
-        self._recording.epoch.next_rows = rows and rows[:_NEXT_EPOCH_ROWS]
-        self._recorder.write_trace()
-        self._report_finished()
-        self._stop()
+        if self._steps.rank == 0:
+            self._reporter.send("progress", "going on to the end of the run")
+        seconds = self._conductor.go_on(cuts=self._rehearsal.cuts)
+        self._reporter.send("compared", rank=self._steps.rank, world_size=self._recording.world_size, seconds=seconds)
 
     @own_work("save its recording")
     def _save(self) -> None:
         steps, recording = self._steps, self._recording
         steps.keep_weights()
-        steps.passes.is_over = True
+        steps.passes.is_over, steps.loaders.is_storing = True, False
         recording.passes, recording.lengths = steps.loaders.passes(), steps.loaders.lengths
         recording.is_launched &= os.getpid() == self._started_as
         if not self._replay:
@@ -133,16 +131,26 @@ class CheckedProcess:
         self._side.save(steps.rank)
         if steps.loaders.trained_on:
             recording.given = {"loader": steps.loaders.trained_on[0].first_batch}
-        if steps.loaders.trained_on and (not self._replay or recording.world_size == 1):
-            recording.epoch = epochs.list_epoch(steps.loaders.trained_on[0], with_contents=recording.world_size > 1)
-        self._trace.rank = steps.rank
+        self._compared = self._trace.recording = copy.deepcopy(recording)
+        self._trace.rank, self._trace.usage = steps.rank, copy.deepcopy(self._trace.usage)
         self._recorder.write_trace()
         self._recorder.finish()
+
+    @own_work("list the epochs")
+    def _finish(self, *, has_workers: bool) -> None:
+        """Listing an epoch uses up its loader, so that waits until the run is over."""
+        recording, self._compared = self._compared, None
+        if self._conductor:
+            self._conductor.end()
+        if recording:
+            recording.stream, recording.has_listed_epoch = self._recording.stream, True
+            if self._steps.loaders.trained_on and (not self._replay or recording.world_size == 1):
+                recording.epoch = epochs.list_epochs(self._steps.loaders.trained_on, recording.world_size, has_workers)
+            self._recorder.write_trace()
         sys.stdout.flush()
         sys.stderr.flush()
 
-    def _report_finished(self, lingers: float = 0.0) -> None:
-        self._reporter.finished(self._steps.rank, self._recording.world_size, lingers)
-
     def _stop(self) -> NoReturn:
+        self._finish(has_workers=True)
+        self._reporter.finished(self._steps.rank, self._recording.world_size)
         self._reporter.wait_to_be_stopped()

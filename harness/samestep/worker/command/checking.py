@@ -39,8 +39,8 @@ class Checking:
         self._refuse_more_ranks(int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
         if job.layout.gpu_memory is None:  # garbage that waits longer would count against a limit
             gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        folder, replay = reporter.folder, job.workload.replay
-        recording = Path(replay.source) if replay else folder.recording
+        folder = reporter.folder
+        recording = Path(job.workload.source or folder.recording)
         refusals.listeners.append(reporter.failed)
         trackers.install()
         for library in ("transformers", "accelerate", "deepspeed", "torchdata"):

@@ -1,4 +1,4 @@
-"""Listing the rows of a whole epoch after only its first steps have been trained."""
+"""Listing the rows of a whole epoch, also those that the run has skipped or has not reached."""
 
 from __future__ import annotations
 
@@ -14,22 +14,32 @@ import torch
 from samestep.records.recording import Epoch
 from samestep.virtual.core import sites
 from samestep.worker.command import rows
-from samestep.worker.command.loaders import Iteration
+from samestep.worker.command.iterations import MOST_ROWS, Iteration
 
-_MOST_ROWS = 200_000
 _SECONDS = 3.0
 _SAMPLED_ROWS = 8
+_NEXT_EPOCH_ROWS = 64
 _CONTENT_SECONDS = 0.5
 
 
-def list_epoch(iteration: Iteration, *, with_contents: bool = False) -> Epoch | None:
+def list_epochs(iterations: list[Iteration], world_size: int, has_workers: bool) -> Epoch | None:
+    """Return the first epoch, with the start of the second if that is meant to have another order."""
+    first, *later = iterations
+    epoch = _list_epoch(first, with_contents=world_size > 1, has_workers=has_workers)
+    second = next((each for each in later if each.is_like(first)), None)
+    if epoch and second and _is_meant_to_reshuffle(second.base):
+        epoch.next_rows = _first_rows(second, _NEXT_EPOCH_ROWS)
+    return epoch
+
+
+def _list_epoch(iteration: Iteration, *, with_contents: bool, has_workers: bool) -> Epoch | None:
     """Use up the iteration, without training, to see its rows. None where its loader does not show them."""
     loader = iteration.base
     if loader is None:
         return None
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     try:
-        listed, is_whole = _stream_rows(iteration) if is_stream else _sampler_rows(iteration.iterator)
+        listed, is_whole = _stream_rows(iteration, has_workers=has_workers) if is_stream else _sampler_rows(iteration)
         dataset, contents = "", []
         if not is_stream:
             whole, listed = _whole_dataset(loader.dataset, listed)
@@ -40,48 +50,52 @@ def list_epoch(iteration: Iteration, *, with_contents: bool = False) -> Epoch | 
         return None
     sampler = loader.batch_sampler
     dealer = getattr(sampler, "batch_sampler", None) if hasattr(sampler, "num_processes") else None
-    batch_size = loader.batch_size or getattr(sampler, "batch_size", None) or _largest_batch(iteration.iterator)
+    batch_size = loader.batch_size or getattr(sampler, "batch_size", None) or _largest_batch(iteration)
     dealt = len(dealer) * batch_size if isinstance(dealer, Sized) else None
-    place = sites.site_location(iteration.site), sites.site_source(iteration.site)
+    place = sites.site_location(iteration.chain[0]), sites.site_source(iteration.chain[0])
     return Epoch(dataset, listed, is_whole, batch_size, loader.num_workers, dealt, None, contents, *place)
 
 
-def is_meant_to_reshuffle(loader: Any) -> bool:
+def _is_meant_to_reshuffle(loader: Any) -> bool:
     """True for a sampler like DistributedSampler, which shuffles anew only if the script tells it the epoch."""
     samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
     return any(hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", False) is True for sampler in samplers)
 
 
-def first_rows(loader: Any, count: int) -> list[int]:
-    return _whole_dataset(loader.dataset, _flat(list(itertools.islice(loader._index_sampler, count)))[:count])[1]
+def _first_rows(iteration: Iteration, count: int) -> list[int]:
+    batches = [*iteration.indices[:count], *itertools.islice(iteration.sampler or (), count)]
+    return _whole_dataset(iteration.base.dataset, flat(batches)[:count])[1]
 
 
-def _sampler_rows(iterator: Any) -> tuple[list[int], bool]:
-    rest, batches = next(iter(iterator.samestep_indices.values()))
-    listed, deadline = _flat(batches), time.monotonic() + _SECONDS
-    for batch in rest:
-        listed += _flat([batch])
-        if len(listed) > _MOST_ROWS or time.monotonic() > deadline:
+def _sampler_rows(iteration: Iteration) -> tuple[list[int], bool]:
+    listed, deadline = flat(iteration.indices), time.monotonic() + _SECONDS
+    if len(listed) > MOST_ROWS:
+        return listed, False
+    for batch in iteration.sampler:
+        listed += flat([batch])
+        if len(listed) > MOST_ROWS or time.monotonic() > deadline:
             return listed, False
     return listed, True
 
 
-def _stream_rows(iteration: Iteration) -> tuple[list[int], bool]:
+def _stream_rows(iteration: Iteration, *, has_workers: bool) -> tuple[list[int], bool]:
+    """A process that is ending no longer `has_workers` to read on with."""
     listed, deadline = list(iteration.fingerprints), time.monotonic() + _SECONDS
+    if iteration.base.num_workers and (not has_workers or (iteration.base.persistent_workers and iteration.exhausted)):
+        return listed, iteration.exhausted and not iteration.cut
     for collated in iteration.iterator:
         listed += collated.fingerprints
-        if len(listed) > _MOST_ROWS or time.monotonic() > deadline:
+        if len(listed) > MOST_ROWS or time.monotonic() > deadline:
             return listed, False
     return listed, True
 
 
-def _flat(batches: list[Any]) -> list[int]:
+def flat(batches: list[Any]) -> list[int]:
     return [operator.index(index) for batch in batches for index in (batch if hasattr(batch, "__iter__") else [batch])]
 
 
-def _largest_batch(iterator: Any) -> int:
-    batches = (batch for _, noted in vars(iterator).get("samestep_indices", {}).values() for batch in noted)
-    return max((len(batch) for batch in batches if hasattr(batch, "__len__")), default=1)
+def _largest_batch(iteration: Iteration) -> int:
+    return max((len(batch) for batch in iteration.indices if hasattr(batch, "__len__")), default=1)
 
 
 def _whole_dataset(dataset: Any, indices: list[int]) -> tuple[Any, list[int]]:

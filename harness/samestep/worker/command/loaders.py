@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import math
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -20,44 +19,12 @@ from torch.utils.data import dataloader
 from samestep.records.recording import Feed, LoaderPass, Replay, batch_name
 from samestep.virtual.core import patching, sites
 from samestep.worker.command import rows
+from samestep.worker.command.iterations import Delivery, Iteration, is_for_loop, is_indexed
 from samestep.worker.hooks import around
 from samestep.worker.refusals import Unsupported, own_work
 
 #: An iteration that nothing has been trained on yet keeps no more than this. It is probably an evaluation.
 _UNTRAINED_BYTES = 256 << 20
-
-
-class Delivery(NamedTuple):
-    """One batch that the loop took, as a later run needs it."""
-
-    batch: bytes | None
-    #: The rows of each batch that went into it. accelerate may fetch those of all ranks on the first.
-    rows: list[bytes | None]
-    random_state: dict[str, Any]
-
-
-@dataclass(eq=False)
-class Iteration:
-    """One iteration over a loader, from its first batch to its last."""
-
-    loader: Any
-    ordinal: int
-    site: sites.Site
-    #: The number of torch's batches in each one that the loop takes.
-    batches_per_delivery: int = 1
-    feed: Feed | None = None
-    #: torch's own loader and iterator, which accelerate's wrap.
-    base: Any = None
-    iterator: Any = None
-    fetched: collections.deque[bytes | None] = field(default_factory=collections.deque)
-    fingerprints: list[int] = field(default_factory=list)
-    deliveries: list[Delivery | None] = field(default_factory=list)
-    steps: list[int] = field(default_factory=list)
-    stored_bytes: int = 0
-    #: A fingerprint, by which ranks that get the same batches are known.
-    first_batch: int = 0
-    is_trained_on: bool = False
-    exhausted: bool = False
 
 
 class _Proxy:
@@ -93,8 +60,11 @@ class Loaders:
         """`on_batch` is called for each batch that the loop takes, and returns the step in progress."""
         self.trained_on: list[Iteration] = []
         self.lengths: dict[str, int] = {}
-        #: Once this is set, it is told of each new iteration, and all iterations are cut short.
-        self.on_iteration: Callable[[Iteration], None] | None = None
+        #: A rehearsal is told of each iteration's start and end, and says how many batches a loader leaves out.
+        self.on_start: Callable[[Iteration], object] = lambda _: None
+        self.on_exhausted: Callable[[Iteration], object] = lambda _: None
+        self.left_out: Callable[[Any], int] = lambda _: 0
+        self._starting: Iteration | None = None
         self._replay = replay
         self._rank = rank
         self._on_batch = on_batch
@@ -111,7 +81,7 @@ class Loaders:
     def install(self) -> None:
         around(dataloader.DataLoader, "__iter__", self._iterate_base)
         around(dataloader.DataLoader, "__len__", self._length)
-        around(dataloader._BaseDataLoaderIter, "_next_index", _note_indices)
+        around(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
         patching.after_import("accelerate.data_loader", self._install_accelerate)
         patching.after_import(
             "torchdata.stateful_dataloader", lambda m: around(m.StatefulDataLoader, "__iter__", self._iterate_base)
@@ -125,6 +95,12 @@ class Loaders:
     def feeds_the_loop(self) -> bool:
         return bool(self.trained_on or self._fresh or self._current)
 
+    @property
+    def untrained(self) -> Iteration | None:
+        """The iteration whose batch the forward pass in progress follows, unless its loop is one that trains."""
+        known = self.trained_on[:8]
+        return next((each for each in self._current.values() if known and not any(map(each.is_like, known))), None)
+
     def note_forward(self) -> None:
         if self._fresh and not self._fetching:
             self._current, self._fresh = self._fresh, {}
@@ -135,6 +111,10 @@ class Loaders:
             if not iteration.is_trained_on:
                 iteration.is_trained_on = True
                 self.trained_on.append(iteration)
+
+    def begun_before(self, step: int) -> list[Iteration]:
+        """The iteration that is being trained on, if it had given a batch by the end of that step."""
+        return [each for each in self.trained_on[-1:] if each.steps[0] <= step]
 
     def batches_in(self, step: int) -> int:
         return sum(iteration.steps.count(step) for iteration in self.trained_on)
@@ -165,7 +145,7 @@ class Loaders:
             around(kind, "__len__", self._length)
 
     def _begin(self, loader: Any) -> Iteration:
-        iteration = Iteration(loader, next(self._ordinals), sites.caller())
+        iteration = Iteration(loader, next(self._ordinals), sites.call_chain(3))
         if self._replay and (feeds := self._replay.feeds):
             own = feeds[self._rank()]
             iteration.feed = next((feed for feed in own if feed.ordinal == iteration.ordinal), None)
@@ -178,11 +158,20 @@ class Loaders:
         iteration = outer or self._begin(loader)
         collate, loader.collate_fn = loader.collate_fn, rows.RecordingCollator(loader)
         try:
-            iteration.base, iteration.iterator = loader, original(loader)
+            iteration.base, self._starting = loader, iteration  # workers are given their first indices at once
+            self.on_start(iteration)
+            if is_indexed(loader):
+                batches = len(loader._index_sampler) - self.left_out(loader)
+                iteration.length = math.ceil(batches / iteration.batches_per_delivery)
+            iteration.iterator = original(loader)
+            vars(iteration.iterator)["samestep_iteration"] = iteration
         finally:
-            loader.collate_fn = collate
+            loader.collate_fn, self._starting = collate, None
+        count = itertools.count()
 
         def fetch() -> Any:
+            if iteration.cut == (next(count), None):
+                raise StopIteration
             collated = next(iteration.iterator)
             if not isinstance(collated, rows.Collated):  # the iterator was made before, with the script's collator
                 collated = rows.Collated(collated, None, [])
@@ -190,15 +179,14 @@ class Loaders:
             iteration.fingerprints += collated.fingerprints
             return collated.batch
 
-        if self.on_iteration:
-            self.on_iteration(iteration)
         iterator = _Proxy(iteration.iterator, fetch)
         return iterator if outer else self._delivering(iteration, iterator)
 
     def _delivering(self, iteration: Iteration, iterator: Any) -> Any:
         def deliver() -> Any:
             feed, index = iteration.feed, len(iteration.steps)
-            if (self.on_iteration and index) or (feed and feed.exhausted and index == len(feed.batches)):
+            iteration.is_in_for_loop |= not index and is_for_loop(sys._getframe())
+            if feed and feed.exhausted and index == len(feed.batches):
                 _end_early(iteration.loader)
                 raise StopIteration
             outer, self._fetching = self._fetching, iteration
@@ -206,6 +194,7 @@ class Loaders:
                 batch = next(iterator, None) if feed else next(iterator)
             except StopIteration:
                 iteration.exhausted = True
+                self.on_exhausted(iteration)
                 raise
             finally:
                 self._fetching = outer
@@ -213,6 +202,8 @@ class Loaders:
                 iteration.fetched.popleft() for _ in range(min(iteration.batches_per_delivery, len(iteration.fetched)))
             ]
             iteration.exhausted = bool(vars(iteration.loader).get("end_of_dataloader"))
+            if iteration.exhausted or len(iteration.steps) + 1 == iteration.length:
+                self.on_exhausted(iteration)
             if feed:
                 with mock.patch.object(self, "_is_replacing", True):
                     batch = self._recorded_batch(iteration, feed, index)
@@ -226,6 +217,16 @@ class Loaders:
             return batch
 
         return _Proxy(iterator, deliver)
+
+    def _next_index(self, original: Callable[..., Any], iterator: Any) -> Any:
+        if not (iteration := self._starting or vars(iterator).get("samestep_iteration")):
+            return original(iterator)
+        if iteration.script:
+            return next(iteration.script)
+        iteration.sampler = iterator._sampler_iter
+        iteration.skip_if_due()
+        iteration.note(indices := original(iterator))
+        return indices
 
     def _recorded_batch(self, iteration: Iteration, feed: Feed, index: int) -> Any:
         assert self._replay
@@ -253,7 +254,8 @@ class Loaders:
 
     def _length(self, original: Callable[..., int], loader: Any) -> int:
         """A replay has the recording's lengths, since schedules and the ends of epochs are computed from them."""
-        length = original(loader)
+        is_torchs = type(loader).__module__.startswith("torch") or not hasattr(loader, "gradient_state")
+        length = original(loader) - (self.left_out(loader) if is_torchs else 0)
         size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
         is_split = hasattr(loader.batch_sampler, "num_processes")  # the same loader has another length once prepared
         if is_split and type(loader).__module__.startswith("torch"):
@@ -277,11 +279,3 @@ def _end_early(loader: Any) -> None:
     if "end_of_dataloader" in vars(loader) and loader in loader.gradient_state.dataloader_references:
         loader.iteration += 1
         loader.end()
-
-
-def _note_indices(original: Callable[..., Any], iterator: Any) -> Any:
-    indices = original(iterator)
-    noted = vars(iterator).setdefault("samestep_indices", {})
-    # Persistent workers keep one iterator for all epochs, so each list is filed under its sampler's own iterator.
-    noted.setdefault(id(iterator._sampler_iter), (iterator._sampler_iter, []))[1].append(indices)
-    return indices

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import gc
 import hashlib
 import itertools
 import math
 import pickle
 import weakref
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ import torch
 
 from samestep.worker.command import rows
 from samestep.worker.hooks import after
+from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.parts import Part, Weight, offset_in, weight_of, weights_of
+from samestep.worker.refusals import own_work
 
 #: The classes that only wrap a model, with the attribute that holds it.
 _WRAPPERS = {
@@ -52,6 +55,10 @@ class Models:
         """The parameters of all optimizers."""
         groups = (group for optimizer in list(self._optimizers.values()) for group in optimizer.param_groups)
         return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
+
+    def learning_rates(self) -> list[float]:
+        groups = (group for optimizer in list(self._optimizers.values()) for group in optimizer.param_groups)
+        return sorted({float(group["lr"]) for group in groups if group["params"] and group.get("lr") is not None})
 
     def weights(self) -> list[Weight]:
         seen: set[int] = set()
@@ -121,6 +128,19 @@ class WeightWriter:
                     with (self._folder / f"weights-{step}-{prefix}{rank}").open("ab") as file:
                         pickle.dump((part.name, part.frame, part.box, rows.pack(part.tensor)), file)
         self._taken = []
+
+
+@contextlib.contextmanager
+def reading_weights() -> Iterator[None]:
+    """The script may be evaluating in inference mode, whose tensors cannot be changed later."""
+    with (
+        own_work("read or set the weights"),
+        meter.paused(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield
 
 
 def is_first_to_store(folder: Path, *content: object) -> bool:

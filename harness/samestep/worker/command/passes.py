@@ -43,8 +43,8 @@ class Passes:
         #: Whether a module with parameters has run at all, and since the last backward pass.
         self.has_begun = self.has_run_forward = False
         self.has_trained = False
-        #: Told of the rows of each forward pass with gradients.
-        self.on_rows: Callable[[], None] = lambda: None
+        #: Told of each outermost call of a module with parameters.
+        self.on_pass: Callable[[Any], None] = lambda _: None
         #: Ranks have exchanged something since the first forward pass after the last backward pass.
         self.has_exchanged = self.has_exchanged_objects = False
         #: An optimizer has been handed its gradient and is at work, and whether it has reduced that itself.
@@ -81,7 +81,7 @@ class Passes:
         """Gives True to the outermost of several nested calls."""
         self.enter(what)
         try:
-            yield self._depths[what] == 1 and not self.is_over
+            yield self._depths[what] == 1
         finally:
             self.leave(what)
 
@@ -109,6 +109,7 @@ class Passes:
         if not self._running and next(module.parameters(), None) is not None:
             self.has_begun = self.has_run_forward = self._awaits_input = True
             self.has_trained |= torch.is_grad_enabled()
+            self.on_pass(module)
         self._running.append(module)
         if inputs and type(first := inputs[0]) is torch.Tensor and not first.is_meta:
             self._recording.uses_16_bits |= first.dtype in SIXTEEN_BITS or torch.is_autocast_enabled()
@@ -125,10 +126,9 @@ class Passes:
     @own_work("record an input")
     def _note_input(self, first: Any) -> None:
         self._awaits_input, self.latest_rows = False, rows.row_fingerprints(first)
-        if (self.rows is None or self.is_over) and torch.is_grad_enabled():
+        if self.rows is None and torch.is_grad_enabled():
             self.rows = self.latest_rows
             self._recording.stream += self.rows if len(self._recording.stream) < _MOST_STREAMED_ROWS else []
-            self.on_rows()
 
     @own_work("follow a collective")
     def _note_collective(self, call: CollectiveCall) -> None:

@@ -72,7 +72,7 @@ def watch_frameworks(recording: Recording) -> Callable[[], None]:
 
     def note() -> None:
         if trainer := next((trainer for trainer in trainers if getattr(trainer, "is_in_train", False)), None):
-            recording.framework, recording.planned_steps = "trainer", trainer.state.max_steps
+            recording.framework = "trainer"
             recording.accumulation = trainer.args.gradient_accumulation_steps
         elif accelerator := next(iter(accelerators), None):
             recording.framework, recording.accumulation = "accelerator", accelerator.gradient_accumulation_steps

@@ -83,6 +83,14 @@ def shrink_and_mark(config: Any, name: str) -> None:
     _shrunk.update({vars(small)[MARK]: (original, copy.deepcopy(small)) for original, small in pairs})
 
 
+def widths() -> tuple[int, int]:
+    """Return the width of the widest config that this process has shrunk, before and after."""
+    pairs = (
+        (getattr(full, "hidden_size", None), getattr(small, "hidden_size", None)) for full, small in _shrunk.values()
+    )
+    return max(((full, small) for full, small in pairs if isinstance(full, int) and small), default=(1, 1))
+
+
 def source_name(config: Any) -> str:
     """Return the name by which `config` was read, or nothing if the script made it."""
     return str(vars(config).get(MARK, "").rpartition("#")[0])

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -20,13 +19,12 @@ from samestep.virtual.core import patching
 from samestep.worker.command.inputs import Inputs
 from samestep.worker.command.loaders import Loaders
 from samestep.worker.command.losses import divisors_of
-from samestep.worker.command.models import Models
+from samestep.worker.command.models import Models, reading_weights
 from samestep.worker.command.passes import Passes
 from samestep.worker.command.sides import Replaying, Storing
 from samestep.worker.command.updates import Settings, settings_of
 from samestep.worker.compat import torch_api
 from samestep.worker.hooks import after, around
-from samestep.worker.recorder.meter import meter
 from samestep.worker.recorder.parts import Part, gradients_of
 from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.refusals import own_work
@@ -72,7 +70,7 @@ class Steps:
         on_step: Callable[[collections.Counter[int]], None],
     ) -> None:
         """`on_step` is called after each step, with the number of steps that each optimizer has taken."""
-        self.loaders = Loaders(replay, self._note_rank, self._note_batch)
+        self.loaders = Loaders(replay, self.note_rank, self._note_batch)
         self.models = Models()
         self.passes = Passes(recording, self._before_forward)
         #: The process that has run a backward pass. Its forks inherit this object.
@@ -81,11 +79,15 @@ class Steps:
         #: Called as the first forward pass of each step begins.
         self.on_forward: Callable[[], None] = lambda: None
         self.on_batch: Callable[[], None] = lambda: None
+        #: Called for each loss and each optimizer step of the whole run, also after the recorded ones.
+        self.on_backward: Callable[[Any], None] = lambda _: None
+        self.on_update: Callable[[], None] = lambda: None
+        self.updates = 0
         self._recorder, self._recording, self._side, self._on_step = recorder, recording, side, on_step
-        self._inputs = Inputs(lambda: side.tape(self._note_rank()), recording, self.passes, self.loaders, self._moment)
+        self._inputs = Inputs(lambda: side.tape(self.note_rank()), recording, self.passes, self.loaders, self._moment)
         self._replay = replay
         self._now = _StepSoFar()
-        self._awaits_forward = True
+        self._awaits_forward, self._has_backward = True, False
         self._counts: collections.Counter[int] = collections.Counter()
         self._scheduler_steps = 0
         self._loss_scale = 1.0
@@ -112,7 +114,7 @@ class Steps:
 
     def keep_weights(self) -> dict[str, Part]:
         """Record the weights that the next step starts from, and return their parts."""
-        with _reading_weights():
+        with reading_weights():
             parts = self._weights()
             self._keep("weights", self._recorder.step - 1, {key: part.sketch() for key, part in parts.items()})
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -139,34 +141,37 @@ class Steps:
     def _note_batch(self) -> int:
         self.on_batch()
         self._awaits_forward |= not self._now.micro_batches
-        self._note_rank()
-        return self._recorder.step
+        self.note_rank()
+        return self.updates + 1 if self.passes.is_over else self._recorder.step
 
-    def _note_rank(self) -> int:
+    def note_rank(self) -> int:
         rank, world_size = rank_and_world_size()
         if world_size >= self._recording.world_size:  # a script may leave its process group before it ends
             self.rank, self._recording.world_size = rank, world_size
         return self.rank
 
     def _before_forward(self) -> None:
+        self.loaders.note_forward()
         if self.passes.is_over:
             return
-        self.loaders.note_forward()
         # An evaluation may come first, and a script may load or build its weights after that.
         begins_training = torch.is_grad_enabled() and not self.passes.has_trained and not self.passes.in_module
         if (self._awaits_forward or begins_training) and not self.passes.is_inside("step"):
             self._awaits_forward = False
             self.on_forward()
-            with _reading_weights():
+            with reading_weights():
                 self._inputs.note_forward()
-                self._side.begin_forward(self.models, self._recorder.step, self._note_rank())
+                self._side.begin_forward(self.models, self._recorder.step, self.note_rank())
 
     @own_work("record a loss")
     def _note_loss(self, loss: Any, factor: float) -> None:
-        self.pid = os.getpid()
-        self._note_rank()
+        self.pid, self._has_backward = os.getpid(), True
+        self.note_rank()
         self.loaders.note_backward()
+        self.on_backward(loss)
         micro_batch = MicroBatch(None, rows=self.passes.end_micro_batch())
+        if self.passes.is_over:
+            return
         if torch.is_tensor(loss) and loss.numel() == 1:
             value = (loss.to_local() if hasattr(loss, "to_local") else loss).detach().double() * factor
             self._recorder.add_loss(value)
@@ -186,8 +191,8 @@ class Steps:
                 self._note_loss(tensors, 1 / self._loss_scale)
                 tensors = self._reweighted(tensors)
             result = original(tensors, *args, **kwargs)
-        if is_outermost and self._replay and self._replay.dealing:
-            with _reading_weights():
+        if is_outermost and self._replay and self._replay.dealing and not self.passes.is_over:
+            with reading_weights():
                 parts = self._gradients(self.models.optimized())
                 self._now.local = {part.key: part.sketch() / self._loss_scale for part in parts}
         return result
@@ -207,14 +212,15 @@ class Steps:
         return [part for part in gradients_of(parameters, self.models.weights()) if part.tensor.numel()]
 
     def _note_clipping(self, parameters: list[Any], norm: float | None) -> None:
-        with _reading_weights():
+        with reading_weights():
             self._now.unclipped |= {part.key: part.sketch() for part in self._gradients(parameters)}
         self._now.clip_norms.append(norm)
 
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
         with self.passes.inside("clip") as is_outermost:
-            if is_outermost and not self._now.applied:  # what an optimizer does by itself shows in its update
+            # What an optimizer does by itself shows in its update.
+            if is_outermost and not self._now.applied and not self.passes.is_over:
                 self._note_clipping(parameters, _euclidean_limit(original, args, kwargs))
             return original(parameters, *args, **kwargs)
 
@@ -254,7 +260,8 @@ class Steps:
             return result
 
         def clip(original: Callable[..., Any], engine: Any) -> Any:
-            self._note_clipping(list(engine.module.parameters()), engine.gradient_clipping())
+            if not self.passes.is_over:
+                self._note_clipping(list(engine.module.parameters()), engine.gradient_clipping())
             return original(engine)
 
         around(module.DeepSpeedEngine, "backward", backward)
@@ -292,7 +299,7 @@ class Steps:
         if self.passes.is_over or {**vars(optimizer), **kwargs}.get("found_inf"):
             return
         now, factor = self._now, torch_api.gradient_factor(optimizer, kwargs)
-        with _reading_weights():
+        with reading_weights():
             groups = [group for group in optimizer.param_groups if group["params"]]
             weights = self.models.weights()
             handed: list[tuple[Part, Settings]] = [
@@ -329,13 +336,17 @@ class Steps:
     @own_work("record a step")
     def _leave_step(self, optimizer: Any) -> None:
         self.passes.leave("step")
-        if self.passes.is_inside("step") or self._now.before is None:
+        if self.passes.is_inside("step"):
+            return
+        self.updates, self._has_backward = self.updates + self._has_backward, False
+        self.on_update()
+        if self._now.before is None:
             return
         now, self._now, step = self._now, _StepSoFar(), self._recorder.step
         self._keep("applied_gradient", step, now.applied)
         for kind, sketches in (("unclipped_gradient", now.unclipped), ("local_gradient", now.local)):
             self._keep(kind, step, {key: sketch for key, sketch in sketches.items() if key in now.applied})  # type: ignore[arg-type]
-        with _reading_weights():
+        with reading_weights():
             after_step, before = self._weights(), now.before or {}
             changes = (
                 part.holding(after_step[key].on_cpu().tensor.float() - part.tensor.float())
@@ -360,23 +371,10 @@ class Steps:
         self._counts[id(optimizer)] += 1
         self._recording.is_synthetic = self._inputs.are_synthetic
         self._recording.stored_steps += self._side.is_compared
-        with _reading_weights():
+        with reading_weights():
             self._side.end_step(step, self.rank, self._counts, self._stale_names())
         self.loaders.is_storing &= self._side.is_compared
         self._on_step(self._counts)
-
-
-@contextlib.contextmanager
-def _reading_weights() -> Iterator[None]:
-    """The script may be evaluating in inference mode, whose tensors cannot be changed later."""
-    with (
-        own_work("read or set the weights"),
-        meter.paused(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-    ):
-        yield
 
 
 def _squares(sketch: Any) -> float:

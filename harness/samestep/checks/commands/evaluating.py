@@ -1,0 +1,136 @@
+"""Holding a command's first evaluation to one process that is given the same weights and the same batches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from samestep.checks.commands.dealing import replicas_of
+from samestep.checks.commands.replays import replay_of
+from samestep.checks.gaps import OF_THE_MACHINE
+from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
+from samestep.progress import Progress
+from samestep.records.finding import Finding
+from samestep.records.job import Command
+from samestep.records.timeline import Evaluation, EvaluationReplay, Reported
+
+#: Ranks and one process may weigh the tokens of the same batches in different ways, and compute in other types.
+_TOLERANCE = 0.03
+
+
+def check(evidence: Evidence) -> list[Finding]:
+    run = evidence.run
+    by_rank = {entry.rank: entry.evaluation for entry in run.timeline.of("evaluated") if entry.evaluation}
+    readers = [by_rank[ranks[0]] for ranks in replicas_of(run) if ranks[0] in by_rank]
+    if not readers or run.failure:
+        raise NothingToCompare("the run finished no evaluation over a DataLoader")
+    readers = [each for each in readers if each.loader == readers[0].loader]
+    if findings := list(_miscounted(evidence, readers)):
+        return findings
+    if not (numbers := _global_numbers(readers)) or not all(each.batches for each in readers):
+        raise NothingToCompare("the evaluation reported no number that all ranks share")
+    if not evidence.alone or evidence.findings:
+        raise NothingToCompare("the training itself differs, or has no reference in one process")
+    return _against_one_process(evidence, readers, numbers)
+
+
+def _miscounted(evidence: Evidence, readers: list[Evaluation]) -> Iterator[Finding]:
+    """Judged on all rows of the evaluation, also those that were left out here."""
+    first = readers[0]
+    if not first.is_dealt_out or any(each.rows is None for each in readers):
+        return
+    counts, size = Counter(row for each in readers for row in each.rows or ()), max(map(len, first.batches), default=1)
+    twice, lost = counts.total() - len(counts), first.size - len(counts)
+    place = first.location, first.source
+    if max(twice, lost) >= len(evidence.run.traces) * size:
+        words = f"leaves out {lost:,}" if lost >= twice else f"counts {twice:,} more than once"
+        cause = ", since only some ranks evaluate their share" if len(readers) < len(replicas_of(evidence.run)) else ""
+        yield Finding("metrics", f"of its {first.size:,} rows, the evaluation {words}{cause}", *place, kind="rows")
+    elif twice or lost:
+        words = f"counts {twice} twice, to give all ranks the same number" if twice else f"leaves out {lost}"
+        evidence.notes.append(f"of its {first.size:,} rows, the evaluation {words}")
+
+
+def _global_numbers(readers: list[Evaluation]) -> list[Reported]:
+    """A number that differs between ranks is each rank's own."""
+    others = [{number.key: number.value for number in each.numbers} for each in readers[1:]]
+    return [
+        number
+        for number in readers[0].numbers
+        if math.isfinite(number.value) and not OF_THE_MACHINE.search(number.name.lower())
+        if all(_is_near(number, other.get(number.key, number.value), 1e-6) for other in others)
+    ]
+
+
+def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers: list[Reported]) -> list[Finding]:
+    """Each further run rules out one reason for which a number may differ by right."""
+    in_turn = [batch for turn in itertools.zip_longest(*(each.batches for each in readers)) for batch in turn if batch]
+    plain = EvaluationReplay(readers[0].loader, _each_row_once(in_turn))
+    expected = _numbers_of(evidence, plain)
+    if not (numbers := [number for number in numbers if number.key in expected]):
+        raise NotApplicable("one process reports none of the evaluation's numbers")
+    apart = [number for number in numbers if not _is_near(number, expected[number.key], _TOLERANCE)]
+    if apart:  # such as the loss of the training, which does not depend on the evaluated weights
+        changed = _numbers_of(evidence, replace(plain, changes_weights=True))
+        apart = [number for number in apart if changed.get(number.key, expected[number.key]) != expected[number.key]]
+    if apart and readers[1:] and len(apart) > len(apart := _unlike(evidence, apart, plain, readers[0].batches)):
+        evidence.notes.append(
+            f"the evaluation at {readers[0].location} reports a number of the first rank's rows alone"
+        )
+    if apart and in_turn != plain.batches and any(each.batches != readers[0].batches for each in readers):
+        apart = _unlike(evidence, apart, plain, in_turn)
+    if apart:
+        again = _numbers_of(evidence, replace(plain, reseeds=True))
+        apart = [number for number in apart if _is_same(again.get(number.key), expected[number.key])]
+    return [_finding(number, expected[number.key], len(readers)) for number in apart[:1]]
+
+
+def _unlike(
+    evidence: Evidence, numbers: list[Reported], plain: EvaluationReplay, batches: list[list[int]]
+) -> list[Reported]:
+    other = _numbers_of(evidence, replace(plain, batches=batches))
+    return [number for number in numbers if not _is_near(number, other.get(number.key, math.nan), _TOLERANCE / 10)]
+
+
+def _numbers_of(evidence: Evidence, evaluation: EvaluationReplay) -> dict[str, float]:
+    """One process trains on its own rows until it evaluates."""
+    assert evidence.alone
+    job, replay = evidence.alone.job, replay_of(evidence.alone.job)
+    assert isinstance(job.workload, Command)
+    replay = replace(replay, feeds=[], lengths={}, batch_factor=1, in_fp32=False)
+    command = replace(job.workload, replay=replay, rehearsal=replace(job.workload.rehearsal, evaluation=evaluation))
+    evidence.notify(Progress("running", "evaluating in one process"))
+    run = evidence.execute(replace(job, workload=command))
+    if not (found := [entry.evaluation for entry in run.timeline.of("evaluated") if entry.evaluation]):
+        why = run.failure.message if run.failure else run.outcome.unsupported or "its time was up"
+        raise NotApplicable(f"one process did not get through the evaluation: {why}; see {run.folder.launcher_log}")
+    return {number.key: number.value for number in found[0].numbers}
+
+
+def _each_row_once(batches: list[list[int]]) -> list[list[int]]:
+    seen: set[int] = set()
+    kept = []
+    for batch in batches:
+        kept.append([row for row in dict.fromkeys(batch) if row not in seen])
+        seen.update(batch)
+    return [batch for batch in kept if batch]
+
+
+def _is_near(number: Reported, other: float, share: float) -> bool:
+    return abs(number.value - other) <= share * abs(other) + number.rounding
+
+
+def _is_same(value: float | None, other: float) -> bool:
+    return value is not None and math.isclose(value, other, rel_tol=1e-6)
+
+
+def _finding(number: Reported, expected: float, ranks: int) -> Finding:
+    message = f"the evaluation reports {number.name} as {number.value:.7g}, against {expected:.7g} in one process"
+    for factor, words in ((ranks, "large"), (1 / ranks, "small")):
+        if _is_near(number, expected * factor, _TOLERANCE):
+            message += f"; it is too {words} by the number of ranks"
+    values = {"value": number.value, "reference": expected}
+    return Finding("metrics", message, number.location, number.source, number.name, numbers=values, side="run")

@@ -1,0 +1,151 @@
+"""Starting a command again from what it saved, and holding its next steps to those of the uninterrupted run."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from samestep.checks.bounds import command_bounds
+from samestep.checks.commands.ranks import in_words, same_rates
+from samestep.checks.commands.steps import distance, recording_of, shown_name, total_norm
+from samestep.checks.commands.timeline import Timeline
+from samestep.checks.gaps import norm
+from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToCompare, Tensors
+from samestep.progress import Progress
+from samestep.records.finding import Finding
+from samestep.records.job import Command, Job
+from samestep.records.timeline import RESUMED_STEPS, Entry, Resumption, Update
+
+#: A checkpoint may store its weights in 16 bits.
+_STORED_ROUNDING = 2.0**-6
+#: The share of an update by which a resumed one may differ. An optimizer that has lost its state is far beyond it.
+_UPDATE = {False: 0.02, True: 0.3}
+
+
+def check(evidence: Evidence) -> list[Finding]:
+    run, words = evidence.run, evidence.settings.resume
+    timeline = run.timeline
+    if run.failure or evidence.findings:
+        raise NothingToCompare("the uninterrupted run has a finding of its own")
+    snapshots = [each for each in timeline.of("snapshot") if len(_updates(timeline, 0)) > each.step]
+    by_framework = [each for each in snapshots if any(c.step == each.step for c in timeline.of("checkpoint"))]
+    if not (candidates := snapshots if words or not timeline.of("checkpoint") else by_framework):
+        raise NothingToCompare("the run saved no checkpoint that further steps followed")
+    # One with all the steps after it comes first, and of those the latest, which may lie in a later epoch.
+    snapshot = max(candidates, key=lambda each: (bool(timeline.weights(each.step + RESUMED_STEPS, 0)), each.step))
+    evidence.notify(Progress("running", f"resuming from the checkpoint of step {snapshot.step}"))
+    resumed = evidence.execute(_job(run, snapshot, words))
+    is_meant = bool(words or snapshot in by_framework or _has_read_a_save(resumed.timeline, timeline))
+    if resumed.outcome.unsupported or not is_meant:
+        why = resumed.outcome.unsupported or "the script does not resume by itself; --resume gives the words for that"
+        raise NotApplicable(why)
+    when = f"after resuming from step {snapshot.step}"
+    if failure := resumed.failure:
+        if words and not resumed.outcome.had_ranks and len(run.traces) > 1:
+            raise NotApplicable(f"the command failed with the words of --resume; see {resumed.folder.launcher_log}")
+        details = (*failure.details, ("its log", str(resumed.folder.launcher_log)))
+        return [replace(failure, check="resume", message=f"{when}: {failure.message}", details=details)]
+    if not resumed.timeline.of("update"):
+        raise NotApplicable("the resumed run took no step")
+    evidence.has_resumed = True
+    step = _step_resumed_from(timeline, resumed.timeline, [each.step for each in snapshots], snapshot.step)
+    for rank in range(len(run.traces)):
+        for kind, message in _differences(evidence, resumed.timeline, step, rank):
+            return [Finding("resume", f"after resuming from step {step}: {message}", kind=kind, rank=rank, side="run")]
+    return []
+
+
+def _job(run: FinishedRun, snapshot: Entry, words: tuple[str, ...] | None) -> Job:
+    command, checkpoint = run.job.workload, _checkpoint(run.timeline, snapshot.step)
+    assert isinstance(command, Command)
+    resumption = Resumption(
+        str(run.folder.recording), snapshot.text, checkpoint if run.timeline.of("checkpoint") and not words else ""
+    )
+    added = (word.replace("{checkpoint}", checkpoint) for word in words or ())
+    rehearsal = replace(command.rehearsal, resumption=resumption)
+    return replace(run.job, workload=replace(command, words=(*command.words, *added), rehearsal=rehearsal))
+
+
+def _checkpoint(timeline: Timeline, step: int) -> str:
+    """What a framework calls its checkpoint; else one rank's file with an optimizer's state, or the common folder."""
+    if named := [entry.text for entry in timeline.of("checkpoint") if entry.step == step]:
+        return named[0]
+    saves = [(entry.rank, entry.save) for entry in timeline.of("save") if entry.step == step and entry.save]
+    accesses = [entry.access for entry in timeline.of("access") if entry.step == step and entry.access]
+    paths = [save.path for _, save in saves if save.has_optimizer and save.tensors][-1:]
+    if not paths or len({rank for rank, _ in saves}) > 1:
+        paths = [access.path for access in accesses if access.action == "saves"]
+    path = os.path.commonpath(paths) if paths else ""
+    for access in accesses:
+        if access.target and (path == access.path or path.startswith(f"{access.path}/")):
+            path = access.target + path.removeprefix(access.path)
+    return path
+
+
+def _has_read_a_save(resumed: Timeline, first: Timeline) -> bool:
+    changes = [entry.access for entry in first.of("access") if entry.access]
+    saved = {each.target or each.path for each in changes if each.action in ("saves", "renames")}
+    reads = (entry.access.path for entry in resumed.of("access") if entry.access and not entry.step)
+    was_read = any(path == each or path.startswith(f"{each}/") for path in reads for each in saved)
+    # Compiled code reads unseen, which then shows in the weights.
+    start = resumed.weights(0, 0)
+    return was_read or any(start and not distance(start, first.weights(e.step, 0)) for e in first.of("snapshot"))
+
+
+def _step_resumed_from(first: Timeline, resumed: Timeline, steps: list[int], expected: int) -> int:
+    """The words of --resume may name an earlier checkpoint than the latest."""
+    start = resumed.weights(0, 0)
+    gaps = {step: distance(start, first.weights(step, 0)) for step in (expected, *steps)}
+    nearest = min(gaps, key=lambda step: gaps[step])
+    return nearest if gaps[nearest] < gaps[expected] / 4 else expected
+
+
+def _updates(timeline: Timeline, rank: int) -> list[Update]:
+    return [entry.update for entry in timeline.of("update", rank) if entry.update]
+
+
+def _differences(evidence: Evidence, resumed: Timeline, step: int, rank: int) -> Iterator[tuple[str, str]]:
+    """Yield the first difference. A step that may differ by right ends the comparison, with a note."""
+    first, is_narrow = evidence.run.timeline, recording_of(evidence.run).uses_16_bits
+    yield from _other_start(resumed.weights(0, rank), first.weights(step, rank), first.weights(0, rank))
+    whole, bounds = _updates(first, rank), command_bounds(uses_16_bits=False)
+    # A schedule that is worked out from the length of an epoch does not know that this one was cut.
+    is_hurried = any(entry.step <= step for entry in first.of("hurried"))
+    for later, (own, due) in enumerate(zip(_updates(resumed, rank)[:RESUMED_STEPS], whole[step:], strict=False), 1):
+        if own.rows != due.rows and (other := [n for n, each in enumerate(whole, 1) if each.rows == own.rows]):
+            yield "rows", f"step {step + later} trains on the rows of step {other[0]}"
+        if not same_rates(own.learning_rates, due.learning_rates) and not is_hurried:
+            rates = f"{in_words(own.learning_rates)}, against {in_words(due.learning_rates)}"
+            yield "learning rate", f"the learning rate of step {step + later} is {rates} in the uninterrupted run"
+        losses = zip(own.losses, due.losses, strict=False)
+        if (
+            own.rows != due.rows
+            or is_hurried
+            or not all(math.isclose(*pair, rel_tol=bounds.loss / 10) for pair in losses)
+        ):
+            why = "has other rows" if own.rows != due.rows else "draws other random numbers"
+            why = "follows an epoch that was cut" if is_hurried else why
+            evidence.notes.append(f"the resumed run was compared only up to step {step + later}, which {why}")
+            return
+        updates = (_update(resumed, later, rank), _update(first, step + later, rank))
+        size, floor = total_norm(updates[1]), 1e-6 * total_norm(first.weights(step, rank))
+        if all(updates) and (gap := distance(*updates)) > _UPDATE[is_narrow] * size + floor:
+            away = f"its update is {gap / (size or gap):.0%} away from the uninterrupted run's"
+            yield "update", f"step {step + later} has the same loss, but {away}; save and load the optimizer's state"
+
+
+def _other_start(start: Tensors, saved: Tensors, initial: Tensors) -> Iterator[tuple[str, str]]:
+    keys = [key for key in saved if key in start]
+    moved = [key for key in keys if key in initial and norm(saved[key] - initial[key]) > 1e-6 * norm(saved[key])]
+    if moved and not any(norm(start[key] - initial[key]) for key in moved):
+        yield "weights", "the run starts over, from the weights that it had before training"
+    if apart := [key for key in keys if norm(start[key] - saved[key]) > _STORED_ROUNDING * norm(saved[key])]:
+        others = f" and {len(apart) - 1} more parameters" if apart[1:] else ""
+        yield "weights", f"the run starts with other values of {shown_name(apart[0])}{others} than it had when it saved"
+
+
+def _update(timeline: Timeline, step: int, rank: int) -> Tensors:
+    before, after = timeline.weights(step - 1, rank), timeline.weights(step, rank)
+    return {key: after[key] - before[key] for key in after if key in before}

@@ -1,0 +1,64 @@
+"""`files`: no two ranks use one path, where one of them changes it, without a collective between them."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from samestep.checks.commands.timeline import Timeline
+from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
+from samestep.records.finding import Finding
+from samestep.records.timeline import Access, Entry
+
+_Use = tuple[Entry, Access]
+
+
+def check(evidence: Evidence) -> list[Finding]:
+    raise NotApplicable("it needs a command, and this case has a trainer")
+
+
+def check_command(evidence: Evidence) -> list[Finding]:
+    if len(evidence.run.traces) == 1:
+        raise NothingToCompare("one process has no peer to race with")
+    findings = list(races(evidence.run.timeline))
+    # Ranks that only write the same small file mostly write the same bytes.
+    harmless = [finding for finding in findings if finding.kind == "writes and writes"]
+    evidence.notes += [f"{finding.message}, at {finding.location}" for finding in harmless[:1]]
+    return [finding for finding in findings if finding not in harmless][:1]
+
+
+def races(timeline: Timeline) -> Iterator[Finding]:
+    """Each pair of lines once. An access that follows any other wait may be ordered by it, and is left out."""
+    between: dict[int, list[_Use]] = collections.defaultdict(list)
+    for entry in timeline.of("access"):
+        if entry.access and not entry.access.waits and entry.access.barriers:
+            between[entry.access.barriers].append((entry, entry.access))
+    told = set()
+    for uses in between.values():
+        changing: dict[str, list[_Use]] = collections.defaultdict(list)
+        for use in (use for use in uses if use[1].action != "reads"):
+            changing[use[1].path].append(use)
+        for other in uses:
+            above = (use for parent in PurePath(other[1].path).parents for use in changing.get(str(parent), ()))
+            moved = (use for use in above if use[1].action in ("renames", "removes"))
+            for one in itertools.chain(changing.get(other[1].path, ()), moved):
+                if (
+                    one[0].rank != other[0].rank
+                    and (lines := frozenset(u[0].location for u in (one, other))) not in told
+                ):
+                    told.add(lines)
+                    yield _finding(one, other)
+
+
+def _finding(one: _Use, other: _Use) -> Finding:
+    (entry, access), (other_entry, other_access) = one, other
+    what = "it" if other_access.path == access.path else other_access.path
+    message = (
+        f"rank {entry.rank} {access.action} {access.path} while rank {other_entry.rank} {other_access.action} {what}, "
+        "with no collective between them"
+    )
+    details = tuple((f"rank {each.rank}", f"at {each.location}   {each.source}") for each in (entry, other_entry))
+    kind = " and ".join(sorted((access.action, other_access.action)))
+    return Finding("files", message, entry.location, entry.source, kind, step=entry.step or None, details=details)

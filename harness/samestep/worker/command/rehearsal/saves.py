@@ -1,0 +1,158 @@
+"""Looking at the tensors that a command saves, beside the weights that the saving rank holds."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from samestep.records.timeline import Digests, Save, SavedTensor
+from samestep.virtual.core import sites
+from samestep.virtual.core.patching import after_import
+from samestep.worker.command.models import Models, reading_weights
+from samestep.worker.command.rehearsal.board import Board
+from samestep.worker.command.rehearsal.files import Files
+from samestep.worker.hooks import around
+from samestep.worker.recorder.parts import Part, Weight, whole_part
+
+_DIGEST = 32
+#: After the saves of this many steps, those of one step in a second are looked at.
+_MOST_STEPS = 6
+#: The parts of a name that wrappers and adapters add to it or take from it.
+_NO_PART_OF_A_NAME = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "default"}
+
+
+class Saves:
+    def __init__(self, board: Board, files: Files, models: Models) -> None:
+        #: This rank's trained weights as the last step left them.
+        self.latest: Digests = {}
+        self._board, self._files, self._models = board, files, models
+        self._steps: dict[int, float] = {}
+        self._pending: list[Any] = []
+        self._is_saving = False
+
+    def install(self) -> None:
+        around(torch, "save", functools.partial(self._save, ("obj", "f")))
+        around(torch, "load", self._load)
+        after_import("safetensors.torch", self._install_safetensors)
+        after_import("torch.distributed.checkpoint.state_dict_saver", self._install_checkpoints)
+
+    def digests(self) -> Digests:
+        with reading_weights():
+            weights = self._models.weights()
+            return {w.parts[0].key: digest(w.parts[0]) for w in weights if w.parts and w.is_trained}
+
+    def finish_writing(self) -> None:
+        while self._pending:
+            written = self._pending.pop()
+            getattr(written, "upload_completion", written).result()
+
+    def _install_safetensors(self, module: ModuleType) -> None:
+        around(module, "save_file", functools.partial(self._save, ("tensors", "filename")))
+        around(module, "load_file", self._load)
+
+    def _install_checkpoints(self, module: ModuleType) -> None:
+        def save(original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+            writer = args[0] if args else kwargs.get("storage_writer")
+            path = kwargs.get("checkpoint_id") or getattr(writer, "path", None)
+            result = self._saving(state_dict, path, lambda: original(state_dict, *args, **kwargs))
+            self._pending += [result] if original.__name__ == "async_save" else []
+            return result
+
+        for name in ("save", "async_save", "save_state_dict"):
+            around(module, name, save)
+
+    def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._files.note_reading(args[0] if args else kwargs.get("f", kwargs.get("filename")))
+        return original(*args, **kwargs)
+
+    def _save(self, names: tuple[str, str], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        target = given.get(names[1])
+        path = getattr(target, "name", None) if hasattr(target, "write") else target
+        # Lightning saves into memory first, and writes the bytes afterwards.
+        is_buffered = path is None and "lightning" in sys._getframe(2).f_code.co_filename
+        return self._saving(
+            given.get(names[0]), "checkpoint" if is_buffered else path, lambda: original(*args, **kwargs)
+        )
+
+    def _saving(self, state: Any, path: Any, write: Callable[[], Any]) -> Any:
+        if self._is_saving or not self._board.step or not (real := self._files.real(path)):
+            return write()
+        self._files.note("saves", path)
+        with self._files.unseen():
+            is_due = len(self._steps) < _MOST_STEPS or time.monotonic() > max(self._steps.values()) + 1
+            if is_due or self._board.step in self._steps:
+                self._steps[self._board.step] = time.monotonic()
+                self._board.write("save", site=sites.call_chain()[-1], save=self._described(state, real))
+            self._board.propose(f"saved-{self._board.step}", True)
+            self._is_saving = True
+            try:
+                return write()
+            finally:
+                self._is_saving = False
+
+    def _described(self, state: Any, path: str) -> Save:
+        follows_step, leaves = self.digests() == self.latest, list(_leaves(state))
+        with reading_weights():
+            by_ending = collections.defaultdict(list)
+            for weight in (weight for weight in self._models.weights() if weight.parts and weight.is_trained):
+                by_ending[_words(weight.parts[0].name.partition(":")[2])[-1]].append(weight)
+            tensors = [(key, value) for key, value in leaves if torch.is_tensor(value)]
+            # The tensors that know their own sharding are put together by whatever reads them.
+            plain = (each for each in tensors if type(each[1]) in (torch.Tensor, torch.nn.Parameter))
+            found = (_held_against(key, value, by_ending[(_words(key) or [""])[-1]]) for key, value in plain)
+            has_optimizer = any("param_groups" in key for key, _ in leaves)
+            return Save(path, len(leaves), [each for each in found if each], has_optimizer, follows_step)
+
+
+def digest(part: Part) -> list[float]:
+    sketch = part.sketch().double()
+    rows = torch.nn.functional.pad(sketch, (0, -len(sketch) % _DIGEST)).view(-1, _DIGEST)
+    return list((rows * _signs(len(rows))).sum(0).tolist())
+
+
+@functools.cache
+def _signs(rows: int) -> Any:
+    return torch.randint(2, (rows, _DIGEST), generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+
+
+def _leaves(state: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(state, torch.nn.Module):
+        state = dict(state.named_parameters())  # a state dict might start collectives
+    if not isinstance(state, Mapping):
+        yield key, state
+        return
+    for name, value in state.items():
+        # A dictionary of weights has names of its own, under whichever key it lies.
+        yield from _leaves(value, str(name) if torch.is_tensor(value) else f"{key}/{name}")
+
+
+def _words(name: str) -> list[str]:
+    return [word for word in name.split(".") if word not in _NO_PART_OF_A_NAME] or [name]
+
+
+def _held_against(key: str, tensor: Any, weights: list[Weight]) -> SavedTensor | None:
+    """Of the weights that the key may stand for, take the one that the tensor is most like."""
+    words, found = _words(key), []
+    for weight in weights if tensor.layout is torch.strided and tensor.is_floating_point() else ():
+        part, own_words = weight.parts[0], _words(weight.parts[0].name.partition(":")[2])
+        shared, size = min(len(words), len(own_words)), math.prod(part.frame)
+        is_shard = not part.is_whole and tensor.numel() in (0, part.tensor.numel())
+        if words[-shared:] != own_words[-shared:] or tensor.is_meta or not (tensor.numel() == size or is_shard):
+            continue
+        has_own_part, sums = False, []
+        if tensor.numel() == size:
+            saved = tensor.detach().cpu().reshape(part.frame)
+            has_own_part = torch.equal(saved[part.box], part.tensor.detach().cpu().to(saved.dtype))
+            sums = digest(whole_part(key, saved))
+        rounding = torch.finfo(tensor.dtype).eps
+        found.append(SavedTensor(key, part.name, list(tensor.shape), size, rounding, has_own_part, sums))
+    return max(found, key=lambda each: (each.has_own_part, bool(each.digest)), default=None)
