@@ -1,4 +1,4 @@
-"""PPO with TRL 1.12, its last release to have it. It takes a model and a dataset, and then any of PPOConfig's options."""
+"""PPO with TRL 1.12. It takes a model and a dataset, and then any of PPOConfig's options."""
 
 import sys
 

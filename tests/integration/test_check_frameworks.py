@@ -25,6 +25,10 @@ class LostGroup(Exception):
     """A scheduler has more parameter groups than its optimizer."""
 
 
+class Crashed(Exception):
+    """A model was not taken out of its wrapper."""
+
+
 DROPS_EMPTY_GROUP = pytest.mark.xfail(raises=LostGroup, reason="DeepSpeed drops an empty group behind the scheduler")
 
 
@@ -39,6 +43,8 @@ def check(cli, tmp_path):
         print(done.out)
         if any("zip() argument 2 is longer" in finding["message"] for finding in case["findings"]):
             raise LostGroup(done.out)
+        if any("'DistributedDataParallel' object has no" in finding["message"] for finding in case["findings"]):
+            raise Crashed(done.out)
         assert (done.status, case["status"]) == (int(status == "failed"), status)
         assert not (tmp_path / "out").exists()
         return case
@@ -137,13 +143,20 @@ def test_a_script_for_another_trainer(check, tmp_path, name, is_faulty):
     command, stack, fault = OWN_SCRIPTS[name]
     script = (SCRIPTS / f"{name}.py").read_text()
     (tmp_path / "own.py").write_text(script.replace(*fault) if is_faulty else script)
-    options = [*(f"--with={each}" for each in stack), *(["--checks=parity"] if is_faulty else [])]
+    options = [*(f"--with={each}" for each in stack), *(["--checks=parity"] if is_faulty or name == "ppo" else [])]
     case = check(command, *options, status="failed" if is_faulty else "passed")
     assert "parity" in case["checked"]
     if is_faulty:
         assert "factor of 2" in case["findings"][0]["message"]
-    else:
-        assert {"save", "exit"} <= {*case["reached"]}
+    elif name != "ppo":
+        assert {"save", "resume", "exit"} <= {*case["reached"]}
+
+
+@pytest.mark.xfail(
+    raises=Crashed, strict=True, reason="PPO does not find its policy inside DDP's wrapper when it saves"
+)
+def test_ppo_saves_its_model(check):
+    check(f"{TORCHRUN} {SCRIPTS / 'ppo.py'} model prompts {PPO}", "--with=trl==1.12.0")
 
 
 @pytest.mark.parametrize("trainer", ["grpo", "rloo"])
@@ -151,8 +164,10 @@ def test_a_fault_in_a_trainer_that_samples(check, tmp_path, trainer):
     rewards = "lambda completions, **_: [len(text) % 7 for text in completions]"
     (tmp_path / "own.py").write_text(
         f"{HALVING}import datasets, trl\n"
-        f"config = trl.{trainer.upper()}Config('out', per_device_train_batch_size=2, num_generations=4, max_completion_length=8)\n"
-        f"trl.{trainer.upper()}Trainer('model', {rewards}, config, datasets.load_dataset('prompts', split='train')).train()\n"
+        "options = dict(per_device_train_batch_size=2, num_generations=4, max_completion_length=8)\n"
+        f"config = trl.{trainer.upper()}Config('out', **options)\n"
+        "prompts = datasets.load_dataset('prompts', split='train')\n"
+        f"trl.{trainer.upper()}Trainer('model', {rewards}, config, prompts).train()\n"
     )
     (finding,) = check(f"{TORCHRUN} own.py", "--checks=parity", status="failed")["findings"]
     assert "factor of 2" in finding["message"]

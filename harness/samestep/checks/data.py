@@ -31,7 +31,7 @@ def check_command(evidence: Evidence) -> list[Finding]:
         return findings
     # accelerate may read on the first rank alone, and send the others their share.
     epochs = [recording.epoch for recording in recordings if recording.epoch and recording.epoch.rows]
-    if not epochs and recordings[0].passes and not all(each.has_listed_epoch for each in recordings):
+    if any(each.passes for each in recordings) and not all(each.has_listed_epoch for each in recordings):
         raise (NothingToCompare if run.failure else NotApplicable)("the run ended before its epoch could be listed")
     if not epochs:
         findings = _same_stream(recordings)

@@ -56,7 +56,12 @@ def _after_late_failure(wanted: list[str], evidence: Evidence, verdicts: Verdict
     """The first steps of a command are whole, and what the checks find may be the cause of its failure."""
     failure, verdicts = verdicts.findings[0], _applied(wanted, evidence, verdicts)
     causes = [finding for finding in verdicts.findings if finding.check == "files"]
-    others = [each for each in verdicts.findings[1:] if each.check != "files" and each.signature != failure.signature]
+    # A rank that fails leaves its peers waiting, which is no further fault.
+    others = [
+        each
+        for each in verdicts.findings[1:]
+        if each.check not in ("files", "collectives") and each.signature != failure.signature
+    ]
     return dataclasses.replace(verdicts, findings=[*causes, failure, *others])
 
 

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from samestep.checks.bounds import command_bounds
 from samestep.checks.commands.ranks import in_words, same_rates
@@ -16,6 +17,7 @@ from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToC
 from samestep.progress import Progress
 from samestep.records.finding import Finding
 from samestep.records.job import Command, Job
+from samestep.records.source import outside_copies
 from samestep.records.timeline import RESUMED_STEPS, Entry, Resumption, Update
 
 #: A checkpoint may store its weights in 16 bits.
@@ -35,8 +37,10 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NothingToCompare("the run saved no checkpoint that further steps followed")
     # One with all the steps after it comes first, and of those the latest, which may lie in a later epoch.
     snapshot = max(candidates, key=lambda each: (bool(timeline.weights(each.step + RESUMED_STEPS, 0)), each.step))
+    if not (checkpoint := _checkpoint(timeline, snapshot.step)) or not Path(snapshot.text + checkpoint).exists():
+        raise NotApplicable(f"the checkpoint of step {snapshot.step} was gone by the next step")
     evidence.notify(Progress("running", f"resuming from the checkpoint of step {snapshot.step}"))
-    resumed = evidence.execute(_job(run, snapshot, words))
+    resumed = evidence.execute(_job(run, snapshot, checkpoint, words))
     is_meant = bool(words or snapshot in by_framework or _has_read_a_save(resumed.timeline, timeline))
     if resumed.outcome.unsupported or not is_meant:
         why = resumed.outcome.unsupported or "the script does not resume by itself; --resume gives the words for that"
@@ -57,8 +61,8 @@ def check(evidence: Evidence) -> list[Finding]:
     return []
 
 
-def _job(run: FinishedRun, snapshot: Entry, words: tuple[str, ...] | None) -> Job:
-    command, checkpoint = run.job.workload, _checkpoint(run.timeline, snapshot.step)
+def _job(run: FinishedRun, snapshot: Entry, checkpoint: str, words: tuple[str, ...] | None) -> Job:
+    command = run.job.workload
     assert isinstance(command, Command)
     resumption = Resumption(
         str(run.folder.recording), snapshot.text, checkpoint if run.timeline.of("checkpoint") and not words else ""
@@ -71,7 +75,7 @@ def _job(run: FinishedRun, snapshot: Entry, words: tuple[str, ...] | None) -> Jo
 def _checkpoint(timeline: Timeline, step: int) -> str:
     """What a framework calls its checkpoint; else one rank's file with an optimizer's state, or the common folder."""
     if named := [entry.text for entry in timeline.of("checkpoint") if entry.step == step]:
-        return named[0]
+        return outside_copies(named[0])
     saves = [(entry.rank, entry.save) for entry in timeline.of("save") if entry.step == step and entry.save]
     accesses = [entry.access for entry in timeline.of("access") if entry.step == step and entry.access]
     paths = [save.path for _, save in saves if save.has_optimizer and save.tensors][-1:]

@@ -22,8 +22,10 @@ _MARGIN = 4
 def check(evidence: Evidence) -> list[Finding]:
     timeline, ranks = evidence.run.timeline, len(evidence.run.traces)
     by_step: dict[int, list[tuple[Entry, Save]]] = collections.defaultdict(list)
+    accesses = ((entry.step, entry.access) for entry in timeline.of("access") if entry.access)
+    placeholders = {(step, access.path) for step, access in accesses if access.action == "removes"}
     for entry in timeline.of("save"):
-        if entry.save:
+        if entry.save and (entry.save.count or (entry.step, entry.save.path) not in placeholders):
             by_step[entry.step].append((entry, entry.save))
     if not by_step:
         raise NothingToCompare("the run saved no tensor")

@@ -89,7 +89,7 @@ class Conductor:
         if self._only_evaluates and self._evaluation.is_over:
             self._stop()
         if not torch.is_grad_enabled():
-            is_sampling = self._recording.samples or not self._board.step
+            is_sampling = self._recording.samples or self._steps.passes.rows is not None or not self._board.step
             if untrained or not (module.training or is_sampling or _is_frozen(module)):
                 self._board.write_once("evaluation")
         elif not self._board.step and not self._has_backward and not _is_frozen(module):

@@ -97,7 +97,10 @@ class Files:
         return original(file, mode, *args, **kwargs)
 
     def _rename(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-        self.note("renames", src, dst)
+        if self.real(src):
+            self.note("renames", src, dst)
+        elif target := self.real(dst):  # a temporary file becomes the run's own in one move
+            self.note("renames", f"{target}.{self._board.rank()}", dst)
         with self.unseen():
             return original(src, dst, *args, **kwargs)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -43,6 +42,8 @@ class Saves:
         around(torch, "load", self._load)
         after_import("safetensors.torch", self._install_safetensors)
         after_import("torch.distributed.checkpoint.state_dict_saver", self._install_checkpoints)
+        for package in ("lightning.fabric", "lightning_fabric"):
+            after_import(f"{package}.utilities.cloud_io", lambda m: around(m, "_atomic_save", self._save_by_buffer))
 
     def digests(self) -> Digests:
         with reading_weights():
@@ -69,6 +70,10 @@ class Saves:
         for name in ("save", "async_save", "save_state_dict"):
             around(module, name, save)
 
+    def _save_by_buffer(self, original: Callable[..., Any], checkpoint: Any, filepath: Any) -> Any:
+        """Lightning saves into memory, and then writes the bytes."""
+        return self._saving(checkpoint, filepath, lambda: original(checkpoint, filepath))
+
     def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._files.note_reading(args[0] if args else kwargs.get("f", kwargs.get("filename")))
         return original(*args, **kwargs)
@@ -77,16 +82,12 @@ class Saves:
         given = dict(zip(names, args, strict=False)) | kwargs
         target = given.get(names[1])
         path = getattr(target, "name", None) if hasattr(target, "write") else target
-        # Lightning saves into memory first, and writes the bytes afterwards.
-        is_buffered = path is None and "lightning" in sys._getframe(2).f_code.co_filename
-        return self._saving(
-            given.get(names[0]), "checkpoint" if is_buffered else path, lambda: original(*args, **kwargs)
-        )
+        return self._saving(given.get(names[0]), path, lambda: original(*args, **kwargs))
 
     def _saving(self, state: Any, path: Any, write: Callable[[], Any]) -> Any:
         if self._is_saving or not self._board.step or not (real := self._files.real(path)):
             return write()
-        self._files.note("saves", path)
+        self._files.note("saves" if any(torch.is_tensor(leaf) for _, leaf in _leaves(state)) else "writes", path)
         with self._files.unseen():
             is_due = len(self._steps) < _MOST_STEPS or time.monotonic() > max(self._steps.values()) + 1
             if is_due or self._board.step in self._steps:
