@@ -12,6 +12,14 @@ Milestone = Literal["step", "epoch_end", "evaluation", "save", "resume", "exit"]
 Digests = dict[str, list[float]]
 #: The steps after a checkpoint in which a resumed run is held to the uninterrupted one.
 RESUMED_STEPS = 2
+_NO_PART_OF_A_NAME = {
+    "module",
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "default",
+    "modules_to_save",
+}
 
 
 @dataclass(frozen=True)
@@ -159,3 +167,14 @@ class Entry:
     access: Access | None = None
     save: Save | None = None
     evaluation: Evaluation | None = None
+
+
+def name_words(name: str) -> list[str]:
+    """The parts of a tensor's name, less those that wrappers and adapters add to it or take from it."""
+    return [word for word in name.split(".") if word not in _NO_PART_OF_A_NAME] or [name]
+
+
+def is_same_name(key: str, weight: str) -> bool:
+    """Whether a saved tensor's key may stand for a weight. Either may have further modules in front."""
+    pairs = zip(reversed(name_words(key)), reversed(name_words(weight.partition(":")[2])), strict=False)
+    return all(one == other for one, other in pairs)

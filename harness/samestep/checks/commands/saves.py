@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy
 
@@ -13,10 +14,11 @@ from samestep.checks.commands.timeline import Timeline
 from samestep.checks.gaps import norm
 from samestep.checks.run import Evidence, NothingToCompare, Tensors
 from samestep.records.finding import Finding
-from samestep.records.timeline import Entry, Save, SavedTensor
+from samestep.records.timeline import Entry, Save, SavedTensor, is_same_name
 
 #: A digest's norm only nears its tensor's, so a gap must exceed the rounding by this factor.
 _MARGIN = 4
+_16_BITS = 2.0**-8
 
 
 def check(evidence: Evidence) -> list[Finding]:
@@ -36,11 +38,39 @@ def check(evidence: Evidence) -> list[Finding]:
             # Each rank may save its own shards, to a path of its own.
             is_one_of_shards = any(other.rank != entry.rank and s.path != save.path and s.tensors for other, s in saves)
             faults = [*([] if is_one_of_shards else _not_whole(save)), *_wrongly_gathered(save, trained)]
+            faults += _zeroed(save, trained, initial)
             faults += [] if is_any_current else _untrained(save, trained, initial)
             for kind, words in faults[:1]:
                 place = entry.location, entry.source
                 return [Finding("export", f"{save.path} {words}", *place, kind, entry.rank, step, stage="weights")]
-    return []
+    return list(_wrongly_converted(timeline, [_whole_weights(timeline, step, ranks) for step in by_step], ranks))[:1]
+
+
+def _wrongly_converted(timeline: Timeline, checkpoints: list[Tensors], ranks: int) -> Iterator[Finding]:
+    """A program after the training may turn a checkpoint into a model, as DeepSpeed's zero_to_fp32.py does."""
+    later = [entry for entry in timeline.entries if not entry.is_first_stage]
+    if any(entry.update for entry in later) or not (
+        checkpoints := [each for each in checkpoints if each and each.keys() >= checkpoints[0].keys()]
+    ):
+        return
+    for entry, save in ((entry, entry.save) for entry in later if entry.save):
+        names = ([name for name in checkpoints[0] if is_same_name(each.key, name)] for each in save.tensors)
+        # A checkpoint may hold more digits than the weights that it was made beside.
+        named = zip(save.tensors, names, strict=True)
+        tensors = [replace(each, weight=found[0], rounding=_16_BITS) for each, found in named if len(found) == 1]
+        save = replace(save, tensors=tensors)
+        wrong = min(([t for t in tensors if not _is_near(t, each[t.weight])] for each in checkpoints), key=len)
+        faults = [*_zeroed(save, checkpoints[-1], _whole_weights(timeline, 0, ranks))]
+        if 0 < len(wrong) < len(tensors):  # an average of checkpoints, say, equals none of them anywhere
+            faults.append(("values", f"has other values of {wrong[0].key}{_others(wrong, save)} than the ranks saved"))
+        for kind, words in faults:
+            yield Finding("export", f"{save.path} {words}", entry.location, entry.source, kind, stage="weights")
+
+
+def _zeroed(save: Save, trained: Tensors, initial: Tensors) -> Iterator[tuple[str, str]]:
+    has_values = {name for name in trained if norm(trained[name]) and name in initial and norm(initial[name])}
+    if zeros := [each for each in save.tensors if each.digest and not any(each.digest) and each.weight in has_values]:
+        yield "zeros", f"holds only zeros for {zeros[0].key}{_others(zeros, save)}"
 
 
 def _not_whole(save: Save) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from samestep.records.timeline import Digests, Save, SavedTensor
+from samestep.records.timeline import Digests, Save, SavedTensor, is_same_name, name_words
 from samestep.virtual.core import sites
 from samestep.virtual.core.patching import after_import
 from samestep.worker.command.models import Models, reading_weights
@@ -24,8 +24,6 @@ from samestep.worker.recorder.parts import Part, Weight, whole_part
 _DIGEST = 32
 #: After the saves of this many steps, those of one step in a second are looked at.
 _MOST_STEPS = 6
-#: The parts of a name that wrappers and adapters add to it or take from it.
-_NO_PART_OF_A_NAME = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "default"}
 
 
 class Saves:
@@ -85,7 +83,8 @@ class Saves:
         return self._saving(given.get(names[0]), path, lambda: original(*args, **kwargs))
 
     def _saving(self, state: Any, path: Any, write: Callable[[], Any]) -> Any:
-        if self._is_saving or not self._board.step or not (real := self._files.real(path)):
+        is_before_training = not self._board.step and self._board.is_first_stage
+        if self._is_saving or is_before_training or not (real := self._files.real(path)):
             return write()
         self._files.note("saves" if any(torch.is_tensor(leaf) for _, leaf in _leaves(state)) else "writes", path)
         with self._files.unseen():
@@ -101,17 +100,35 @@ class Saves:
                 self._is_saving = False
 
     def _described(self, state: Any, path: str) -> Save:
-        follows_step, leaves = self.digests() == self.latest, list(_leaves(state))
+        leaves = list(_leaves(state))
+        if not self._board.step:
+            return _converted(leaves, path)
+        follows_step = self.digests() == self.latest
         with reading_weights():
             by_ending = collections.defaultdict(list)
             for weight in (weight for weight in self._models.weights() if weight.parts and weight.is_trained):
-                by_ending[_words(weight.parts[0].name.partition(":")[2])[-1]].append(weight)
+                by_ending[name_words(weight.parts[0].name.partition(":")[2])[-1]].append(weight)
             tensors = [(key, value) for key, value in leaves if torch.is_tensor(value)]
             # The tensors that know their own sharding are put together by whatever reads them.
             plain = (each for each in tensors if type(each[1]) in (torch.Tensor, torch.nn.Parameter))
-            found = (_held_against(key, value, by_ending[(_words(key) or [""])[-1]]) for key, value in plain)
+            found = (_held_against(key, value, by_ending[name_words(key)[-1]]) for key, value in plain)
             has_optimizer = any("param_groups" in key for key, _ in leaves)
             return Save(path, len(leaves), [each for each in found if each], has_optimizer, follows_step)
+
+
+def _converted(leaves: list[tuple[str, Any]], path: str) -> Save:
+    """A process that follows the training has no weights of its own, so the controller matches the names."""
+    with reading_weights():
+        tensors = [
+            SavedTensor(key, "", [*value.shape], value.numel(), _rounding(value), False, digest(whole_part(key, value)))
+            for key, value in leaves
+            if type(value) is torch.Tensor and value.is_floating_point() and value.layout is torch.strided
+        ]
+    return Save(path, len(leaves), tensors)
+
+
+def _rounding(tensor: Any) -> float:
+    return float(torch.finfo(tensor.dtype).eps)
 
 
 def digest(part: Part) -> list[float]:
@@ -136,24 +153,18 @@ def _leaves(state: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield from _leaves(value, str(name) if torch.is_tensor(value) else f"{key}/{name}")
 
 
-def _words(name: str) -> list[str]:
-    return [word for word in name.split(".") if word not in _NO_PART_OF_A_NAME] or [name]
-
-
 def _held_against(key: str, tensor: Any, weights: list[Weight]) -> SavedTensor | None:
     """Of the weights that the key may stand for, take the one that the tensor is most like."""
-    words, found = _words(key), []
+    found = []
     for weight in weights if tensor.layout is torch.strided and tensor.is_floating_point() else ():
-        part, own_words = weight.parts[0], _words(weight.parts[0].name.partition(":")[2])
-        shared, size = min(len(words), len(own_words)), math.prod(part.frame)
+        part, size = weight.parts[0], math.prod(weight.parts[0].frame)
         is_shard = not part.is_whole and tensor.numel() in (0, part.tensor.numel())
-        if words[-shared:] != own_words[-shared:] or tensor.is_meta or not (tensor.numel() == size or is_shard):
+        if not is_same_name(key, part.name) or tensor.is_meta or not (tensor.numel() == size or is_shard):
             continue
         has_own_part, sums = False, []
         if tensor.numel() == size:
             saved = tensor.detach().cpu().reshape(part.frame)
             has_own_part = torch.equal(saved[part.box], part.tensor.detach().cpu().to(saved.dtype))
             sums = digest(whole_part(key, saved))
-        rounding = torch.finfo(tensor.dtype).eps
-        found.append(SavedTensor(key, part.name, list(tensor.shape), size, rounding, has_own_part, sums))
+        found.append(SavedTensor(key, part.name, list(tensor.shape), size, _rounding(tensor), has_own_part, sums))
     return max(found, key=lambda each: (each.has_own_part, bool(each.digest)), default=None)
