@@ -78,7 +78,8 @@ def test_a_norm_for_each_head_under_tensor_parallelism_is_found_with_accumulatio
     config = {**large_model.CONFIG, "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
     (tmp_path / "model/config.json").write_text(json.dumps(config))
     done = on_script(
-        ["check", "--checks=parity"], f"tensor_parallel.py model texts --gradient_accumulation_steps {accumulation}"
+        ["check", "--checks=parity"],
+        f"tensor_parallel.py model texts --save_strategy no --gradient_accumulation_steps {accumulation}",
     )
     assert (done.status, "_norm.weight" in done.out) == (status, bool(status))
 

@@ -25,7 +25,7 @@ LORA = "import peft; model = peft.get_peft_model(model, peft.LoraConfig(task_typ
 LOOP = """
 import deepspeed, torch, transformers as hf
 
-config = {{"train_micro_batch_size_per_gpu": 2, "zero_optimization": {{"stage": {stage}}}, "bf16": {{"enabled": {bf16}}}}}
+config = {{"train_batch_size": 4, "zero_optimization": {{"stage": {stage}}}, "bf16": {{"enabled": {bf16}}}}}
 model = hf.AutoModelForCausalLM.from_pretrained("model")
 engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
 torch.manual_seed(engine.global_rank)

@@ -28,7 +28,9 @@ def recorded(rows=(range(0, 32, 2), range(1, 32, 2)), **epoch):
     traces, tensors = [], []
     for rank, own in enumerate(rows):
         listed = dataclasses.replace(Epoch("32 rows", list(own), True, 4, location="train.py:9"), **epoch)
-        recording = Recording(len(rows), passes=[LoaderPass(0, [1, 2], False)], epoch=listed, stored_steps=2)
+        recording = Recording(
+            len(rows), passes=[LoaderPass(0, [1, 2], False)], epoch=listed, stored_steps=2, has_listed_epoch=True
+        )
         traces.append(Trace(rank, [], steps=[Step(2.0, 0, [], [], facts=FACTS)] * 2, recording=recording))
         kinds = [("weights", 0), ("weights", 1), ("weights", 2), ("applied_gradient", 1), ("applied_gradient", 2)]
         tensors.append({tensor_key(*kind, name): numpy.ones(4) for kind in kinds for name in (FIRST, SECOND)})

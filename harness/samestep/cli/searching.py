@@ -60,7 +60,9 @@ class SearchArguments(Arguments):
     @property
     def runs_unaltered(self) -> bool:
         """A command runs as it is, unless the call asks for something that only a checked one has."""
-        is_silent = (self.signature or "").startswith(("parity", "data", "files", "export", "resume", *USAGE_CHECKS))
+        is_silent = (self.signature or "").startswith(
+            ("parity", "data", "metrics", "files", "export", "resume", *USAGE_CHECKS)
+        )
         options = self.steps, self.full_size, self.checks, self.allow_host, self.reference, self.resume
         is_checked = self.checks_command or any(options)
         return bool(self.words) and not (is_checked or is_silent)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from samestep.checks.bounds import command_bounds
+from samestep.checks.commands.comparison import Comparison
 from samestep.checks.commands.gaps import first_difference, largest_gap
 from samestep.checks.commands.ranks import in_words, same_rates
 from samestep.checks.commands.replays import Replays, why_not_same_weights
@@ -12,7 +13,7 @@ from samestep.checks.commands.steps import numbers_of, recording_of, steps_store
 from samestep.checks.comparison import Compared, as_changes
 from samestep.checks.explain import commands as explaining
 from samestep.checks.explain import stages
-from samestep.checks.run import Evidence, FinishedRun
+from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.records.finding import Finding, Side
 from samestep.records.job import Job
 
@@ -85,5 +86,14 @@ def _explained(
     wrong, right, words = "the head", "the base", "unknown: the numbers changed in one process too"
     if third and finding.kind != "learning rate" and not first_difference(steps["the head"], third.steps, bounds, ""):
         side, wrong, right, words = "base", right, wrong, "the base: in one process, it gives the head's numbers"
+    elif third and finding.kind != "learning rate" and _has_own_fault(there, replays, base):
+        side, wrong, right, words = "base", right, wrong, "the base: it differs from its own reference"
     difference = explaining.difference_in(finding, steps[wrong], steps[right], bounds)
     return as_changes(stages.between([finding], inspected[wrong], inspected[right], difference), side, words)
+
+
+def _has_own_fault(there: Evidence, replays: Replays, base: FinishedRun) -> bool:
+    try:
+        return bool(Comparison(there, Replays(there, in_fp32=replays.in_fp32), base).findings())
+    except NothingToCompare:
+        return False

@@ -167,7 +167,7 @@ class WeightReader:
             for path in sorted(self._folder.glob(f"weights-{self._step}-*"), reverse=True):
                 self._read(path)
         self._match_names(models)
-        for part in (part for weight in models.weights() for part in weight.parts):
+        for part in (part for weight in models.weights() for part in (*weight.parts, *weight.master_copies)):
             whole = self._wholes.get(part.name)
             if whole is not None and whole.numel() == math.prod(part.frame):
                 part.tensor.data.copy_(whole.view(part.frame)[part.box])

@@ -78,6 +78,12 @@ class Weight:
     #: It lies in a shard of a flat parameter, so other ranks may hold none of it even where this one holds all.
     is_in_flat_shard: bool = False
     is_trained: bool = False
+    has_master_copy: bool = False
+
+    @property
+    def master_copies(self) -> list[Part]:
+        """What an optimizer steps in place of the weight and copies back to it, as ZeRO's does."""
+        return [self.stepped] if self.stepped and self.has_master_copy else []
 
     def named(self, name: str) -> Weight:
         stepped = self.stepped and replace(self.stepped, name=name)
@@ -125,7 +131,7 @@ def _held(name: str, tensor: Any) -> Weight:
     if not deepspeed_api.has_master_copy(tensor):
         return Weight(parts, whole_part(name, tensor))
     master = deepspeed_api.master_partition(tensor)
-    return Weight(parts, Part(name, (size,), (master[0],), master[1]) if master else None)
+    return Weight(parts, Part(name, (size,), (master[0],), master[1]) if master else None, has_master_copy=True)
 
 
 def gradients_of(parameters: list[Any], weights: list[Weight]) -> Iterator[Part]:
