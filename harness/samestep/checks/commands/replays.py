@@ -45,7 +45,7 @@ class Replays:
         self._evidence, self._recorded, self._recording = evidence, evidence.run, recording_of(evidence.run)
         self.replicas = replicas_of(evidence.run)
         #: What the script has turned out to need in a replay.
-        self._skips_assertions = self._sees_all_gpus = False
+        self._skips_assertions = self._sees_all_gpus = self._widens = False
         #: One process takes this many times the micro-batches of a rank, if the script keeps the step's batch.
         self._stretch = 1
         #: The values of `unsharded` with which one process never began to train.
@@ -197,6 +197,10 @@ class Replays:
         if run.outcome.unsupported:
             raise CannotRun(f"while {activity}: {run.outcome.unsupported}")
         if run.outcome.completed and steps_stored(run) == replay.steps:
+            # A wrapper that one process does without may be what casts a 16-bit checkpoint to fp32.
+            if recording_of(run).uses_16_bits and not (self._recording.uses_16_bits or replay.in_fp32):
+                self._widens = True
+                return self._run(self._job(replay), activity)
             return run
         failure = run.failure
         where = f" at {failure.location}" if failure and failure.location else ""
@@ -253,6 +257,7 @@ class Replays:
         assert isinstance(command, Command)
         is_launched = bool(replay.dealing) and self._recording.is_launched and not words
         replay = replace(replay, first_rank_only=is_launched, sees_all_gpus=self._sees_all_gpus and is_launched)
+        replay = replace(replay, in_fp32=replay.in_fp32 or self._widens)
         env = command.env | ({"PYTHONOPTIMIZE": "1"} if self._skips_assertions else {})
         # A replay may take all ranks' rows, or compute in fp32, so it is not held to the run's memory.
         layout = (

@@ -37,7 +37,7 @@ def check(evidence: Evidence) -> list[Finding]:
         for entry, save in saves:
             # Each rank may save its own shards, to a path of its own.
             is_one_of_shards = any(other.rank != entry.rank and s.path != save.path and s.tensors for other, s in saves)
-            faults = [*([] if is_one_of_shards else _not_whole(save)), *_wrongly_gathered(save, trained)]
+            faults = [] if is_one_of_shards else [*_not_whole(save), *_wrongly_gathered(save, trained)]
             faults += _zeroed(save, trained, initial)
             faults += [] if is_any_current else _untrained(save, trained, initial)
             for kind, words in faults[:1]:

@@ -65,7 +65,9 @@ def for_other_accumulation(wrong: Inspected, right: Inspected, step: int, ratio:
     if not due or not explains(own.backward_passes / due, ratio):
         return None
     words = f"divides the loss by {due}, although a rank takes {own.backward_passes} micro-batches"
-    return _single((f.place, words) for f in own.factors if f.kind == "constant" and _is_close(f.value, 1 / due))
+    constants = [factor for factor in own.factors if factor.kind == "constant" and factor.value]
+    by_line = {one.place: math.prod(f.value or 1 for f in constants if f.place == one.place) for one in constants}
+    return _single((place, words) for place, value in by_line.items() if _is_close(value, 1 / due))
 
 
 def in_gradient(wrong: Inspected, right: Inspected, difference: Difference) -> Cause | None:

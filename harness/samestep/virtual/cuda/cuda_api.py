@@ -94,6 +94,7 @@ def _install_cuda() -> None:
     patching.replace(torch.cuda, functions)
     torch.cuda.__class__ = _Cuda
     torch._C._cuda_isInBadFork = devices.is_in_bad_fork
+    torch._C._cuda_clearCublasWorkspaces = _nothing  # Lightning calls it as it ends
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(torch.cuda.nvtx, name, _nothing)
     torch.cuda.profiler.start = torch.cuda.profiler.stop = _nothing

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 #: A checked process spends most of its short life importing, which makes no garbage but sets off many collections.
 _ALLOCATIONS_PER_COLLECTION = 200_000
+_HOOKED_LIBRARIES = (
+    *("transformers", "accelerate", "deepspeed", "torchdata", "datasets", "safetensors.torch"),
+    *("lightning", "pytorch_lightning", "lightning_fabric"),
+)
 
 
 class Checking:
@@ -43,7 +47,7 @@ class Checking:
         recording = Path(job.workload.source or folder.recording)
         refusals.listeners.append(reporter.failed)
         trackers.install()
-        for library in ("transformers", "accelerate", "deepspeed", "torchdata"):
+        for library in _HOOKED_LIBRARIES:
             patching.around_import(library, _import_torch_first)
         loopback.use_private_ports(folder.scratch)
         if not job.full_size:

@@ -36,7 +36,8 @@ _MOST_ACCESSES = 20_000
 class Files:
     def __init__(self, board: Board, ours: list[Path]) -> None:
         self._board = board
-        self._ours = tuple(f"{os.path.realpath(folder)}/" for folder in (*ours, Path(tempfile.gettempdir())))
+        self._ours = tuple(f"{os.path.realpath(folder)}/" for folder in ours)
+        self._temporary = f"{tempfile.gettempdir()}/"
         self._barriers = self._waits = self._count = 0
         self._inside = threading.local()
         self._noted: set[Access] = set()
@@ -60,7 +61,11 @@ class Files:
             around(owner, name, self._wait)
 
     def note(self, action: Any, path: Any, target: Any = None) -> None:
-        if getattr(self._inside, "depth", 0) or len(self._noted) > _MOST_ACCESSES or not (real := self.real(path)):
+        if (
+            getattr(self._inside, "depth", 0)
+            or len(self._noted) > _MOST_ACCESSES
+            or not (real := self.real(path, action))
+        ):
             return
         waits = self._waits + (threading.current_thread() is not threading.main_thread())
         if (access := Access(action, real, self._barriers, waits, self.real(target))) not in self._noted:
@@ -68,11 +73,13 @@ class Files:
             with self.unseen():
                 self._board.write("access", site=_asking_site(), access=access)
 
-    def real(self, path: Any) -> str | None:
+    def real(self, path: Any, action: str = "") -> str | None:
         """The absolute path that the user knows, or None for a descriptor and for what is not the run's own."""
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         real = outside_copies(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100
+        if real.startswith(self._temporary):
+            return real if action == "saves" else None
         return None if real.startswith(self._ours) or _NOT_THE_RUNS.search(real) else real
 
     @contextlib.contextmanager

@@ -84,7 +84,7 @@ class Saves:
 
     def _saving(self, state: Any, path: Any, write: Callable[[], Any]) -> Any:
         is_before_training = not self._board.step and self._board.is_first_stage
-        if self._is_saving or is_before_training or not (real := self._files.real(path)):
+        if self._is_saving or is_before_training or not (real := self._files.real(path, "saves")):
             return write()
         self._files.note("saves" if any(torch.is_tensor(leaf) for _, leaf in _leaves(state)) else "writes", path)
         with self._files.unseen():
