@@ -94,6 +94,7 @@ OTHER = [
         ([saved([], (4,), False)], ["shard"]),
         ([saved([], (4,), False, rank, f"/out/{rank}.pt") for rank in range(2)], []),
         ([saved([], (4,), False, rank) for rank in range(2)], ["shard"]),
+        ([saved([], (0,), False), *(saved([], (4,), False, r, f"/out/{r}.pt") for r in range(2))], ["empty"]),
         ([saved([2.0, 1.0])], ["values"]),
         ([saved([0.0, 0.0], has_own_part=False)], ["zeros"]),
         ([saved([1.0, 1.0], has_own_part=False)], ["untrained"]),

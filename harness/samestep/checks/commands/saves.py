@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -35,8 +36,7 @@ def check(evidence: Evidence) -> list[Finding]:
         trained, initial = _whole_weights(timeline, step, ranks), _whole_weights(timeline, 0, ranks)
         is_any_current = any(tensor.has_own_part for _, save in saves for tensor in save.tensors)
         for entry, save in saves:
-            # Each rank may save its own shards, to a path of its own.
-            is_one_of_shards = any(other.rank != entry.rank and s.path != save.path and s.tensors for other, s in saves)
+            is_one_of_shards = any(other.rank != entry.rank and _are_siblings(save, each) for other, each in saves)
             faults = [] if is_one_of_shards else [*_not_whole(save), *_wrongly_gathered(save, trained)]
             faults += _zeroed(save, trained, initial)
             faults += [] if is_any_current else _untrained(save, trained, initial)
@@ -44,6 +44,11 @@ def check(evidence: Evidence) -> list[Finding]:
                 place = entry.location, entry.source
                 return [Finding("export", f"{save.path} {words}", *place, kind, entry.rank, step, stage="weights")]
     return list(_wrongly_converted(timeline, [_whole_weights(timeline, step, ranks) for step in by_step], ranks))[:1]
+
+
+def _are_siblings(one: Save, other: Save) -> bool:
+    """Each rank may save its own shards, to a path that differs from the others' by a number."""
+    return one.path != other.path and re.sub(r"\d+", "", one.path) == re.sub(r"\d+", "", other.path)
 
 
 def _wrongly_converted(timeline: Timeline, checkpoints: list[Tensors], ranks: int) -> Iterator[Finding]:
