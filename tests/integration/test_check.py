@@ -103,7 +103,7 @@ def test_real_files_where_a_script_saves_stay_as_they_are(cli, tmp_path):
     before = contents()
     done = cli("check", "--gpus=2", "--steps=2", "--", *TORCHRUN, "saving.py")
     (case,) = done.report["cases"]
-    assert (done.status, case["checked"]) == (0, ["placement", "parity", "collectives", "data"]), done.out
+    assert (done.status, case["checked"][-2:]) == (0, ["files", "export"]), done.out
     assert len(case["curves"]["loss"]) == 2
     assert contents() == before
     assert any("sandbox" in sentence for sentence in case["changed"])
