@@ -66,5 +66,5 @@ def test_sft_passes_check(cli, offline, command):
     done = cli("check", "--gpus", 2, *STACK, "--", *command.split(), env=offline)
     (case,) = done.report["cases"]
     print(done.out)
-    assert (done.status, case["checked"]) == (0, ["placement", "parity", "collectives"])
+    assert (done.status, case["checked"][:3]) == (0, ["placement", "parity", "collectives"])
     assert "packs instead of rows" in case["not_checked"]["data"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 from unittest import mock
 
 import transformers
-from transformers.quantizers import auto
 
 from samestep.records import changes
 from samestep.worker.models import shrink
@@ -56,7 +56,8 @@ def _as_dict(config: Any) -> dict[str, Any]:
 def _answers(stored: dict[str, Any]) -> SimpleNamespace:
     """A quantizer's constructor needs its GPU kernels, so it is asked without one. What it cannot say is allowed."""
     answers = SimpleNamespace(quantization_config=SimpleNamespace(**stored), is_trainable=True, is_qat_trainable=True)
-    if kind := auto.AUTO_QUANTIZER_MAPPING.get(stored["quant_method"]):
+    quantizers = getattr(sys.modules.get("transformers.quantizers.auto"), "AUTO_QUANTIZER_MAPPING", {})  # from 4.38 on
+    if kind := quantizers.get(stored["quant_method"]):
         quantizer = object.__new__(kind)
         quantizer.quantization_config = answers.quantization_config
         for question in ("is_trainable", "is_qat_trainable"):

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from samestep.records.recording import MicroBatch, Recording, Replay, StepFacts
 from samestep.records.trace import TensorKind
 from samestep.virtual.core import patching
+from samestep.worker.command.gradients import brief, euclidean_limit, is_rounded, named_like, squares_of
 from samestep.worker.command.inputs import Inputs
 from samestep.worker.command.loaders import Loaders
 from samestep.worker.command.losses import divisors_of
@@ -28,9 +29,6 @@ from samestep.worker.hooks import after, around
 from samestep.worker.recorder.parts import Part, gradients_of
 from samestep.worker.recorder.recorder import Recorder
 from samestep.worker.refusals import own_work
-
-#: A step that no replay repeats keeps this many numbers of each tensor, which is enough to compare the ranks.
-_BRIEF = 16
 
 
 @dataclass
@@ -133,7 +131,7 @@ class Steps:
 
     def _keep(self, kind: TensorKind, step: int, sketches: dict[str, Any]) -> None:
         is_whole = self._side.is_compared
-        self._recorder.keep(kind, step, sketches if is_whole else {k: _brief(v) for k, v in sketches.items()})
+        self._recorder.keep(kind, step, sketches if is_whole else {k: brief(v) for k, v in sketches.items()})
 
     def _moment(self) -> tuple[int, int]:
         return self._recorder.step, len(self._now.micro_batches)
@@ -221,13 +219,13 @@ class Steps:
         with self.passes.inside("clip") as is_outermost:
             # What an optimizer does by itself shows in its update.
             if is_outermost and not self._now.applied and not self.passes.is_over:
-                self._note_clipping(parameters, _euclidean_limit(original, args, kwargs))
+                self._note_clipping(parameters, euclidean_limit(original, args, kwargs))
             return original(parameters, *args, **kwargs)
 
     def _install_fsdp(self, module: ModuleType) -> None:
         def clip(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
             return self._clip(
-                _named_like(original, lambda _, *a, **k: original(model, *a, **k)), model.parameters(), *args, **kwargs
+                named_like(original, lambda _, *a, **k: original(model, *a, **k)), model.parameters(), *args, **kwargs
             )
 
         around(module.FullyShardedDataParallel, "clip_grad_norm_", clip)
@@ -316,7 +314,7 @@ class Steps:
                 now.before = {k: p.on_cpu() for k, p in parts.items() if p.name in names and self._side.is_compared}
             for part, _ in handed:
                 now.applied[part.key] = part.sketch() * factor
-                now.applied_squares[part.key] = _squares(part.tensor.detach().cpu()) * factor**2
+                now.applied_squares[part.key] = squares_of(part.tensor.detach().cpu()) * factor**2
             now.rates.update(float(group["lr"]) for group in groups if group.get("lr") is not None)
             self._side.hand_over(handed, groups, weights, factor, self._recorder.step)
         self.passes.is_optimizing = True
@@ -330,7 +328,7 @@ class Steps:
             if isinstance(state, dict)
             for value in state.values()
         )
-        self._now.rounds_state |= any(torch.is_tensor(value) and _is_rounded(value) for value in states)
+        self._now.rounds_state |= any(torch.is_tensor(value) and is_rounded(value) for value in states)
         self._leave_step(optimizer)
 
     @own_work("record a step")
@@ -375,32 +373,3 @@ class Steps:
             self._side.end_step(step, self.rank, self._counts, self._stale_names())
         self.loaders.is_storing &= self._side.is_compared
         self._on_step(self._counts)
-
-
-def _squares(sketch: Any) -> float:
-    return float(sketch.double().square().sum())
-
-
-def _brief(sketch: Any) -> Any:
-    """A few sums over the sketch, with its norm."""
-    sums = torch.nn.functional.pad(sketch, (0, -len(sketch) % _BRIEF)).view(-1, _BRIEF).sum(0)
-    return sums * (sketch.norm() / sums.norm()) if sums.any() else sums
-
-
-def _is_rounded(state: Any) -> bool:
-    """Whether a tensor of an optimizer's state is quantized, also inside a subclass that looks like plain numbers."""
-    return bool(state.element_size() == 1 or (type(state) is not torch.Tensor and not hasattr(state, "device_mesh")))
-
-
-def _named_like(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    function.__name__ = original.__name__
-    return function
-
-
-def _euclidean_limit(clip: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
-    """The norm to which a call of one of torch's clipping functions clips, or None if it clips in another way."""
-    is_by_type = clip.__name__ == "clip_grad_norm_"
-    norm_type = (args[1] if len(args) > 1 else kwargs.get("norm_type", 2)) if is_by_type else 2
-    if "norm" not in clip.__name__ or norm_type != 2:
-        return None
-    return float(args[0] if args else kwargs["max_norm"])
