@@ -55,6 +55,14 @@ def test_ranks_race_unless_something_orders_them(uses, found):
     assert kinds(files.check_command, *uses)[0] == found
 
 
+@pytest.mark.parametrize("was_looked_for", [False, True])
+def test_a_file_that_is_renamed_into_place_must_be_waited_for(was_looked_for):
+    renames = replace(use(0, "renames"), access=Access("renames", "/out/part", 3, 0, "/out/model.pt"))
+    reads = replace(use(1, "reads"), access=Access("reads", "/out/model.pt", 3, 0, None, was_looked_for))
+    found = kinds(files.check_command, use(0, "saves", "/out/part"), renames, reads)[0]
+    assert found == ([] if was_looked_for else ["reads and renames"])
+
+
 def test_a_race_has_both_lines_and_a_small_file_is_a_note():
     (finding,) = files.races(Timeline([use(0, "saves"), use(1, "reads")]))
     assert [text.split()[1] for _, text in finding.details] == ["train.py:0", "train.py:1"]
@@ -97,7 +105,7 @@ OTHER = [
         ([saved([], (0,), False), *(saved([], (4,), False, r, f"/out/{r}.pt") for r in range(2))], ["empty"]),
         ([saved([2.0, 1.0])], ["values"]),
         ([saved([0.0, 0.0], has_own_part=False)], ["zeros"]),
-        ([saved([1.0, 1.0], has_own_part=False)], ["untrained"]),
+        ([saved([1.0, 1.0], has_own_part=False)], []),
         ([saved([1.5, 1.5], has_own_part=False)], []),
         ([saved([2.0, 2.0]), converted([2.0, 2.0], [3.0, 3.0])], []),
         ([saved([2.0, 2.0]), converted([2.0, 2.0], [2.0, 2.0])], ["values"]),
@@ -124,9 +132,9 @@ def resume(tmp_path):
     whole = trained(1.0, [(11, 0.1, 5.0, 2.0), (12, 0.1, 4.0, 3.0), (13, 0.05, 3.0, 4.0), (14, 0.05, 2.0, 5.0)])
     whole += [use(0, "saves", step=2), Entry("snapshot", 0, 2, text=str(tmp_path))]
 
-    def check(start, first_step, reads=True, **outcome):
+    def check(start, first_step, reads=True, further=(), **outcome):
         entries = [*trained(start, [first_step]), *([use(0, "reads", step=0)] if reads else [])]
-        return kinds(resuming.check, *whole, execute=lambda job: run_of(*entries, job=job, **outcome))
+        return kinds(resuming.check, *whole, *further, execute=lambda job: run_of(*entries, job=job, **outcome))
 
     return check
 
@@ -155,6 +163,23 @@ def test_new_rows_or_random_numbers_end_the_comparison_with_a_note(resume, first
 def test_a_script_that_never_reads_its_checkpoint_needs_the_option(resume):
     with pytest.raises(NotApplicable, match="--resume"):
         resume(1.0, (11, 0.1, 5.0, 2.0), reads=False)
+
+
+def test_a_file_of_settings_is_no_checkpoint(resume):
+    settings = Entry("access", 0, 1, access=Access("renames", "/out/part", 3, 0, "/out/model.pt.json"))
+    with pytest.raises(NotApplicable, match="--resume"):
+        resume(1.0, (11, 0.1, 5.0, 2.0), reads=False, further=[settings])
+
+
+def test_rows_that_repeat_after_a_cut_epoch_are_a_note(resume):
+    found, notes = resume(3.0, (11, 0.05, 3.0, 4.0), further=[Entry("hurried", 0, 1)])
+    assert (found, "rows of step 1" in notes[0]) == ([], True)
+
+
+def test_a_trainer_whose_script_refuses_its_own_folder_has_no_finding(resume):
+    with pytest.raises(NotApplicable, match="among its checkpoints"):
+        further, failure = [Entry("checkpoint", 0, 2, text="/out")], Finding("crash", "ValueError")
+        resume(1.0, (11, 0.1, 5.0, 2.0), reads=False, further=further, failure=failure)
 
 
 def test_a_crash_while_resuming_is_a_finding(resume):

@@ -40,10 +40,15 @@ def races(timeline: Timeline) -> Iterator[Finding]:
         changing: dict[str, list[_Use]] = collections.defaultdict(list)
         for use in (use for use in uses if use[1].action != "reads"):
             changing[use[1].path].append(use)
+        saved = {access.path for _, access in uses if access.action == "saves"}
+        # A file that is renamed into place is whole once it is there, so a rank that looks for it first is safe.
+        placed = {access.target: (entry, access) for entry, access in uses if access.target and access.path in saved}
         for other in uses:
             above = (use for parent in PurePath(other[1].path).parents for use in changing.get(str(parent), ()))
             moved = (use for use in above if use[1].action in ("renames", "removes"))
-            for one in itertools.chain(changing.get(other[1].path, ()), moved):
+            is_early = other[1].action == "reads" and not other[1].was_looked_for and other[1].path in placed
+            early = [placed[other[1].path]] if is_early else []
+            for one in itertools.chain(changing.get(other[1].path, ()), moved, early):
                 if (
                     one[0].rank != other[0].rank
                     and (lines := frozenset(u[0].location for u in (one, other))) not in told

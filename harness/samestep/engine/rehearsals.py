@@ -10,6 +10,7 @@ from dataclasses import replace
 from samestep.checks.files import races
 from samestep.checks.run import Evidence, FinishedRun
 from samestep.progress import Notify, Progress
+from samestep.records.finding import Finding
 from samestep.records.job import Command, Job
 from samestep.records.timeline import Milestone
 
@@ -25,7 +26,7 @@ def rehearse(job: Job, execute: Callable[[Job], FinishedRun], notify: Notify) ->
     """Make the first run of a checked command. A crash that leaving out rows may have caused is tried without that."""
     run = _settled(execute(job))
     crash = run.failure if run.failure and run.failure.check == "crash" else None
-    is_suspect = _ABOUT_COUNTS.search(crash.message) if crash else not any(trace.steps for trace in run.traces)
+    is_suspect = _may_be_about_counts(crash) if crash else not any(trace.steps for trace in run.traces)
     if not is_suspect or run.outcome.unsupported or not any(entry.kind == "cut" for entry in run.timeline.entries):
         return run
     assert isinstance(job.workload, Command)
@@ -41,6 +42,11 @@ def rehearse(job: Job, execute: Callable[[Job], FinishedRun], notify: Notify) ->
     return run
 
 
+def _may_be_about_counts(crash: Finding) -> bool:
+    is_own_check = (crash.location or "").startswith("/") and (crash.source or "").startswith(("raise", "assert"))
+    return is_own_check or _ABOUT_COUNTS.search(crash.message) is not None
+
+
 def _settled(run: FinishedRun) -> FinishedRun:
     """What follows the training may need a file, a package or a program that only the cluster has."""
     outcome, failure = run.outcome, run.failure
@@ -52,6 +58,8 @@ def _settled(run: FinishedRun) -> FinishedRun:
             obstacle = f"{failure.message}{where}; see {run.folder.launcher_log}"
     if not outcome.has_compared_steps or not obstacle:
         return run
+    if "checkpoint" in obstacle:
+        obstacle += f"; the shrunk run ended at step {max((each.step for each in run.timeline.entries), default=0)}"
     findings = [finding for finding in outcome.findings if finding.check == "placement"]
     return replace(run, outcome=replace(outcome, failure=None, unsupported=None, findings=findings, obstacle=obstacle))
 

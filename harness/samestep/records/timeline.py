@@ -39,7 +39,7 @@ class EvaluationReplay:
 
     loader: str
     batches: list[list[int]]
-    #: These two show whether a number depends on the weights, and whether it depends on chance.
+    #: These two show whether a number depends on the weights, and whether on chance or the training.
     changes_weights: bool = False
     reseeds: bool = False
 
@@ -76,6 +76,8 @@ class Access:
     waits: int
     #: The new path of what is renamed.
     target: str | None = None
+    #: Since that collective, the program had asked whether the path exists.
+    was_looked_for: bool = False
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Entry:
         "weights",
         "access",
         "save",
-        "checkpoint",  # a framework has saved all that it resumes from, at the path in `text`
+        "checkpoint",  # a framework has saved all that it resumes from at the path in `text`, or is told to load it
         "snapshot",  # the run's files as they were after this step lie in the folder in `text`
         "cut",  # rows were left out in a way that the script may notice
         "hurried",  # an epoch was cut although the loop did not know, so its step counts are not those of its schedule

@@ -67,4 +67,3 @@ def test_sft_passes_check(cli, offline, command):
     (case,) = done.report["cases"]
     print(done.out)
     assert (done.status, case["checked"][:3]) == (0, ["placement", "parity", "collectives"])
-    assert "packs instead of rows" in case["not_checked"]["data"]

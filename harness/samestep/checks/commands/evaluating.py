@@ -105,7 +105,9 @@ def _numbers_of(evidence: Evidence, evaluation: EvaluationReplay) -> dict[str, f
     evidence.notify(Progress("running", "evaluating in one process"))
     run = evidence.execute(replace(job, workload=command))
     if not (found := [entry.evaluation for entry in run.timeline.of("evaluated") if entry.evaluation]):
-        why = run.failure.message if run.failure else run.outcome.unsupported or "its time was up"
+        why = (
+            run.failure.message if run.failure else run.outcome.unsupported or "it did not meet the same loader in time"
+        )
         raise NotApplicable(f"one process did not get through the evaluation: {why}; see {run.folder.launcher_log}")
     return {number.key: number.value for number in found[0].numbers}
 

@@ -18,7 +18,7 @@ from samestep.progress import Progress
 from samestep.records.finding import Finding
 from samestep.records.job import Command, Job
 from samestep.records.source import outside_copies
-from samestep.records.timeline import RESUMED_STEPS, Entry, Resumption, Update
+from samestep.records.timeline import RESUMED_STEPS, Access, Entry, Resumption, Update
 
 #: A checkpoint may store its weights in 16 bits.
 _STORED_ROUNDING = 2.0**-6
@@ -41,7 +41,11 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NotApplicable(f"the checkpoint of step {snapshot.step} was gone by the next step")
     evidence.notify(Progress("running", f"resuming from the checkpoint of step {snapshot.step}"))
     resumed = evidence.execute(_job(run, snapshot, checkpoint, words))
-    is_meant = bool(words or snapshot in by_framework or _has_read_a_save(resumed.timeline, timeline))
+    is_meant = bool(words or resumed.timeline.of("checkpoint") or _has_read_a_save(resumed.timeline, timeline))
+    if snapshot in by_framework and not is_meant:
+        raise NotApplicable(
+            f"the script does not get to train among its checkpoints; see {resumed.folder.launcher_log}"
+        )
     if resumed.outcome.unsupported or not is_meant:
         why = resumed.outcome.unsupported or "the script does not resume by itself; --resume gives the words for that"
         raise NotApplicable(why)
@@ -81,7 +85,10 @@ def _checkpoint(timeline: Timeline, step: int) -> str:
     paths = [save.path for _, save in saves if save.has_optimizer and save.tensors][-1:]
     if not paths or len({rank for rank, _ in saves}) > 1:
         paths = [access.path for access in accesses if access.action == "saves"]
-    path = os.path.commonpath(paths) if paths else ""
+    return _renamed(os.path.commonpath(paths), accesses) if paths else ""
+
+
+def _renamed(path: str, accesses: list[Access]) -> str:
     for access in accesses:
         if access.target and (path == access.path or path.startswith(f"{access.path}/")):
             path = access.target + path.removeprefix(access.path)
@@ -89,8 +96,8 @@ def _checkpoint(timeline: Timeline, step: int) -> str:
 
 
 def _has_read_a_save(resumed: Timeline, first: Timeline) -> bool:
-    changes = [entry.access for entry in first.of("access") if entry.access]
-    saved = {each.target or each.path for each in changes if each.action in ("saves", "renames")}
+    changes = [entry.access for entry in first.of("access") if entry.access and entry.step]
+    saved = {_renamed(each.path, changes) for each in changes if each.action == "saves"}
     reads = (entry.access.path for entry in resumed.of("access") if entry.access and not entry.step)
     was_read = any(path == each or path.startswith(f"{each}/") for path in reads for each in saved)
     # Compiled code reads unseen, which then shows in the weights.
@@ -115,11 +122,15 @@ def _differences(evidence: Evidence, resumed: Timeline, step: int, rank: int) ->
     first, is_narrow = evidence.run.timeline, recording_of(evidence.run).uses_16_bits
     yield from _other_start(resumed.weights(0, rank), first.weights(step, rank), first.weights(0, rank))
     whole, bounds = _updates(first, rank), command_bounds(uses_16_bits=False)
-    # A schedule that is worked out from the length of an epoch does not know that this one was cut.
+    # A script that works out its epoch or its schedule from its step does not know that an epoch was cut.
     is_hurried = any(entry.step <= step for entry in first.of("hurried"))
     for later, (own, due) in enumerate(zip(_updates(resumed, rank)[:RESUMED_STEPS], whole[step:], strict=False), 1):
         if own.rows != due.rows and (other := [n for n, each in enumerate(whole, 1) if each.rows == own.rows]):
-            yield "rows", f"step {step + later} trains on the rows of step {other[0]}"
+            repeats = f"step {step + later} trains on the rows of step {other[0]}"
+            if not is_hurried:
+                yield "rows", repeats
+            evidence.notes.append(f"after resuming, {repeats}, perhaps since an epoch was cut; try a small data set")
+            return
         if not same_rates(own.learning_rates, due.learning_rates) and not is_hurried:
             rates = f"{in_words(own.learning_rates)}, against {in_words(due.learning_rates)}"
             yield "learning rate", f"the learning rate of step {step + later} is {rates} in the uninterrupted run"

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy
 
-from samestep.checks.commands.steps import shown_name
 from samestep.checks.commands.timeline import Timeline
 from samestep.checks.gaps import norm
 from samestep.checks.run import Evidence, NothingToCompare, Tensors
@@ -34,12 +33,10 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NothingToCompare("the run saved no tensor")
     for step, saves in sorted(by_step.items()):
         trained, initial = _whole_weights(timeline, step, ranks), _whole_weights(timeline, 0, ranks)
-        is_any_current = any(tensor.has_own_part for _, save in saves for tensor in save.tensors)
         for entry, save in saves:
             is_one_of_shards = any(other.rank != entry.rank and _are_siblings(save, each) for other, each in saves)
             faults = [] if is_one_of_shards else [*_not_whole(save), *_wrongly_gathered(save, trained)]
             faults += _zeroed(save, trained, initial)
-            faults += [] if is_any_current else _untrained(save, trained, initial)
             for kind, words in faults[:1]:
                 place = entry.location, entry.source
                 return [Finding("export", f"{save.path} {words}", *place, kind, entry.rank, step, stage="weights")]
@@ -96,14 +93,6 @@ def _wrongly_gathered(save: Save, trained: Tensors) -> Iterator[tuple[str, str]]
         wrong = [each for each in save.tensors if each.weight in trained and not _is_near(each, trained[each.weight])]
         if wrong:
             yield "values", f"differs from what the other ranks hold of {wrong[0].key}{_others(wrong, save)}"
-
-
-def _untrained(save: Save, trained: Tensors, initial: Tensors) -> Iterator[tuple[str, str]]:
-    known = [each for each in save.tensors if each.digest and each.weight in trained and each.weight in initial]
-    is_initial = all(_is_near(each, initial[each.weight]) for each in known)
-    if is_initial and (moved := [each for each in known if not _is_near(each, trained[each.weight])]):
-        name = shown_name(moved[0].weight)
-        yield "untrained", f"holds the weights from before training, although {name}{_others(moved, save)} changed"
 
 
 def _is_near(tensor: SavedTensor, digest: numpy.ndarray) -> bool:

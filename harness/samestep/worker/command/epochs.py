@@ -42,7 +42,7 @@ def _list_epoch(iteration: Iteration, *, with_contents: bool, has_workers: bool)
         listed, is_whole = _stream_rows(iteration, has_workers=has_workers) if is_stream else _sampler_rows(iteration)
         dataset, contents = "", []
         if not is_stream:
-            whole, listed = _whole_dataset(loader.dataset, listed)
+            whole, listed = whole_dataset(loader.dataset, listed)
             sampled = _contents(whole, range(0, len(whole), max(len(whole) // _SAMPLED_ROWS, 1)))
             dataset = f"{len(whole)}:{rows.fingerprint(sampled)}"
             contents = _contents(whole, listed, _CONTENT_SECONDS) if with_contents else []
@@ -64,7 +64,7 @@ def _is_meant_to_reshuffle(loader: Any) -> bool:
 
 def _first_rows(iteration: Iteration, count: int) -> list[int]:
     batches = [*iteration.indices[:count], *itertools.islice(iteration.sampler or (), count)]
-    return _whole_dataset(iteration.base.dataset, flat(batches)[:count])[1]
+    return whole_dataset(iteration.base.dataset, flat(batches)[:count])[1]
 
 
 def _sampler_rows(iteration: Iteration) -> tuple[list[int], bool]:
@@ -98,7 +98,7 @@ def _largest_batch(iteration: Iteration) -> int:
     return max((len(batch) for batch in iteration.indices if hasattr(batch, "__len__")), default=1)
 
 
-def _whole_dataset(dataset: Any, indices: list[int]) -> tuple[Any, list[int]]:
+def whole_dataset(dataset: Any, indices: list[int]) -> tuple[Any, list[int]]:
     """Ranks may each have drawn another subset of one data set, whose rows can then still be compared."""
     while isinstance(dataset, torch.utils.data.Subset):
         dataset, indices = dataset.dataset, [operator.index(dataset.indices[index]) for index in indices]

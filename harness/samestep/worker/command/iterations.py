@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+import samestep
 from samestep.records.recording import Feed
 from samestep.virtual.core import sites
 
 #: An epoch with more rows is not listed to its end.
 MOST_ROWS = 200_000
+_OURS = f"{samestep.__path__[0]}/"
 
 
 class Delivery(NamedTuple):
@@ -100,6 +102,6 @@ def is_indexed(loader: Any) -> bool:
 
 def is_for_loop(frame: FrameType | None) -> bool:
     """Whether the frame, or the one that draws from it through generators, is at the head of a `for` statement."""
-    while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or "/samestep/" in frame.f_code.co_filename):
+    while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_filename.startswith(_OURS)):
         frame = frame.f_back
     return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"

@@ -23,6 +23,8 @@ class Board:
         self.folder, self.rank, self.is_first_stage = folder, rank, is_first_stage
         #: The number of optimizer steps that this process has taken.
         self.step = 0
+        #: A framework has been told to end after a few steps.
+        self.has_planned_end = False
         self._noted: set[object] = set()
 
     def write(self, kind: Any, *, step: int | None = None, site: sites.Site | None = None, **facts: Any) -> None:

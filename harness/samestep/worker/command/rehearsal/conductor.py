@@ -26,6 +26,8 @@ from samestep.worker.refusals import own_work
 _UNHURRIED_SECONDS, _LEAST_SECONDS = 4.0, 20.0
 #: Slow steps get time for this many more.
 _LEAST_STEPS = 20
+#: A run whose end is near for certain gets this many times as long.
+_FOR_A_PLANNED_END = 4
 _MOST_SNAPSHOTS, _MOST_UPDATES, _MOST_WEIGHTS = 4, 5000, 40
 
 
@@ -67,6 +69,7 @@ class Conductor:
         """Call when the compared steps are over. Returns the seconds that the rest may take."""
         now, steps = time.monotonic(), max(self._board.step, 1)
         seconds = max(_LEAST_SECONDS, (now - min(self._began, now)) / steps * _LEAST_STEPS)
+        seconds *= _FOR_A_PLANNED_END if self._board.has_planned_end else 1
         self._hurries_at, self._stops_at = now + _UNHURRIED_SECONDS if cuts else math.inf, now + seconds
         self._cuts.cuts_evaluations = cuts
         self._batches_per_step = max(self._steps.loaders.batches_in(steps), 1)
@@ -114,7 +117,6 @@ class Conductor:
         self._rows, self._losses, self._has_backward = [], [], False
         if self._only_evaluates and board.step == 1:
             self.go_on(cuts=True)
-            self._hurries_at = 0
         with self._files.unseen():
             self._after_saving(board.step - 1, before)
             self._keep_time()

@@ -7,7 +7,6 @@ import collections
 import logging
 import numbers
 import re
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -34,7 +33,7 @@ class FirstEvaluation:
     """Its numbers are those reported from its last batch until the loop takes a batch of another iteration."""
 
     def __init__(self, board: Board, models: Models, source: Path, replay: EvaluationReplay | None) -> None:
-        self.is_over = False
+        self.is_over = self._has_begun = False
         self._board, self._models, self._folder, self._replay = board, models, source / "evaluation", replay
         self._iteration: Iteration | None = None
         self._scripted: Iteration | None = None
@@ -53,12 +52,19 @@ class FirstEvaluation:
         """In a replay, the same loader gives the batches that the ranks evaluated."""
         replay = self._replay
         if replay and self._board.step and not self._scripted and _name_of(iteration) == replay.loader:
-            self._scripted, iteration.script, iteration.cut = iteration, iter(replay.batches), None
+            dataset = iteration.base.dataset
+            places = {row: place for place, row in enumerate(epochs.whole_dataset(dataset, [*range(len(dataset))])[1])}
+            if all(row in places for batch in replay.batches for row in batch):
+                iteration.script = ([places[row] for row in batch] for batch in replay.batches)
+                self._scripted, iteration.cut = iteration, None
             if replay.reseeds:
                 rows.seed_everything(2**31)
 
     def note_pass(self, iteration: Iteration | None, *, is_evaluating: bool) -> None:
         """Call before each forward pass, with the iteration whose batch it follows."""
+        if self._replay and self._replay.reseeds and not self._has_begun:
+            self._change_weights()  # for the training alone, since the evaluation is given the recorded ones
+        self._has_begun = True
         if self._iteration and not (is_evaluating and iteration is self._iteration):
             self.end()
         elif self._iteration:
@@ -84,10 +90,13 @@ class FirstEvaluation:
                 (writer := WeightWriter(self._folder)).take(self._models.weights())
                 return writer.write(1, self._board.rank(), set())
             WeightReader(self._folder).give(self._models, 1)
-            for weight in self._models.weights() if self._replay.changes_weights else ():
-                for part in weight.parts if not weight.is_buffer else ():
+        return self._change_weights() if self._replay.changes_weights else None
+
+    def _change_weights(self) -> None:
+        with reading_weights():
+            for weight in (weight for weight in self._models.weights() if not weight.is_buffer):
+                for part in (*weight.parts, *weight.master_copies):
                     part.tensor.data.copy_(part.tensor.flip(-1) * 1.5 if part.tensor.dim() else part.tensor)
-        return None
 
     def _note(self, place: str, name: str, value: float, rounding: float) -> None:
         if len(self._numbers) < _MOST_NUMBERS:
@@ -131,18 +140,17 @@ class _Print:
 
     def __call__(self, *values: Any, **options: Any) -> None:
         self.__wrapped__(*values, **options)
-        if "/samestep/" not in sys._getframe(1).f_code.co_filename:
-            self._note(lambda: " ".join(map(str, values)))
+        self._note(lambda: " ".join(map(str, values)))
 
 
 def _name_of(iteration: Iteration) -> str:
-    is_sized = is_indexed(iteration.base)
-    return f"{sites.site_source(iteration.chain[-1])} over {len(iteration.base.dataset) if is_sized else None}"
+    size = len(epochs.whole_dataset(iteration.base.dataset, [])[0]) if is_indexed(iteration.base) else None
+    return f"{sites.site_source(iteration.chain[-1])} over {size}"
 
 
 def _described(iteration: Iteration, reported: list[Reported]) -> Evaluation:
     loader, cut = iteration.base, iteration.cut
-    batches = [epochs.flat([indices]) for indices in iteration.indices]
+    batches = [epochs.whole_dataset(loader.dataset, epochs.flat([indices]))[1] for indices in iteration.indices]
     is_whole = iteration.listed_rows <= MOST_ROWS and iteration.position == len(loader._index_sampler)
     taken = [*batches[: cut.at], *batches[cut.at + cut.skipped :]] if cut and cut.skipped else batches
     samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))

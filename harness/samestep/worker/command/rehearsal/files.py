@@ -41,6 +41,7 @@ class Files:
         self._barriers = self._waits = self._count = 0
         self._inside = threading.local()
         self._noted: set[Access] = set()
+        self._looked_for: set[str | None] = set()
 
     def install(self) -> None:
         interception.observers.append(self._note_collective)
@@ -51,6 +52,8 @@ class Files:
         for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
             around(owner, name, self._remove)
         around(os, "symlink", self._link)
+        for holder, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
+            around(holder, name, self._look_for)
         for owner, name in (
             (time, "sleep"),
             (fcntl, "flock"),
@@ -60,15 +63,17 @@ class Files:
         ):
             around(owner, name, self._wait)
 
-    def note(self, action: Any, path: Any, target: Any = None) -> None:
+    def note(self, action: Any, path: Any, target: Any = None, *, is_ordered: bool = False) -> None:
         if (
             getattr(self._inside, "depth", 0)
             or len(self._noted) > _MOST_ACCESSES
             or not (real := self.real(path, action))
         ):
             return
-        waits = self._waits + (threading.current_thread() is not threading.main_thread())
-        if (access := Access(action, real, self._barriers, waits, self.real(target))) not in self._noted:
+        waits = self._waits + (is_ordered or threading.current_thread() is not threading.main_thread())
+        if (
+            access := Access(action, real, self._barriers, waits, self.real(target), real in self._looked_for)
+        ) not in self._noted:
             self._noted.add(access)
             with self.unseen():
                 self._board.write("access", site=_asking_site(), access=access)
@@ -79,7 +84,7 @@ class Files:
             return None
         real = outside_copies(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100
         if real.startswith(self._temporary):
-            return real if action == "saves" else None
+            return real if action in ("saves", "renames") else None
         return None if real.startswith(self._ours) or _NOT_THE_RUNS.search(real) else real
 
     @contextlib.contextmanager
@@ -104,10 +109,8 @@ class Files:
         return original(file, mode, *args, **kwargs)
 
     def _rename(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.real(src):
+        if self.real(src) or self.real(dst):
             self.note("renames", src, dst)
-        elif target := self.real(dst):  # a temporary file becomes the run's own in one move
-            self.note("renames", f"{target}.{self._board.rank()}", dst)
         with self.unseen():
             return original(src, dst, *args, **kwargs)
 
@@ -121,6 +124,11 @@ class Files:
         self.note("writes", dst)
         return original(src, dst, *args, **kwargs)
 
+    def _look_for(self, original: Callable[..., bool], path: Any, *args: Any, **kwargs: Any) -> bool:
+        if not sites.is_plumbing(sys._getframe(2).f_code.co_filename) and len(self._looked_for) < _MOST_ACCESSES:
+            self._looked_for.add(self.real(path))
+        return original(path, *args, **kwargs)
+
     def _wait(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._waits += threading.current_thread() is threading.main_thread()
         return original(*args, **kwargs)
@@ -128,6 +136,7 @@ class Files:
     def _note_collective(self, call: CollectiveCall) -> None:
         if call.name not in ("send", "recv") and dist.is_initialized() and call.group.size() == dist.get_world_size():
             self._barriers, self._waits = self._barriers + 1, 0
+            self._looked_for.clear()
         else:
             self._waits += 1
 

@@ -21,6 +21,7 @@ from samestep.worker.command.rehearsal.board import Board
 from samestep.worker.command.rehearsal.cuts import Cuts
 from samestep.worker.compat.loading_api import OWN_LOOP_TOTALS
 from samestep.worker.hooks import around
+from samestep.worker.refusals import Unsupported
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
@@ -34,7 +35,7 @@ class Frameworks:
         """A replay has no `cuts`, since it is told its loaders' lengths. A resumed run has a `checkpoint`."""
         self._board, self._cuts, self._recording, self._checkpoint = board, cuts, recording, checkpoint
         self._interval, self._epoch = steps + 1, steps + 2 + RESUMED_STEPS
-        self._real_steps = math.inf
+        self._real_steps, self._meets_epoch_end = math.inf, False
         self._started = time.time()
 
     def install(self) -> None:
@@ -53,8 +54,17 @@ class Frameworks:
         given = call.arguments.get("resume_from_checkpoint")
         found = Path(trainer.args.output_dir).glob("checkpoint-*") if given is True else [Path(given)] if given else []
         if self._checkpoint or self._are_real(list(found)):
-            call.arguments["resume_from_checkpoint"], self._checkpoint = self._checkpoint, None
+            call.arguments["resume_from_checkpoint"] = self._take_checkpoint()
         return original(*call.args, **call.kwargs)
+
+    def _take_checkpoint(self) -> str | None:
+        """Only the first training resumes."""
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint and not Path(checkpoint).exists():
+            raise Unsupported("the script removes its checkpoints as it starts")
+        if checkpoint:
+            self._board.write("checkpoint", text=checkpoint)
+        return checkpoint
 
     def _are_real(self, checkpoints: list[Path]) -> bool:
         """A checkpoint from before the check has another size and another schedule."""
@@ -72,7 +82,8 @@ class Frameworks:
                 self._real_steps = (
                     settings.max_steps if settings.max_steps > 0 else per_epoch * settings.num_train_epochs
                 )
-                if self._real_steps >= per_epoch:  # a ragged end that the real run never meets must not fail this one
+                self._meets_epoch_end = self._real_steps >= per_epoch
+                if self._meets_epoch_end:  # a ragged end that the real run never meets must not fail this one
                     self._cuts.plan_epochs(loader, accumulation, self._epoch)
             return loader
 
@@ -89,7 +100,9 @@ class Frameworks:
                 setattr(settings, name, self._interval)
                 setattr(state, name, self._interval)
                 changes.note(f"The Trainer logged, evaluated and saved every {self._interval} steps at the latest.")
-        if self._cuts and state.max_steps > (total := self._epoch + 1 + self._interval):
+        self._board.has_planned_end = True
+        total = self._epoch + (1 + self._interval if self._meets_epoch_end else 0)
+        if self._cuts and state.max_steps > total:
             state.max_steps, settings.eval_delay = total, 0
             vars(settings).update({name: total for name in OWN_LOOP_TOTALS if getattr(settings, name, None)})
             changes.note(f"The Trainer ended after {total} steps.")
@@ -111,7 +124,7 @@ class Frameworks:
         call, loop = inspect.signature(original).bind(trainer, *args, **kwargs), trainer.fit_loop
         given = call.arguments.get("ckpt_path")
         if self._checkpoint or (given and (given == "last" or self._are_real([Path(given)]))):
-            call.arguments["ckpt_path"], self._checkpoint = self._checkpoint, None
+            call.arguments["ckpt_path"] = self._take_checkpoint()
         if isinstance(trainer.val_check_interval, int):
             trainer.val_check_interval = min(
                 trainer.val_check_interval, self._interval * trainer.accumulate_grad_batches
@@ -122,6 +135,7 @@ class Frameworks:
             for name, most in (("_every_n_train_steps", self._interval), ("_every_n_epochs", 1)):
                 setattr(callback, name, min(getattr(callback, name, 0) or 0, most))
         self._real_steps = trainer.max_steps if trainer.max_steps > 0 else math.inf
+        self._board.has_planned_end = True
         changes.note("Lightning's Trainer validated and saved after a few steps, and ended in its second epoch.")
 
         def end_in_time(_: object) -> None:

@@ -61,7 +61,7 @@ class Saves:
         def save(original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
             writer = args[0] if args else kwargs.get("storage_writer")
             path = kwargs.get("checkpoint_id") or getattr(writer, "path", None)
-            result = self._saving(state_dict, path, lambda: original(state_dict, *args, **kwargs))
+            result = self._saving(state_dict, path, lambda: original(state_dict, *args, **kwargs), is_collective=True)
             self._pending += [result] if original.__name__ == "async_save" else []
             return result
 
@@ -82,16 +82,18 @@ class Saves:
         path = getattr(target, "name", None) if hasattr(target, "write") else target
         return self._saving(given.get(names[0]), path, lambda: original(*args, **kwargs))
 
-    def _saving(self, state: Any, path: Any, write: Callable[[], Any]) -> Any:
+    def _saving(self, state: Any, path: Any, write: Callable[[], Any], *, is_collective: bool = False) -> Any:
+        """All ranks save a distributed checkpoint together, and it puts their shards together by itself."""
         is_before_training = not self._board.step and self._board.is_first_stage
         if self._is_saving or is_before_training or not (real := self._files.real(path, "saves")):
             return write()
-        self._files.note("saves" if any(torch.is_tensor(leaf) for _, leaf in _leaves(state)) else "writes", path)
+        has_tensors = is_collective or any(torch.is_tensor(leaf) for _, leaf in _leaves(state))
+        self._files.note("saves" if has_tensors else "writes", path, is_ordered=is_collective)
         with self._files.unseen():
             is_due = len(self._steps) < _MOST_STEPS or time.monotonic() > max(self._steps.values()) + 1
             if is_due or self._board.step in self._steps:
                 self._steps[self._board.step] = time.monotonic()
-                self._board.write("save", site=sites.call_chain()[-1], save=self._described(state, real))
+                self._board.write("save", site=sites.call_chain()[-1], save=self._described(state, real, is_collective))
             self._board.propose(f"saved-{self._board.step}", True)
             self._is_saving = True
             try:
@@ -99,7 +101,7 @@ class Saves:
             finally:
                 self._is_saving = False
 
-    def _described(self, state: Any, path: str) -> Save:
+    def _described(self, state: Any, path: str, is_collective: bool) -> Save:
         leaves = list(_leaves(state))
         if not self._board.step:
             return _converted(leaves, path)
@@ -109,10 +111,11 @@ class Saves:
             for weight in (weight for weight in self._models.weights() if weight.parts and weight.is_trained):
                 by_ending[name_words(weight.parts[0].name.partition(":")[2])[-1]].append(weight)
             tensors = [(key, value) for key, value in leaves if torch.is_tensor(value)]
-            # The tensors that know their own sharding are put together by whatever reads them.
+            if not is_collective:  # a DTensor is pickled as this rank's shard
+                tensors = [(key, value.to_local() if hasattr(value, "to_local") else value) for key, value in tensors]
             plain = (each for each in tensors if type(each[1]) in (torch.Tensor, torch.nn.Parameter))
             found = (_held_against(key, value, by_ending[name_words(key)[-1]]) for key, value in plain)
-            has_optimizer = any("param_groups" in key for key, _ in leaves)
+            has_optimizer = any("param_groups" in key for key, _ in leaves) and not is_collective
             return Save(path, len(leaves), [each for each in found if each], has_optimizer, follows_step)
 
 
