@@ -185,6 +185,14 @@ def test_a_wrapper_is_checked_with_the_files_that_it_prepares(machine):
     assert ("cannot confine" in done.out) == (machine.mechanism == "landlock")
 
 
+@pytest.mark.long
+@on(["user", "fallback"])
+def test_a_resumed_run_finds_the_first_runs_checkpoint(machine):
+    machine.write("train.py", text=HEALTHY.with_name("whole_run.py").read_text())
+    done = machine.check("torchrun", "--nproc-per-node=2", "train.py")
+    assert (done.status, done.case["not_checked"]) == (0, {}), done.out
+
+
 @on(BOTH_MECHANISMS)
 def test_samestep_stays_attached(machine):
     machine.write("own/sitecustomize.py", text="print('OWN')")

@@ -218,6 +218,13 @@ def test_a_reported_number_is_held_to_one_process(value, world, found):
     assert metrics(evaluated(0, range(0, 16, 2), value), evaluated(1, range(1, 16, 2)), **world)[0] == found
 
 
+@pytest.mark.parametrize(("value", "plain", "found"), [(0.125, 0.0625, []), (2.2, 2.0, []), (4.0, 2.0, ["loss"])])
+def test_16_bits_may_tip_a_few_rows(monkeypatch, value, plain, found):
+    monkeypatch.setattr(evaluating, "recording_of", lambda run: Recording(uses_16_bits=True))
+    readers = evaluated(0, range(0, 16, 2), value), evaluated(1, range(1, 16, 2))
+    assert metrics(*readers, plain=plain, reseeded=plain)[0] == found
+
+
 def test_an_evaluation_counts_each_row_once_but_for_padding():
     assert metrics(evaluated(0, range(8), 2.0))[0] == ["rows"]
     assert metrics(evaluated(0, range(12), 2.0), evaluated(1, range(4, 16)))[0] == ["rows"]

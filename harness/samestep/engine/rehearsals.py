@@ -43,8 +43,8 @@ def rehearse(job: Job, execute: Callable[[Job], FinishedRun], notify: Notify) ->
 
 
 def _may_be_about_counts(crash: Finding) -> bool:
-    is_own_check = (crash.location or "").startswith("/") and (crash.source or "").startswith(("raise", "assert"))
-    return is_own_check or _ABOUT_COUNTS.search(crash.message) is not None
+    is_own_check = (crash.location or "").startswith("/") and re.search(r"\b(raise|assert)\b", crash.source or "")
+    return bool(is_own_check or _ABOUT_COUNTS.search(crash.message))
 
 
 def _settled(run: FinishedRun) -> FinishedRun:

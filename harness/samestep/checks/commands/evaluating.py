@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from samestep.checks.commands.dealing import replicas_of
 from samestep.checks.commands.replays import replay_of
+from samestep.checks.commands.steps import recording_of
 from samestep.checks.gaps import OF_THE_MACHINE
 from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
 from samestep.progress import Progress
@@ -18,7 +19,7 @@ from samestep.records.job import Command
 from samestep.records.timeline import Evaluation, EvaluationReplay, Reported
 
 #: Ranks and one process may weigh the tokens of the same batches in different ways, and compute in other types.
-_TOLERANCE = 0.03
+_TOLERANCE, _ROUGH_TOLERANCE = 0.03, 0.2
 
 
 def check(evidence: Evidence) -> list[Finding]:
@@ -73,6 +74,9 @@ def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers:
     if not (numbers := [number for number in numbers if number.key in expected]):
         raise NotApplicable("one process reports none of the evaluation's numbers")
     apart = [number for number in numbers if not _is_near(number, expected[number.key], _TOLERANCE)]
+    recording, rows = recording_of(evidence.run), sum(map(len, plain.batches))
+    if recording.mixes_rows or recording.uses_16_bits:
+        apart = [number for number in apart if not _may_have_tipped(number, expected[number.key], rows)]
     if apart:  # such as the loss of the training, which does not depend on the evaluated weights
         changed = _numbers_of(evidence, replace(plain, changes_weights=True))
         apart = [number for number in apart if changed.get(number.key, expected[number.key]) != expected[number.key]]
@@ -123,6 +127,19 @@ def _each_row_once(batches: list[list[int]]) -> list[list[int]]:
 
 def _is_near(number: Reported, other: float, share: float) -> bool:
     return abs(number.value - other) <= share * abs(other) + number.rounding
+
+
+def _may_have_tipped(number: Reported, expected: float, rows: int) -> bool:
+    """Rounding, or each rank's own running statistics, may change the answers of a few rows."""
+    for scale in (1, 100):
+        count, rounding = expected / scale * rows, (number.rounding + 1e-5 * abs(expected)) / scale * rows
+        if (
+            0 <= count <= rows
+            and abs(count - round(count)) <= rounding
+            and abs(number.value - expected) <= 3 * scale / rows
+        ):
+            return True
+    return _is_near(number, expected, _ROUGH_TOLERANCE)
 
 
 def _is_same(value: float | None, other: float) -> bool:

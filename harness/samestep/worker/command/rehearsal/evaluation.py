@@ -101,7 +101,8 @@ class FirstEvaluation:
     def _note(self, place: str, name: str, value: float, rounding: float) -> None:
         if len(self._numbers) < _MOST_NUMBERS:
             self._counts[key := f"{place} {name}"] += 1
-            site = sites.call_chain()[0]
+            chain = sites.call_chain()
+            site = next((each for each in chain if not each[0].co_name.startswith("print")), chain[0])
             at = sites.site_location(site), sites.site_source(site)
             self._numbers.append(Reported(f"{key} {self._counts[key]}", name, value, rounding, *at))
 
