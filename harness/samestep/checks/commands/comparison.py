@@ -169,7 +169,7 @@ class Comparison:
             raise NothingToCompare(f"the accumulation could not be checked: {self._replays.obstacles[-1]}")
         is_mean = math.isclose(losses[0] * len(losses), whole, rel_tol=self._bounds.loss)
         is_sum = math.isclose(sum(part.steps[0].loss for part in parts), full.steps[0].loss, rel_tol=self._bounds.loss)
-        return not is_mean and not is_sum
+        return not is_mean and not (is_sum and math.isclose(losses[0], whole, rel_tol=self._bounds.loss))
 
     def _with_residual(self, parts: list[Reference], full: Reference | None, residual: float) -> list[Finding] | None:
         is_same_forward = all(
