@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 import samestep
 
@@ -41,6 +42,8 @@ def _compile_and_call(how: str, inputs: Any, options: Any, method: str, /, *args
         for owner in (torch, torch.nn.functional, torch._C._nn):
             for name, function in [each for each in vars(owner).items() if _is_ours(each[1])]:
                 stack.enter_context(mock.patch.object(owner, name, inspect.unwrap(function, stop=_is_theirs)))
+        stack.enter_context(_disable_current_modes())  # a trace follows tensors, which virtual devices replace
+        stack.enter_context(torch._C.DisableTorchFunction())
         stack.callback(torch.jit._state.disable)
         torch.jit._state.enable()
         return getattr(getattr(torch.jit, how)(*inputs, **options), method)(*args, **kwargs)

@@ -41,7 +41,7 @@ class FirstEvaluation:
         self._counts: collections.Counter[str] = collections.Counter()
 
     def install(self) -> None:
-        builtins.print = _Print(self._note_text)
+        around(builtins, "print", self._print)
         around(logging.Logger, "handle", self._log)
         after_import("transformers.trainer_callback", lambda m: around(m.CallbackHandler, "on_log", self._metrics(4)))
         after_import("accelerate.accelerator", lambda m: around(m.Accelerator, "log", self._metrics(1)))
@@ -112,6 +112,10 @@ class FirstEvaluation:
                 rounding = 10.0 ** (int(exponent[1:] or 0) - len(decimals))
                 self._note(sites.site_location(sites.caller()), name or "number", float(number), rounding)
 
+    def _print(self, original: Callable[..., None], *values: Any, **options: Any) -> None:
+        original(*values, **options)
+        self._note_text(lambda: " ".join(map(str, values)))
+
     def _log(self, original: Callable[..., Any], logger: Any, record: logging.LogRecord) -> Any:
         self._note_text(record.getMessage)
         return original(logger, record)
@@ -128,20 +132,6 @@ class FirstEvaluation:
 
     def _install_lightning(self, module: ModuleType) -> None:
         around(module._LoggerConnector, "log_metrics", self._metrics(1))
-
-
-class _Print:
-    """TorchScript and others know `print` by its name and its module."""
-
-    __name__ = __qualname__ = "print"
-    __module__ = "builtins"
-
-    def __init__(self, note: Callable[[Callable[[], str]], None]) -> None:
-        self._note, self.__wrapped__ = note, builtins.print
-
-    def __call__(self, *values: Any, **options: Any) -> None:
-        self.__wrapped__(*values, **options)
-        self._note(lambda: " ".join(map(str, values)))
 
 
 def _name_of(iteration: Iteration) -> str:
