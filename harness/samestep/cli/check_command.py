@@ -31,7 +31,8 @@ from samestep.scenario.vocabulary import DEVICES
 def command(**options: Any) -> None:
     """Does your own training do on N GPUs what it would do on one?
 
-    The command runs unedited, on shrunk models, for a few optimizer steps. It then runs again as one process, on the
-    same weights and rows. It runs in a sandbox, where no change to a file lasts and nothing can be uploaded.
+    The command runs unedited, on shrunk models and shrunk epochs, through evaluation, saving and resuming to its end.
+    Its first steps then run again as one process, on the same weights and rows. It runs in a sandbox, where no change
+    to a file lasts and nothing can be uploaded.
     """
     sys.exit(ReportedRun(RunArguments(**options), ["check"]).run())
