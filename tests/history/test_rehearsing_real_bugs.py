@@ -92,7 +92,7 @@ REPORTS = {
         "resume:",
     ),
     "trl-4416": (
-        "transformers==4.57.1 deepspeed torch",
+        "transformers==4.57.1 deepspeed torch==2.8.0",
         trainer(adapt=LORA.format(""), zero_optimization={"stage": 3}),
         TORCHRUN,
         "export:empty",

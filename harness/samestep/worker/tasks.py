@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from samestep.records import changes
 from samestep.worker import config_defaults, oracle, trainers
-from samestep.worker.compat import accepts, transformers_api
+from samestep.worker.compat import accepts, loading_api
 from samestep.worker.models import data
 from samestep.worker.refusals import Misconfigured, Unsupported
 from samestep.worker.run import Run
@@ -58,9 +56,7 @@ def _checkpoint(run: Run) -> None:
 def _resume(run: Run) -> None:
     run.probe.steps_before = run.job.task_input["step"]
     checkpoint = Path(run.job.task_input["folder"]) / f"checkpoint-{run.probe.steps_before}"
-    if transformers_api.predates_restricted_loading() and torch.__version__ >= "2.6":
-        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # the checkpoint is this case's own
-        changes.note("torch.load takes any object by default, because the stack's torch is newer than its Trainer.")
+    loading_api.let_old_trainers_load_checkpoints()
     _resumable_trainer(run).train(resume_from_checkpoint=str(checkpoint))
 
 

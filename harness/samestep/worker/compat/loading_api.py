@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+from samestep.records import changes
 
 #: The arguments of `from_pretrained` that say where a model's files are.
 HUB_ARGUMENTS = (
@@ -32,6 +35,14 @@ def weight_files(variant: str | None) -> list[str]:
         for stem, kind in (("model", "safetensors"), ("pytorch_model", "bin"))
         for name in (f"{stem}{middle}.{kind}", f"{stem}.{kind}.index{middle}.json")
     ]
+
+
+def let_old_trainers_load_checkpoints() -> None:
+    """From torch 2.6 on, `torch.load` takes only tensors by default, which transformers knows from 4.49 on."""
+    release = tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
+    if release < (4, 49) and sys.modules["torch"].__version__ >= "2.6":
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # the checkpoint is this case's own
+        changes.note("torch.load takes any object by default, because the stack's torch is newer than its Trainer.")
 
 
 def prefers_own_model_to_adapter_base() -> bool:

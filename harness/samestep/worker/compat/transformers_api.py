@@ -104,10 +104,5 @@ def predates_strict_schedulers() -> bool:
     return int(transformers.__version__.split(".")[0]) < 5
 
 
-def predates_restricted_loading() -> bool:
-    """Whether this release came out before torch 2.6, whose `torch.load` takes only tensors by default."""
-    return tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 49)
-
-
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:
     return any(trainer_args.get(name, "no") != "no" for name in ("eval_strategy", "evaluation_strategy"))

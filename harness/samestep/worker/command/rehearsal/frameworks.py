@@ -19,7 +19,7 @@ from samestep.virtual.core.patching import after_import
 from samestep.worker.command.rehearsal import sizes
 from samestep.worker.command.rehearsal.board import Board
 from samestep.worker.command.rehearsal.cuts import Cuts
-from samestep.worker.compat.loading_api import OWN_LOOP_TOTALS
+from samestep.worker.compat.loading_api import OWN_LOOP_TOTALS, let_old_trainers_load_checkpoints
 from samestep.worker.hooks import around
 from samestep.worker.refusals import Unsupported
 
@@ -53,6 +53,8 @@ class Frameworks:
         call = inspect.signature(original).bind(trainer, *args, **kwargs)
         given = call.arguments.get("resume_from_checkpoint")
         found = Path(trainer.args.output_dir).glob("checkpoint-*") if given is True else [Path(given)] if given else []
+        if self._checkpoint:
+            let_old_trainers_load_checkpoints()
         if self._checkpoint or self._are_real(list(found)):
             call.arguments["resume_from_checkpoint"] = self._take_checkpoint()
         return original(*call.args, **call.kwargs)
