@@ -59,7 +59,7 @@ def _settled(run: FinishedRun) -> FinishedRun:
     if not outcome.has_compared_steps or not obstacle:
         return run
     if "checkpoint" in obstacle:
-        obstacle += f"; the shrunk run ended at step {max((each.step for each in run.timeline.entries), default=0)}"
+        obstacle += f"; the shrunk run ended at step {run.timeline.last_step}"
     findings = [finding for finding in outcome.findings if finding.check == "placement"]
     return replace(run, outcome=replace(outcome, failure=None, unsupported=None, findings=findings, obstacle=obstacle))
 
@@ -77,7 +77,7 @@ def why_not_to_the_end(run: FinishedRun) -> list[str]:
     outcome = run.outcome
     if not run.job.workload.rehearsal.goes_on or outcome.exit_status is not None or run.failure or outcome.obstacle:
         return []
-    steps = max((entry.step for entry in run.timeline.entries), default=0)
+    steps = run.timeline.last_step
     settings = next((entry.text for entry in run.timeline.entries if entry.kind == "stopped" and entry.text), None)
     advice = f"lower {settings}" if settings else "give it fewer steps or epochs"
     return [f"the run was stopped after {steps} steps, when its time was up; to rehearse the rest, {advice}"]

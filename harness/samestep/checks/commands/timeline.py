@@ -35,6 +35,10 @@ class Timeline:
         return {key: numpy.array(digest) for key, digest in entry.weights.items()} if entry else {}
 
     @property
+    def last_step(self) -> int:
+        return max((entry.step for entry in self.entries), default=0)
+
+    @property
     def reached(self) -> list[Milestone]:
         kinds = {"step" if kind == "update" else kind for kind in self._by_kind}
         return [milestone for milestone in typing.get_args(Milestone) if milestone in kinds]

@@ -13,6 +13,7 @@ from typing import Any
 
 from samestep.records.recording import Replay
 from samestep.virtual.core.patching import after_import
+from samestep.worker.compat.loading_api import FABRIC_PACKAGES, LIGHTNING_PACKAGES
 from samestep.worker.hooks import around
 
 #: What a launcher would set for a world of one. With port 0, the store takes any free one.
@@ -22,8 +23,6 @@ _SHARDING_VARIABLES = re.compile(
 )
 #: The usual names of the options that say over how many ranks a model is spread.
 _DEGREE = re.compile(r"(?i)(.*[-_.])?(parallel([-_][a-z]+)?|[tcspe]p|dp[-_](shard|replicate))[-_](size|degree)")
-_LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
-_FABRIC = ("lightning.fabric.fabric", "lightning_fabric.fabric")
 
 
 def arrange(replay: Replay) -> None:
@@ -34,8 +33,11 @@ def arrange(replay: Replay) -> None:
         _leave_first_rank_alone(sees_all_gpus=replay.sees_all_gpus)
     _set_degrees_to_one()
     after_import("torch.distributed.device_mesh", _make_meshes_of_one)
-    for modules, name in ((_LIGHTNING, "Trainer"), (_FABRIC, "Fabric")):
-        for module in modules:
+    for packages, path, name in (
+        (LIGHTNING_PACKAGES, "trainer.trainer", "Trainer"),
+        (FABRIC_PACKAGES, "fabric", "Fabric"),
+    ):
+        for module in (f"{package}.{path}" for package in packages):
             after_import(module, lambda m, name=name: around(getattr(m, name), "__init__", _on_one_device))  # type: ignore[misc]
     if replay.framework:
         _simplify_framework(replay)

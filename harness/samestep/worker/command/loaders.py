@@ -98,8 +98,11 @@ class Loaders:
     @property
     def untrained(self) -> Iteration | None:
         """The iteration whose batch the forward pass in progress follows, unless its loop is one that trains."""
-        known = self.trained_on[:8]
-        return next((each for each in self._current.values() if known and not any(map(each.is_like, known))), None)
+        return next((each for each in self._current.values() if self.trained_on and not self.trains_like(each)), None)
+
+    def trains_like(self, iteration: Iteration) -> bool:
+        """Whether the iteration is an epoch of one of the first loops that were trained on."""
+        return any(map(iteration.is_like, self.trained_on[:8]))
 
     def note_forward(self) -> None:
         if self._fresh and not self._fetching:

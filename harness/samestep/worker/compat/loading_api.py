@@ -23,6 +23,9 @@ LOADER_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
 FILE_ARGUMENTS = ("subfolder", "revision", "variant", "use_safetensors", "from_tf", "from_flax", "_commit_hash")
 #: The modules in which TRL has kept its models with a value head.
 VALUE_HEAD_MODULES = ("trl.models.modeling_base", "trl.experimental.ppo.modeling_value_head")
+#: Lightning's Trainer and its Fabric are each published under two names.
+LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
 #: The settings from which TRL's trainers with a loop of their own take their number of steps.
 OWN_LOOP_TOTALS = ("num_total_batches",)
 

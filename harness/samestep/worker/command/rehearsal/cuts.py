@@ -71,15 +71,12 @@ class Cuts:
         if plan := self._planned.get(_innermost_sampler(loader)):
             # Counted from the end, since a resumed epoch lacks its first batches.
             iteration.cut = Cut(max(len(loader._index_sampler) - sum(plan), 0), plan[0])
-        elif self.cuts_evaluations and not any(iteration.is_like(other) for other in self._loaders.trained_on[:8]):
+        elif self.cuts_evaluations and not self._loaders.trains_like(iteration):
             unit = iteration.batches_per_delivery
             batches, line = len(loader._index_sampler) // unit, sites.site_location(iteration.chain[-1])
             wish = (batches - 2 * _KEPT_AT_EACH_END) * unit if batches > _SHORT_EVALUATION else 0
-            if (
-                0
-                < (skipped := self._agree(f"{zlib.crc32(line.encode())}-{len(loader.dataset)}", wish))
-                < batches * unit
-            ):
+            skipped = self._agree(f"{zlib.crc32(line.encode())}-{len(loader.dataset)}", wish)
+            if 0 < skipped < batches * unit:
                 iteration.cut = Cut(_KEPT_AT_EACH_END * unit, skipped)
                 self._board.write_once("cut")
                 changes.note("Each long evaluation was cut to its first and its last batches.")

@@ -21,6 +21,7 @@ from samestep.worker.command import epochs, rows
 from samestep.worker.command.iterations import MOST_ROWS, Iteration, is_indexed
 from samestep.worker.command.models import Models, WeightReader, WeightWriter, reading_weights
 from samestep.worker.command.rehearsal.board import Board
+from samestep.worker.compat.loading_api import LIGHTNING_PACKAGES
 from samestep.worker.hooks import around
 from samestep.worker.refusals import own_work
 
@@ -45,7 +46,7 @@ class FirstEvaluation:
         around(logging.Logger, "handle", self._log)
         after_import("transformers.trainer_callback", lambda m: around(m.CallbackHandler, "on_log", self._metrics(4)))
         after_import("accelerate.accelerator", lambda m: around(m.Accelerator, "log", self._metrics(1)))
-        for package in ("lightning.pytorch", "pytorch_lightning"):
+        for package in LIGHTNING_PACKAGES:
             after_import(f"{package}.trainer.connectors.logger_connector.logger_connector", self._install_lightning)
 
     def start(self, iteration: Iteration) -> None:

@@ -19,11 +19,9 @@ from samestep.virtual.core.patching import after_import
 from samestep.worker.command.rehearsal import sizes
 from samestep.worker.command.rehearsal.board import Board
 from samestep.worker.command.rehearsal.cuts import Cuts
-from samestep.worker.compat.loading_api import OWN_LOOP_TOTALS, let_old_trainers_load_checkpoints
+from samestep.worker.compat.loading_api import LIGHTNING_PACKAGES, OWN_LOOP_TOTALS, let_old_trainers_load_checkpoints
 from samestep.worker.hooks import around
 from samestep.worker.refusals import Unsupported
-
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
 class Frameworks:
@@ -40,7 +38,7 @@ class Frameworks:
 
     def install(self) -> None:
         after_import("transformers.trainer", self._install_transformers)
-        for package in _LIGHTNING:
+        for package in LIGHTNING_PACKAGES:
             after_import(f"{package}.trainer.trainer", self._install_lightning)
 
     def _install_transformers(self, module: ModuleType) -> None:

@@ -18,6 +18,7 @@ from samestep.virtual.core.patching import after_import
 from samestep.worker.command.models import Models, reading_weights
 from samestep.worker.command.rehearsal.board import Board
 from samestep.worker.command.rehearsal.files import Files
+from samestep.worker.compat.loading_api import FABRIC_PACKAGES
 from samestep.worker.hooks import around
 from samestep.worker.recorder.parts import Part, Weight, whole_part
 
@@ -40,7 +41,7 @@ class Saves:
         around(torch, "load", self._load)
         after_import("safetensors.torch", self._install_safetensors)
         after_import("torch.distributed.checkpoint.state_dict_saver", self._install_checkpoints)
-        for package in ("lightning.fabric", "lightning_fabric"):
+        for package in FABRIC_PACKAGES:
             after_import(f"{package}.utilities.cloud_io", lambda m: around(m, "_atomic_save", self._save_by_buffer))
 
     def digests(self) -> Digests:
