@@ -10,9 +10,10 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from samestep.checks.commands import comparison, fit, gaps
-from samestep.checks.commands.steps import total_norm
 from samestep.checks.gaps import tensor_gaps
+
+from samestep.checks.compare import comparison, fit, gaps
+from samestep.checks.compare.numbers import total_norm
 from samestep.engine.session import Session
 from samestep.scenario.load import load_scenario
 

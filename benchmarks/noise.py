@@ -4,8 +4,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from samestep.checks.bounds import bounds_for
 from samestep.checks.gaps import step_gaps
+
+from samestep.checks.compare.tolerances import bounds_for
 from samestep.engine.jobs import job_for
 from samestep.engine.options import Options
 from samestep.engine.session import Session

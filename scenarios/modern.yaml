@@ -26,6 +26,9 @@ expect:
   - when: {parallelism: cp, model: qwen2_5_vl}
     signature: parity:loss
     reason: a model that takes no token count averages over each rank's piece of a row, however many tokens that has
-  - when: {trainer: sft, parallelism: [fsdp2, hsdp], model: qwen2_5_vl, adapter: none}
-    signature: parity:gradient norm
+  - when: {trainer: sft, parallelism: hsdp, model: qwen2_5_vl, adapter: none}
+    signature: parity:ranks
     reason: TRL's fused head gathers a weight that is sharded alone, so its gradient is never averaged over the ranks
+  - when: {trainer: sft, parallelism: ddp, model: qwen2_5_vl, adapter: none}
+    signature: crash:RuntimeError Expected to have finished reduction
+    reason: under checkpointing, which TRL turns on, DDP is not told that rows without images leave the encoder unused

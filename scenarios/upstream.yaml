@@ -36,6 +36,7 @@ include:
     parallelism: ddp
     adapter: lora
     trainer_args: {gradient_checkpointing: true, gradient_checkpointing_kwargs: {use_reentrant: true}}
+  - {trainer: sft, parallelism: ddp, model: qwen2_5_vl, steps: 2}
   - {trainer: causal_lm, parallelism: fsdp1, quantization: int8}
   - {trainer: causal_lm, parallelism: fsdp2, quantization: int8}
   - {trainer: dpo, parallelism: ddp, trainer_args: {precompute_ref_log_probs: true}}
@@ -85,7 +86,7 @@ expect:
     match: in the reference model
     reason: PPO moves the split reference model to the first GPU, while its hooks still send activations to the last
   - when: {trainer: causal_lm, parallelism: zero2, trainer_args: {optim: adafactor}}
-    signature: parity:loss
+    signature: parity:update
     reason: ZeRO hands the optimizer one flat partition, so Adafactor neither factors nor scales each matrix by itself
   - when: {trainer: causal_lm, parallelism: ddp, adapter: lora}
     signature: crash:RuntimeError Expected to mark a variable
@@ -173,3 +174,6 @@ expect:
     check: crash
     match: mixed torch.Tensor and DTensor
     reason: DoRA adds its plain low-rank weight to a base weight that tensor parallelism has made a DTensor
+  - when: {trainer: sft, parallelism: ddp, model: qwen2_5_vl}
+    signature: crash:RuntimeError Expected to have finished reduction
+    reason: under checkpointing, which TRL turns on, DDP is not told that rows without images leave the encoder unused

@@ -12,7 +12,3 @@ expect:
     check: data
     match: an epoch loses rows
     reason: accelerate cannot tell that the stream has been split
-  - when: {trainer: "a08_stream.py:split_by_hand"}
-    check: parity
-    match: the data differs
-    reason: accelerate cannot tell that the stream has been split

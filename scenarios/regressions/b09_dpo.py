@@ -5,7 +5,7 @@ from typing import Any
 
 import datasets
 
-from samestep.worker.run import Run
+from samestep.recipes.support.run import Run
 
 
 def dpo_from_disk(run: Run) -> Any:

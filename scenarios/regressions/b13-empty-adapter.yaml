@@ -4,6 +4,7 @@ description: >-
 trainer: sft
 parallelism: configs/zero3_no_gather.json
 adapter: lora
+trainer_args: {gradient_checkpointing: false}  # with it, the older releases crash first, as zero3-checkpoint-shapes shows
 checks: [placement, engagement, parity, collectives, export]
 include:
   - stack: {packages: [transformers==4.57.6]}

@@ -9,7 +9,7 @@ import torch
 import transformers
 import trl
 
-from samestep.worker.run import Run
+from samestep.recipes.support.run import Run
 
 
 def with_reward_buffer(run: Run) -> Any:

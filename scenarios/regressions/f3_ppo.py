@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samestep.worker.run import Run
+from samestep.recipes.support.run import Run
 
 
 def moved_after_building(run: Run) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import accelerate
 import torch
 
-from samestep.worker.run import Run
+from samestep.recipes.support.run import Run
 
 PROMPT_LENGTH = 3
 RESPONSE_LENGTH = 4

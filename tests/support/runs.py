@@ -1,22 +1,29 @@
 """Made-up runs, for testing checks without a stack."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import numpy
 
-from samestep.checks.run import FinishedRun
+from samestep.checks.registry import run_checks
+from samestep.checks.run import Evidence, FinishedRun
+from samestep.checks.timeline import Timeline as RunTimeline
 from samestep.engine.jobs import job_for
 from samestep.engine.session import Session
+from samestep.recipes.support import intents
 from samestep.records.events import Outcome
 from samestep.records.job import RunFolder
-from samestep.records.trace import Engagement, Placement, Step, Trace, tensor_key
+from samestep.records.recording import Engagement, LoaderPass, MicroBatch, Placement, Recording, Step, tensor_key
+from samestep.records.timeline import Entry
 from samestep.records.usage import Level, RankUsage, Share, StepUsage, Timeline
 from samestep.scenario.load import make_case
 from samestep.stacks.provider import StackProvider
 from samestep.stacks.stack import LIBRARIES, Stack
 
 MIB = 1 << 20
+#: The two parameters. Their gradient has a norm of 3, the loss is 4, and each step adds 1 to each element.
+A, B = "Net#0:a@", "Net#0:b@"
 
 
 def healthy(**keys):
@@ -24,42 +31,60 @@ def healthy(**keys):
 
 
 def healthy_run_of(job):
-    mode, mesh = job.layout.mode, job.layout.mesh
-    traces, tensors = [], []
-    for rank in range(job.ranks):
-        home = f"cuda:{rank}"
-        placements = [
-            Placement("policy", "parameter", "cpu" if mode.offloads_parameters else home, 2, "a"),
-            Placement("optimizer", "gradient", "cpu" if mode.offloads_optimizer else home, 2, "a"),
-            *([Placement("policy", "parameter", "cuda:1", 1, "b")] if mode.splits_layers else []),
-        ]
-        rows = [str(row) for row in range(rank // mesh.tensor, 16, job.ranks // mesh.tensor)]
-        engagement = Engagement(
-            job.ranks,
-            "nccl" if mode.distributed else None,
-            mode.wrapper,
-            *(100, 100 // job.ranks if mode.shards_parameters else 100),
-            *(100, 100 // job.ranks if mode.shards_optimizer else 100),
-            quantized_layers={} if job.quantization == "none" else {job.quantization: 14},
-            adapter_layers=14 * (job.adapter == "lora"),
-            compute_dtypes=["float32"],
-            tensor_shards=mesh.tensor,
-            least_copies=mesh.replicate,
-            batch_devices=job.layout.data_parallel_size // mesh.data_parallel_size,
-        )
-        steps = [Step(4.0, 9 / job.ranks, rows, placements) for _ in range(job.steps)]
-        homes = ["cuda:0", "cuda:1"] if mode.splits_layers else [home]
-        traces.append(Trace(rank, homes, steps=steps, engagement=engagement, usage=healthy_usage(job)))
-        tensors.append(
-            {tensor_key("weights", s, name): numpy.full(4, 1.0 + s) for s in range(job.steps + 1) for name in "ab"}
-        )
-    return FinishedRun(job, RunFolder(Path()), traces, tensors)
+    steps = job.replay.steps if job.replay else job.steps
+    recordings = [_recording(job, rank, steps) for rank in range(job.layout.world_size)]
+    values = {("weights", step): 1.0 + step for step in range(steps + 1)} | {("loaded", 0): 1.0}
+    values |= {
+        (kind, n + 1): size for kind, size in (("applied_gradient", 3 / 8**0.5), ("update", 1.0)) for n in range(steps)
+    }
+    tensors = [
+        {tensor_key(*key, name): numpy.full(4, value) for key, value in values.items() for name in (A, B)}
+        for _ in recordings
+    ]
+    return FinishedRun(job, RunFolder(Path()), recordings, tensors, timeline=RunTimeline([]))
+
+
+def _recording(job, rank, steps):
+    training, layout, home = job.training, job.layout, f"cuda:{rank}"
+    mode, mesh, ranks = layout.mode, layout.mesh, layout.world_size
+    placements = [
+        Placement("policy", "parameter", "cpu" if mode.offloads_parameters else home, 2, "a"),
+        Placement("optimizer", "gradient", "cpu" if mode.offloads_optimizer else home, 2, "a"),
+        *([Placement("policy", "parameter", "cuda:1", 1, "b")] if mode.splits_layers else []),
+    ]
+    rows = list(range(rank // mesh.tensor + 4, 20, ranks // mesh.tensor))
+    shards = ranks // mesh.replicate
+    engagement = Engagement(
+        "nccl" if mode.distributed else None,
+        mode.wrapper,
+        {"Net#0:a": 100},
+        100 // shards if mode.shards_parameters else 100,
+        {f"{A}{rank % shards}": 100 // shards} if mode.shards_optimizer else {A: 100},
+        quantized_layers={} if training.quantization == "none" else {training.quantization: 14},
+        adapter_layers=14 if training.adapter == "lora" else 0,
+        compute_dtypes=["float32"],
+        tensor_shards=mesh.tensor,
+        batch_devices=layout.data_parallel_size // mesh.data_parallel_size,
+    )
+    accumulation, group = training.grad_accum, mesh.tensor * mesh.context
+    micro_batches = [MicroBatch(4.0 / accumulation, rows=rows)] * accumulation
+    step = Step(accumulation, micro_batches, [0.1], placements=placements, tokens=[[row] for row in rows])
+    recording = Recording(rank, ranks, steps=[step] * steps, engagement=engagement, usage=healthy_usage(job))
+    intents.declare(training, recording, rank)
+    recording.passes = [LoaderPass(0, [n + 1 for n in range(steps) for _ in range(accumulation)], False)]
+    recording.gpus = ["0", "1"] if mode.splits_layers else [str(rank)]
+    recording.peers = [other for other in range(ranks) if other // group == rank // group and group > 1]
+    recording.stored_steps, recording.has_listed_epoch, recording.is_sharded = steps, True, mode.shards_optimizer
+    recording.stream = list(range(100 * rank, 100 * rank + 16))
+    return recording
 
 
 def healthy_usage(job):
     weights = Share("parameters", "model.py:5", "model.cuda()", "model.py:load", MIB, 2)
     hidden = Share("activations", "model.py:9", "layer(x)", "model.py:forward", 3 * MIB, 6)
-    senders = [Share("all_reduce", "loop.py:7", "loss.backward()", "loop.py:train", MIB, 1)] * (job.ranks > 1)
+    senders = [Share("all_reduce", "loop.py:7", "loss.backward()", "loop.py:train", MIB, 1)] * (
+        job.layout.world_size > 1
+    )
     kept = Level(MIB, "optimizer", [weights])
     step = StepUsage(Level(4 * MIB, "forward", [hidden, weights]), kept, MIB * len(senders), len(senders), senders)
     timeline = Timeline(["forward", "backward"], {"parameters": [MIB, MIB], "activations": [3 * MIB, 0]})
@@ -67,8 +92,42 @@ def healthy_usage(job):
 
 
 def change_step(run, rank, step, **changes):
-    steps = run.traces[rank].steps
+    steps = run.recordings[rank].steps
+    changes = {"stated_loss" if name == "loss" else name: value for name, value in changes.items()}
     steps[step - 1] = dataclasses.replace(steps[step - 1], **changes)
+
+
+def scale(run, kind, step, factor, names=(A, B), source=None):
+    """Multiply tensors of every rank, or make them from those of the kind `source`."""
+    for tensors in run.stored_tensors:
+        tensors.update(
+            {tensor_key(kind, step, n): tensors[tensor_key(source or kind, step, n)] * factor for n in names}
+        )
+
+
+def log(run, name, *values):
+    for recording in run.recordings:
+        entries = (Entry("logged", recording.rank, n, numbers={name: value}) for n, value in enumerate(values, 1))
+        run.timeline.entries.extend(entries)
+
+
+def verdicts_of(checks, run, alter=lambda other: None):
+    """Every further run is a healthy one, which `alter` may change or replace."""
+
+    @functools.cache
+    def made(key):
+        return alter(other := healthy_run_of(jobs[key])) or other
+
+    def execute(job):
+        jobs[repr(job)] = job
+        return made(repr(job))
+
+    jobs = {}
+    return run_checks(checks, Evidence(run, execute, make_case({"checks": list(checks)}, Path()).settings))
+
+
+def signatures(*arguments):
+    return [finding.signature for finding in verdicts_of(*arguments).findings]
 
 
 def train_on_paper(monkeypatch, alter=lambda stack, run: None, changed=()):

@@ -16,9 +16,9 @@ def trained(monkeypatch):
     """trl 2.0 has another loss in every mode, and trl 3.0 only on several ranks."""
 
     def alter(stack, run):
-        if stack.packages["trl"] == "2.0" or (stack.packages["trl"] == "3.0" and run.job.ranks > 1):
-            for rank in range(run.job.ranks):
-                change_step(run, rank, 2, loss=8.0)
+        if stack.packages["trl"] == "2.0" or (stack.packages["trl"] == "3.0" and run.job.layout.world_size > 1):
+            for rank in range(run.job.layout.world_size):
+                change_step(run, rank, 2, loss=5.0)
 
     train_on_paper(monkeypatch, alter)
 

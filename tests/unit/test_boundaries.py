@@ -17,6 +17,7 @@ ALLOWED = {
     "virtual": {"samestep.records", "samestep.virtual", "torch", "torchgen", "numpy"},
     "worker": {"samestep.credentials", "samestep.records", "samestep.virtual", "samestep.worker", "pytest", *STACK},
 }
+ALLOWED["recipes"] = {*ALLOWED["worker"], "samestep.recipes"}
 
 
 def imports_of(file):
@@ -43,6 +44,7 @@ def test_the_controller_imports_no_library_under_test():
         *LIBRARIES,
         "samestep.worker",
         "samestep.virtual",
+        "samestep.recipes",
     }
 
 
@@ -52,8 +54,8 @@ def test_the_plugin_loads_without_the_session():
 
 
 def test_a_command_is_recorded_without_importing_any_library_but_torch():
-    """The recorder is imported with torch: in a script that has no transformers, or while that is half imported."""
-    modules, libraries = ["samestep.worker.command.checked_process"], set()
+    """The observer is imported with torch: in a script that has no transformers, or while that is half imported."""
+    modules, libraries = ["samestep.worker.observer"], set()
     for module in modules:
         for node in ast.parse(PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py").read_text()).body:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []

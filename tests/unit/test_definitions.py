@@ -34,7 +34,7 @@ def test_a_name_alone_stops_the_import(tmp_path, file, anchor, addition, raised_
 
 def test_a_trainers_name_exists_only_with_its_module(tmp_path):
     copy = PackageCopy(tmp_path)
-    (copy.path / "worker/trainers/kto.py").rename(copy.path / "worker/trainers/renamed.py")
+    (copy.path / "recipes/kto.py").rename(copy.path / "recipes/renamed.py")
     names = copy.run("from samestep.scenario.vocabulary import TRAINERS; print(*TRAINERS)").stdout.split()
     assert set(names) == set(TRAINERS) - {"kto"} | {"renamed"}
 

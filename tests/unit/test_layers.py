@@ -10,9 +10,9 @@ import pytest
 import samestep
 
 PACKAGE = Path(samestep.__file__).parent
-#: From the bottom up. `virtual` and `worker` run inside stacks, and test_boundaries.py keeps them apart from the rest.
+#: From the bottom up. `virtual`, `worker` and `recipes` run inside stacks, as test_boundaries.py ensures.
 LAYERS = (
-    *("credentials", "records", "virtual", "worker", "errors", "progress", "host", "hub", "sandbox"),
+    *("credentials", "records", "virtual", "worker", "recipes", "errors", "progress", "host", "hub", "sandbox"),
     *("scenario", "stacks", "launch", "checks", "engine", "search", "report", "cli"),
     *("api", "pytest_suites", "pytest_plugin", "__main__", "__init__"),
 )

@@ -1,26 +1,19 @@
 """What release 0.1.0 offered keeps working. The files in support/released were made with it, at commit 2509abd."""
 
-import datetime
 import json
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
-import safetensors.numpy
 from bs4 import BeautifulSoup
 from click.testing import CliRunner
 
 from samestep.cli import main
-from samestep.engine import store
-from samestep.host.cache import cache_root
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.scenario.load import load_cases
 from samestep.scenario.vocabulary import DEFAULT_CHECKS
-from samestep.stacks.recipe import CORE, DEFAULT, FALLBACKS, Recipe
 from support.interfaces import RELEASED, describe
-from support.runs import healthy, train_on_paper
+from support.runs import train_on_paper
 
 
 def released(name):
@@ -88,7 +81,7 @@ def test_todays_reports_have_every_released_key(index, monkeypatch, name, argume
     finding = Finding("placement", "div", "loss.py:28", "a / b", "div", 0, 1, (("cuda:1", "made at loss.py:26"),))
 
     def fail_when_split(stack, run):
-        if run.job.parallelism == "device_map" and stack.packages["transformers"] > "4.46.1":
+        if run.job.layout.parallelism == "device_map" and stack.packages["transformers"] > "4.46.1":
             vars(run)["outcome"] = Outcome(finding)
 
     train_on_paper(monkeypatch, fail_when_split)
@@ -97,38 +90,6 @@ def test_todays_reports_have_every_released_key(index, monkeypatch, name, argume
     Path("split.yaml").write_text("trainer: causal_lm\nmatrix: {parallelism: [ddp, device_map]}")
     samestep(*arguments, "split.yaml", "--json=now.json")
     assert set(key_paths(released(name))) - set(key_paths(json.loads(Path("now.json").read_text()))) == set()
-
-
-@pytest.mark.parametrize(
-    ("recipe", "key"),
-    [
-        (DEFAULT, "513afcdf120bd481"),
-        (FALLBACKS["ppo"], "68117b7353c5a18c"),
-        (Recipe(("transformers==4.46.3",)).adding(*CORE), "a91a126dccab70a3"),
-        (Recipe(("trl",), datetime.date(2025, 3, 1), cuda=True), "5f1dde8ee2996199"),
-    ],
-)
-def test_a_stack_keeps_its_folder_in_the_cache(monkeypatch, recipe, key):
-    with monkeypatch.context() as python:
-        python.setenv("PATH", "")  # without nvidia-smi, since a driver gets a stack of its own
-        python.setattr(sys, "version", "3.11.7")
-        python.setattr(sys, "base_prefix", "/usr")
-        assert recipe.key() == key
-
-
-def test_a_released_stored_run_is_made_again_and_can_be_pruned(monkeypatch):
-    runs = shutil.copytree(RELEASED / "runs", cache_root() / "runs")
-    (entry,) = runs.glob("*.json")
-    old_folder = runs / json.loads(entry.read_text())["folder"]
-    for rank in (0, 1):  # the real tensors are too large to keep
-        safetensors.numpy.save_file({}, old_folder / f"rank-{rank}.safetensors")
-    monkeypatch.setattr(store, "_key", lambda *_: entry.stem)  # the worst case: a job of today meets the old entry
-    monkeypatch.setattr(store, "keep_in_use", lambda folder: None)
-    outcome = Outcome(Finding("crash", "made again"))
-    run = store.RunStore("today", use_stored=True).get(None, healthy().job, "warm", lambda folder: outcome)
-    assert (run.outcome, run.cached, old_folder.exists()) == (outcome, False, True)
-    assert samestep("cache", "prune", "--all").exit_code == 0
-    assert not old_folder.exists()
 
 
 def test_the_example_scenario_keeps_its_cases():

@@ -1,1 +1,1 @@
-"""Checks: pure functions from what the ranks observed to findings."""
+"""Checks: each module that `scenario.vocabulary.CHECKS` names has one function from what was observed to findings."""

@@ -8,9 +8,6 @@ from samestep.records.finding import Finding
 
 def check(evidence: Evidence) -> list[Finding]:
     """The supervisor compares the ranks' journals while they run, since what it finds would make them hang."""
-    if len(evidence.run.traces) == 1:
+    if len(evidence.run.recordings) == 1:
         raise NothingToCompare("one process has no peer to disagree with")
     return [finding for finding in evidence.run.outcome.findings if finding.check == "collectives"]
-
-
-check_command = check

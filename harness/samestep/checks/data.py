@@ -1,4 +1,4 @@
-"""`data`: in an epoch, the ranks read different rows and lose none. Those of a command also shuffle them anew."""
+"""`data`: in an epoch, the ranks read different rows and lose none, and the next epoch is shuffled anew."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from samestep.checks import epochs as trainer_epochs
-from samestep.checks.commands.dealing import replicas_of
-from samestep.checks.commands.steps import recording_of
+from samestep.checks import promised_rows
+from samestep.checks.compare.dealing import readers_of
 from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
 from samestep.records.recording import Epoch, Recording
@@ -20,32 +19,32 @@ _LEAST_SHUFFLED_ROWS = 8
 _NO_CHANCE = 20.0
 
 
-check = trainer_epochs.check
-
-
-def check_command(evidence: Evidence) -> list[Finding]:
+def check(evidence: Evidence) -> list[Finding]:
     run = evidence.run
     # Ranks that compute one forward pass together are meant to read the same rows, so one of them speaks for all.
-    recordings = [recording_of(run, ranks[0]) for ranks in replicas_of(run)]
+    recordings = [run.recordings[ranks[0]] for ranks in readers_of(run)]
     if findings := list(_same_samples(recordings)):
         return findings
+    counted = promised_rows.findings(evidence)
     # accelerate may read on the first rank alone, and send the others their share.
     epochs = [recording.epoch for recording in recordings if recording.epoch and recording.epoch.rows]
     if any(each.passes for each in recordings) and not all(each.has_listed_epoch for each in recordings):
         raise (NothingToCompare if run.failure else NotApplicable)("the run ended before its epoch could be listed")
+    if not epochs and counted is not None:
+        return counted
     if not epochs:
         findings = _same_stream(recordings)
         if findings and recordings[0].is_synthetic:
             evidence.notes.append("the ranks draw the same random rows, which would be a fault with real data")
             return []
         return findings
-    alone = recording_of(evidence.alone).epoch if evidence.alone else None
+    alone = evidence.alone.recording.epoch if evidence.alone else None
     findings = [
         *_same_rows(epochs, alone),
         *_split_differently(epochs),
         *_same_rows_in_workers(epochs[0]),
         *_same_order(epochs[0]),
-    ] or list(_lost_rows(evidence, epochs, alone, len(recordings)))
+    ] or (list(_lost_rows(evidence, epochs, alone, len(recordings))) if counted is None else counted)
     why = (("why", "this line reads the loader; look at how its sampler or its dataset is built"),)
     return [
         dataclasses.replace(finding, location=epochs[0].location, source=epochs[0].source, details=why)

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from samestep.checks.commands.timeline import Timeline
-from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
+from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
+from samestep.checks.timeline import Timeline
 from samestep.records.finding import Finding
 from samestep.records.timeline import Access, Entry
 
@@ -16,17 +16,31 @@ _Use = tuple[Entry, Access]
 
 
 def check(evidence: Evidence) -> list[Finding]:
-    raise NotApplicable("it needs a command, and this case has a trainer")
-
-
-def check_command(evidence: Evidence) -> list[Finding]:
-    if len(evidence.run.traces) == 1:
+    if len(evidence.run.recordings) == 1:
         raise NothingToCompare("one process has no peer to race with")
     findings = list(races(evidence.run.timeline))
     # Ranks that only write the same small file mostly write the same bytes.
     harmless = [finding for finding in findings if finding.kind == "writes and writes"]
     evidence.notes += [f"{finding.message}, at {finding.location}" for finding in harmless[:1]]
+    evidence.notes += itertools.islice(_across_nodes(evidence.run), 1)
     return [finding for finding in findings if finding not in harmless][:1]
+
+
+def _across_nodes(run: FinishedRun) -> Iterator[str]:
+    """Yield a note on each read of what only other nodes wrote. That works here, and on a shared file system."""
+    nodes = {recording.rank: recording.node for recording in run.recordings}
+    uses = [(entry, entry.access) for entry in run.timeline.of("access") if entry.access]
+    writers: dict[str, dict[int, Entry]] = collections.defaultdict(dict)
+    for entry, access in (use for use in uses if use[1].action not in ("reads", "removes")):
+        writers[access.target or access.path][nodes.get(entry.rank, 0)] = entry
+    for entry, access in (use for use in uses if use[1].action == "reads"):
+        places = [str(path) for path in (PurePath(access.path), *PurePath(access.path).parents)]
+        by_node = {node: writer for place in places for node, writer in writers.get(place, {}).items()}
+        if by_node and nodes.get(entry.rank, 0) not in by_node:
+            yield (
+                f"rank {entry.rank} reads {access.path} at {entry.location}, which only another node wrote, at "
+                f"{by_node[min(by_node)].location}; that needs a file system which the nodes share"
+            )
 
 
 def races(timeline: Timeline) -> Iterator[Finding]:

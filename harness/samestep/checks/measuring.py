@@ -6,11 +6,12 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from samestep.checks.commands.replays import Replays
+from samestep.checks.compare.replays import Replays
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.errors import Misconfigured
 from samestep.records.finding import Finding
-from samestep.records.job import Command, Job
+from samestep.records.job import Job
+from samestep.records.script import Script
 from samestep.records.usage import MEASURED_LAYERS, MEASURED_WIDTH, RankUsage, Share, readable_bytes
 
 Execute = Callable[[Job], FinishedRun]
@@ -37,44 +38,46 @@ class Difference:
 def measure(execute: Execute, job: Job, where: str = "") -> FinishedRun:
     """Run the job as a measuring run. Raises NothingToCompare if it does not train."""
     try:
-        run = execute(replace(job, task_input={**job.task_input, "measures": True}))
+        run = execute(replace(job, is_measuring=True))
     except Misconfigured as error:
         raise NothingToCompare(f"its measuring run{where} was refused: {error}") from None
-    if not run.outcome.completed or not run.traces or not all(usage.steps for usage in usages(run)):
+    if not run.outcome.completed or not run.recordings or not all(usage.steps for usage in usages(run)):
         problem = run.failure.message if run.failure else run.outcome.unsupported or "it took no step"
         raise NothingToCompare(f"its measuring run{where} did not finish: {problem}; see {run.folder.path}")
     return run
 
 
 def usages(run: FinishedRun) -> list[RankUsage]:
-    return [trace.usage for trace in run.traces]
+    return [recording.usage for recording in run.recordings]
 
 
-def for_steps(job: Job, steps: int) -> Job:
-    """Return the job with another number of steps, which for a trainer are whole batches of one epoch."""
-    if isinstance(job.workload, Command):
-        return job.with_settings(steps=steps)
-    return job.with_settings(steps=steps, steps_per_epoch=None, epochs=None, rows=None, padded_rows=None)
+def for_steps(job: Job, steps: int, *, even_rows: bool = False) -> Job:
+    """Return the job with another number of steps, which for a script are whole batches of one epoch."""
+    if not isinstance(script := job.workload, Script):
+        return replace(job, steps=steps)
+    plain = dict.fromkeys(("steps_per_epoch", "epochs", "rows", "padded_rows", "saves_at"))
+    ragged = script.ragged_rows and not even_rows
+    return replace(job.with_workload(steps=steps, exports=False, ragged_rows=ragged, **plain), steps=steps)
 
 
 def enlarged(job: Job) -> Job:
     """Return the job with models that are large enough for a layer's bytes to show."""
-    if isinstance(job.workload, Command):
-        # A limit on memory was meant for the size that the command is checked at.
-        return replace(job.with_settings(enlarged=True), layout=replace(job.layout, gpu_memory=None))
-    sizes = {"width": max(job.width, MEASURED_WIDTH), "layers": max(job.layers, MEASURED_LAYERS)}
-    return job.with_settings(**sizes)
+    if isinstance(script := job.workload, Script):
+        return job.with_workload(width=max(script.width, MEASURED_WIDTH), layers=max(script.layers, MEASURED_LAYERS))
+    # A limit on memory was meant for the size that the command is checked at.
+    return replace(job.with_workload(is_enlarged=True), layout=replace(job.layout, gpu_memory=None))
 
 
 def with_few_rows(job: Job) -> Job:
-    """Return a trainer's job with small micro-batches, whose activations cannot hide the weights."""
-    micro_batches = job.layout.data_parallel_size * job.grad_accum
-    return job.with_settings(batch_size=min(job.batch_size, _ROWS_PER_MICRO_BATCH * micro_batches))
+    """Return a script's job with small micro-batches, whose activations cannot hide the weights."""
+    rows = min(job.training.micro_batch_size, _ROWS_PER_MICRO_BATCH)
+    batch = rows * job.layout.data_parallel_size * job.training.grad_accum
+    return job.with_workload(micro_batch_size=rows, batch_size=batch, rows_per_step=batch)
 
 
 def with_real_vocabulary(job: Job) -> Job:
-    """Return a trainer's job with as many logits for each token as a real model has. Its rows stay the same."""
-    return job.with_settings(least_vocabulary=_REAL_VOCABULARY)
+    """Return a script's job with as many logits for each token as a real model has. Its rows stay the same."""
+    return job.with_workload(least_vocabulary=_REAL_VOCABULARY)
 
 
 def on_recorded_rows(evidence: Evidence) -> Iterator[Job]:
@@ -86,7 +89,7 @@ def on_recorded_rows(evidence: Evidence) -> Iterator[Job]:
 
 def read_same_rows(head: FinishedRun, base: FinishedRun) -> bool:
     """Whether a command began each step with the same input on both stacks."""
-    own, other = ([step.facts and step.facts.rows for t in run.traces for step in t.steps] for run in (head, base))
+    own, other = ([step.rows for rank in run.recordings for step in rank.steps] for run in (head, base))
     return own == other
 
 

@@ -10,7 +10,6 @@ from samestep.checks import measuring
 from samestep.checks.measuring import Difference, describe_change, extra_shares, has_grown, usages, with_lines
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.records.finding import Finding
-from samestep.records.job import Command
 from samestep.records.usage import Level, RankUsage, Share, readable_bytes
 
 #: Less growth than this is a handful of scalars, each of which takes a block of 512 bytes.
@@ -24,9 +23,7 @@ _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "opti
 
 def check(evidence: Evidence) -> list[Finding]:
     """Look for a leak, in a further run that is long enough to tell one from rows of unequal length."""
-    job = measuring.for_steps(evidence.run.job, max(evidence.run.job.steps, _LEAK_STEPS))
-    if not isinstance(job.workload, Command):
-        job = job.with_settings(ragged_rows=False)
+    job = measuring.for_steps(evidence.run.job, max(evidence.run.job.steps or 0, _LEAK_STEPS), even_rows=True)
     ranks = usages(measuring.measure(evidence.run_of, job))
     if (steps := min(len(usage.steps) for usage in ranks)) < _LEAST_LEAK_STEPS:
         raise NothingToCompare(f"a leak shows only over {_LEAST_LEAK_STEPS} steps, and the run ended after {steps}")
@@ -36,9 +33,6 @@ def check(evidence: Evidence) -> list[Finding]:
         evidence.notes.append(f"{largest.message}, which is too little to count as a leak")
         return []
     return [largest] if largest else []
-
-
-check_command = check
 
 
 def _leak(rank: int, usage: RankUsage) -> Finding | None:
@@ -65,7 +59,7 @@ def compare(head: FinishedRun, base: FinishedRun) -> Difference:
     largest = {finding.kind: finding for finding in reversed(findings)}
     own_peak, other_peak = (max(usage.peak_bytes for usage in usages(run)) for run in (head, base))
     is_saving = has_grown(other_peak, own_peak, _LEAST_GROWTH)
-    savings = [f"peak memory fell {describe_change(own_peak, other_peak)}"] * is_saving
+    savings = [f"peak memory fell {describe_change(own_peak, other_peak)}"] if is_saving else []
     files = sorted({file for usage in (*usages(head), *usages(base)) for file in usage.uncounted_files})
     caveats = [f"the temporaries of {file} were not measured, since Triton replaces them on a GPU" for file in files]
     return Difference([finding for finding in findings if finding is largest[finding.kind]], savings, caveats)

@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import replace
 
-from samestep.checks import textbook
-from samestep.checks.bounds import bounds_for
-from samestep.checks.differences import beyond_bounds, different_start, not_training
-from samestep.checks.explain import stages, trainers
-from samestep.checks.explain.trainers import Named
-from samestep.checks.gaps import step_gaps
-from samestep.checks.run import Evidence
+from samestep.checks.compare import ranks, textbook
+from samestep.checks.compare.differences import differences, start_difference
+from samestep.checks.compare.numbers import numbers_of
+from samestep.checks.compare.replays import Replays
+from samestep.checks.compare.tolerances import tolerances_for
+from samestep.checks.explain import inspecting, stages
+from samestep.checks.run import Evidence, NotApplicable
 from samestep.records.finding import Finding
 
 
 def check(evidence: Evidence) -> list[Finding]:
-    return [dataclasses.replace(finding, check="oracle") for finding in _findings(evidence)]
+    return [replace(finding, check="oracle") for finding in _findings(evidence)]
 
 
 def _findings(evidence: Evidence) -> list[Finding]:
-    run, job = evidence.run, evidence.run.job
-    textbook.require_known_loss(run)
-    if run.traces[0].reference != "full_batch":
-        run = evidence.run_of(job.in_one_process())  # a mean of means differs from the full mean
-    if run.failure:
-        return [run.failure]
-    if fault := next(not_training(run), None):
-        return trainers.own_faults([fault], run, evidence.execute)
-    expected = textbook.first_step(evidence, run)
-    if expected.failure:
-        return [dataclasses.replace(expected.failure, message=f"in {textbook.NAME}: {expected.failure.message}")]
-    if start := different_start(run, expected, textbook.NAME):
-        findings = [start]
-    else:
-        arguments = (name for name in job.trainer_args if name.startswith(textbook.OPTIMIZER_ARGUMENTS))
-        has_own_optimizer = job.deepspeed_optimization or any(arguments)
-        gaps = (g for g in step_gaps(run, expected, 1, bounds_for(job)) if not (has_own_optimizer and g.parameter))
-        findings = beyond_bounds(gaps, f"in {textbook.NAME}", job)
-    if not findings:
+    run = evidence.run
+    if why := run.intent.why_no_textbook:
+        raise NotApplicable(why)
+    if fault := ranks.first_fault(run):
+        return [inspecting.own_fault(evidence, fault, run.job)]
+    expected, replays = textbook.first_step(evidence), Replays(evidence, in_fp32=False)
+    if run.intent.reference != "full_batch":  # a mean of means differs from the full mean
+        if not (whole := replays.full_batch(run)):
+            raise NotApplicable(f"one batch of all rows did not work: {replays.obstacles[-1]}")
+        run = whole.run
+    own, tolerances = numbers_of(run)[0], tolerances_for(run.recording)
+    due, rounding = textbook.numbers_like(expected, own), run.recording.start_rounding
+    findings = start_difference(own.trained_weights, due.weights, rounding, textbook.NAME)
+    if not (findings := findings or differences([own], [due], tolerances, textbook.NAME, losses=True)):
         return []
-    sides = Named("this run", run, evidence.execute), Named(textbook.NAME, expected, evidence.execute)
-    return stages.blamed(trainers.differing(findings, *sides), "run", "this run: the textbook uses no trainer")
+    sides = ("this run", [run.job]), (textbook.NAME, [expected.job])
+    placed = inspecting.between(
+        evidence, findings, *sides, inspecting.difference_in(findings, [own], [due], tolerances)
+    )
+    return stages.blamed(placed, "run", "this run: the textbook uses no trainer")

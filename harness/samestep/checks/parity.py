@@ -1,161 +1,90 @@
-"""`parity`: the run trained what its reference trained, and its ranks agree."""
+"""`parity`: the run trains on several GPUs what it would train on one, and its ranks agree."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Iterator
 
-import numpy
+from samestep.checks.compare import ranks
+from samestep.checks.compare.comparison import Comparison
+from samestep.checks.compare.differences import differences, largest_gap
+from samestep.checks.compare.numbers import numbers_of, steps_stored, steps_taken
+from samestep.checks.compare.replays import Replays
+from samestep.checks.compare.tolerances import BF16, tolerances_for
+from samestep.checks.explain import inspecting, stages
+from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToCompare
+from samestep.records.finding import Finding, Stage
 
-from samestep.checks import decomposition
-from samestep.checks.bounds import bounds_for
-from samestep.checks.commands import parity as commands_parity
-from samestep.checks.differences import beyond_bounds, differences, gap_finding, not_training
-from samestep.checks.explain import sides, stages, trainers
-from samestep.checks.explain.trainers import Named
-from samestep.checks.gaps import Gap, norm, tensor_gaps
-from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToCompare, Tensors
-from samestep.records.finding import Finding
+#: A 16-bit gradient that is further than this share from the fp32 one gets a 16-bit reference of its own.
+_16_BIT_GAP = 0.15
 
 
 def check(evidence: Evidence) -> list[Finding]:
     run = evidence.run
-    if broken := list(not_training(run)):
-        return trainers.own_faults(broken, run, evidence.execute)
-    findings = trainers.own_faults(list(_inconsistent(run)), run, evidence.execute) or decomposition.window_findings(
-        evidence
-    )
-    if why := evidence.why_no_reference:
-        if findings:
-            return findings
-        raise NotApplicable(f"{why}, so no other run equals this one")
-    reference = evidence.reference
-    if reference is run:
-        findings += _frozen_in_own_reference(evidence)
-        if not findings and run.job.ranks > 1 and not run.tensors("local_gradient", 1):
-            raise NotApplicable(
-                "the ranks agree, but no simpler run equals this one, and their own gradients could not be taken, "
-                "as under reentrant checkpointing"
-            )
-        if not findings and not run.tensors("local_gradient", 1):
-            raise NothingToCompare("the weights move and stay finite, but no run is simpler than one process")
-        return findings
-    name, evidence.compared = describe_run(reference), (run, reference)
-    if faults := _faults_of(reference, evidence):
-        log = ("its log", str(reference.folder.path))
-        faults = [dataclasses.replace(fault, details=(*fault.details, log)) for fault in faults]
-        blamed = [
-            dataclasses.replace(fault, message=f"in the reference run ({name}): {fault.message}") for fault in faults
-        ]
-        return findings or blamed
-    findings += trainers.own_faults(list(_frozen_but_moved(run, reference)), run, evidence.execute)
-    apart = differences(run, reference, bounds_for(run.job), name)
-    if findings:  # a run that is wrong in itself differs from its reference for that reason
-        shared = {key: getattr(findings[0], key) for key in ("side", "stage", "location", "source", "function")}
-        return [*findings, *(dataclasses.replace(finding, **shared) for finding in apart)]
-    return _explained(apart, evidence) if apart else decomposition.router_findings(evidence)
-
-
-check_command = commands_parity.check
-
-
-def describe_run(run: FinishedRun) -> str:
-    job = run.job
-    where = "one process" if job.ranks == 1 else f"{job.parallelism} on {job.ranks} ranks"
-    return where + (f" with {job.grad_accum} micro-batches" if job.grad_accum > 1 else "")
-
-
-def _faults_of(reference: FinishedRun, evidence: Evidence) -> list[Finding]:
-    if reference.failure:
-        return [dataclasses.replace(reference.failure, side="reference")]
-    faults = list(not_training(reference)) or list(_inconsistent(reference))
-    return trainers.own_faults(faults, reference, evidence.execute, "reference")
-
-
-def _explained(findings: list[Finding], evidence: Evidence) -> list[Finding]:
-    side, words = sides.wrong_side(evidence, findings[0])
-    wrong = Named("this run", evidence.run, evidence.execute)
-    right = Named(describe_run(evidence.reference), evidence.reference, evidence.execute)
-    if side == "reference":
-        wrong, right = right, wrong
-        turned = differences(wrong.run, right.run, bounds_for(right.run.job), right.name) or findings
-        findings = [dataclasses.replace(f, message=f"in the reference run ({wrong.name}): {f.message}") for f in turned]
-    return stages.blamed(trainers.differing(findings, wrong, right), side, words)
-
-
-def _frozen_but_moved(run: FinishedRun, reference: FinishedRun) -> Iterator[Finding]:
-    """Some trainers update their reference model on purpose, so it counts only if the reference run's stood still."""
-
-    def first_moves(side: FinishedRun) -> dict[str, tuple[int, int]]:
-        moves: dict[str, tuple[int, int]] = {}
-        for trace in side.traces:
-            for number, (before, after) in enumerate(itertools.pairwise(trace.steps), start=2):
-                for role in before.frozen.keys() & after.frozen.keys():
-                    if before.frozen[role] != after.frozen[role]:
-                        moves.setdefault(role, (trace.rank, number))
-        return moves
-
-    on_purpose = first_moves(reference)
-    for role, (rank, step) in sorted(first_moves(run).items()):
-        if role not in on_purpose:
-            message = f"a frozen model moved: the {role} model's frozen weights changed"
-            yield Finding("parity", message, kind="frozen weights", rank=rank, step=step)
-
-
-def _frozen_in_own_reference(evidence: Evidence) -> list[Finding]:
-    """One process does not equal such a run, but still shows whether a frozen model is meant to move."""
-    run = evidence.run
-    if not (moved := list(_frozen_but_moved(run, dataclasses.replace(run, traces=[])))):
-        return []
-    if run.job.ranks > 1 and (alone := evidence.run_of(run.job.in_one_process(run.job.grad_accum))).outcome.completed:
-        return list(_frozen_but_moved(run, alone))
-    evidence.notes += [f"{finding.message}, and no other run tells whether that is meant" for finding in moved]
-    return []
-
-
-def _inconsistent(run: FinishedRun) -> Iterator[Finding]:
-    for step in range(run.job.steps + 1):
-        findings = [*_ranks_apart(run, step), *_gradient_is_not_the_mean(run, step)]
-        if findings:
-            yield from findings
-            return
-
-
-def _ranks_apart(run: FinishedRun, step: int) -> Iterator[Finding]:
-    """Ranks apply the same reduced gradient to the same weights, so the bound is zero."""
-    first = run.tensors("weights", step)
-    for rank in range(1, run.job.ranks):
-        own = run.tensors("weights", step, rank)
-        for name in first:
-            if name not in own or not numpy.array_equal(own[name], first[name]):
-                gap = next(tensor_gaps("weights", step, {name: own.get(name, 0 * first[name])}, {name: first[name]}, 0))
-                finding = gap_finding(gap, "on rank 0")
-                yield dataclasses.replace(
-                    finding, message=f"the ranks drift apart: {finding.message}", kind="ranks", rank=rank
-                )
-                return
-
-
-def _gradient_is_not_the_mean(run: FinishedRun, step: int) -> list[Finding]:
-    """Holds a run that has no simpler equal to what data parallelism means."""
-    ranks = range(run.job.ranks)
-    local = [run.tensors("local_gradient", step, rank) for rank in ranks]
-    mean: Tensors = {}
-    for name, gradient in (item for gradients in local for item in gradients.items()):
-        mean[name] = mean.get(name, 0) + gradient / len(local)
-    size = math.sqrt(sum(norm(gradient) ** 2 for gradient in mean.values()))
-    if mean and (seen := run.traces[0].steps[step - 1].unclipped_norm) is not None:
-        gap = Gap("norm before clipping", step, seen, size, abs(seen - size), bounds_for(run.job).update * size)
-        if findings := beyond_bounds([gap], "as the mean of the ranks' own gradients", run.job):
-            return findings
-    if (limit := run.traces[0].clip_norm) and size > limit:
-        mean = {name: gradient * limit / (size + 1e-6) for name, gradient in mean.items()}
-    for rank in ranks if mean else ():
-        gaps = tensor_gaps(
-            "gradient", step, run.tensors("applied_gradient", step, rank), mean, bounds_for(run.job).update
+    if fault := ranks.first_fault(run):
+        return [inspecting.own_fault(evidence, fault, run.job)]
+    recording = run.recording
+    if _is_plainest(evidence):
+        if moved := ranks.moved_although_frozen(run, None):
+            evidence.notes.append(f"{moved.message}, and no other run tells whether that is meant")
+        raise NothingToCompare("the run was one process on one device, so no run is plainer; start several ranks")
+    if ranks.have_own_models(run):
+        raise NotApplicable(
+            "the ranks hold different parts of a model under the same names, so one process cannot be given their "
+            "weights; shard them as DTensors, or let each layer keep the name that it has in the whole model"
         )
-        if findings := beyond_bounds(gaps, "as the mean of the ranks' own gradients", run.job):
-            return [dataclasses.replace(finding, rank=rank) for finding in findings]
-    return []
+    if (stored := steps_stored(run)) < steps_taken(run):
+        evidence.notes.append(f"after step {stored} the ranks were only held to each other, to bound the disk it takes")
+    if recording.uses_16_bits and (findings := _check_in_fp32(evidence)) is not None:
+        return findings
+    replays = Replays(evidence, in_fp32=False)
+    if (subject := replays.subject()) is None:
+        raise NotApplicable(f"it could not be run again: {replays.obstacles[-1]}")
+    if evidence.compared:  # the comparison in fp32 has said all that a reader should know
+        evidence = dataclasses.replace(evidence, notes=[])
+    return _compare(evidence, replays, subject)
+
+
+def _is_plainest(evidence: Evidence) -> bool:
+    recording = evidence.run.recording
+    is_alone = len(evidence.run.recordings) == 1 and len(recording.gpus) < 2 and not recording.is_sharded
+    is_scattered = recording.engagement is not None and recording.engagement.batch_devices > 1
+    merges = recording.accumulation > 1 and Replays(evidence, in_fp32=False).declared_kind in (None, "full_batch")
+    return is_alone and not (
+        is_scattered or merges or evidence.settings.reference or recording.intent.steps_per_sample > 1
+    )
+
+
+def _compare(evidence: Evidence, replays: Replays, subject: FinishedRun) -> list[Finding]:
+    if replays.plainer_by:
+        evidence.changed.append(f"The numbers were compared in a further run {', '.join(replays.plainer_by)}.")
+    return Comparison(evidence, replays, subject).findings()
+
+
+def _check_in_fp32(evidence: Evidence) -> list[Finding] | None:
+    """16 bits hide small faults. Returns None where the 16-bit run needs a reference of its own."""
+    run, replays = evidence.run, Replays(evidence, in_fp32=True)
+    subject = replays.subject()
+    if subject is None or subject.recording.uses_16_bits:
+        why = replays.obstacles[-1] if subject is None else "it casts to 16 bits by means of its own"
+        evidence.notes.append(
+            f"only faults that 16 bits show were looked for, since the script cannot run in fp32: {why}"
+        )
+        return None
+    recording = run.recording
+    if findings := _compare(evidence, replays, subject):
+        return findings
+    narrow, wide = numbers_of(run), numbers_of(subject)
+    has_other_rows = [step.ranks[0].rows for step in narrow] != [step.ranks[0].rows for step in wide]
+    if replays.plainer_by[1:] or has_other_rows:
+        return []  # the two differ by their masks, by their compression, or by steps that a loss scaler skipped
+    # A script may clip a gradient that is still scaled, if it scales the limit too.
+    gap = max(largest_gap(narrow, wide, part) for part in ("applied", "gradient")[: 2 - recording.scales_loss])
+    if gap > 0.9 and recording.scales_loss:
+        narrow = [dataclasses.replace(step, gradient=step.applied) for step in narrow]
+        wide = [dataclasses.replace(step, gradient=step.applied) for step in wide]
+        found = differences(narrow, wide, BF16, "the same run without a loss scale", losses=False)
+        stage: Stage = "clipping" if narrow[0].ranks[0].clip_norm else "optimizer"
+        return stages.blamed([stages.placed(each, stage) for each in found], "run", "this run: fp32 needs no scale")
+    tolerances = tolerances_for(recording)
+    is_near = not recording.intent.is_exact or not differences(narrow, wide, tolerances, "", losses=True)
+    return [] if is_near and gap <= _16_BIT_GAP else None

@@ -7,23 +7,41 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from samestep.checks.run import Evidence
+from samestep.checks.run import Evidence, FinishedRun
 from samestep.records.finding import Finding
-from samestep.records.layout import Mode
-from samestep.records.trace import Placement
+from samestep.records.recording import Placement, Recording
 
 #: The kinds of tensor, with causes before effects: a misplaced model also misplaces its batch and its loss.
 _KINDS = ("parameter", "buffer", "gradient", "state", "batch", "loss")
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> list[Finding]:
+    run = evidence.run
+    users: dict[str, list[int]] = {}
+    for recording in run.recordings:
+        for gpu in recording.gpus:
+            users.setdefault(gpu, []).append(recording.rank)
+    if not users and not run.intent.devices:
+        evidence.notes.append("the command kept its parameters on the CPU")
+    findings = [finding for finding in run.outcome.findings if finding.check == "placement"]
+    shared = [item for item in users.items() if len(item[1]) > 1 and not run.job.layout.shares_gpu]
+    for gpu, ranks in shared[:1] if len({recording.node for recording in run.recordings}) == 1 else ():
+        message = (
+            f"ranks {' and '.join(map(str, ranks))} all keep parameters on GPU {gpu}; each rank should use its own"
+        )
+        return [*findings, Finding("placement", message, kind="shared GPU", rank=ranks[1])]
+    return [*findings, *_misplaced(run)]
+
+
+def _misplaced(run: FinishedRun) -> Iterator[Finding]:
     """Yield one finding for each model, at the first rank and step where any of its tensors is misplaced."""
     reported = set()
-    for trace in evidence.run.traces:
-        for number, step in enumerate(trace.steps, start=1):
+    for recording in run.recordings:
+        for number, step in enumerate(recording.steps, start=1):
+            homes = recording.intent.devices or sorted({p.device for p in step.placements if p.kind == "parameter"})
             misplaced: dict[str, list[Placement]] = {}
             for found in sorted(step.placements, key=lambda found: _KINDS.index(found.kind)):
-                if found.device not in trace.home_devices and not _is_intended(found, evidence.run.job.layout.mode):
+                if found.device not in homes and not _is_intended(found, recording, homes):
                     misplaced.setdefault(found.role, []).append(found)
             for role, (first, *others) in misplaced.items():
                 if role not in reported:
@@ -31,29 +49,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                     owner = "the optimizer" if role == "optimizer" else f"the {role} model"
                     yield Finding(
                         "placement",
-                        f"{owner} has its {_describe(first)}, not on {' or '.join(trace.home_devices)}",
+                        f"{owner} has its {_describe(first)}, not on {' or '.join(homes)}",
                         kind=f"{role} {first.kind}",
-                        rank=trace.rank,
+                        rank=recording.rank,
                         step=number,
                         details=tuple(("also", _describe(other)) for other in others),
                     )
-
-
-def check_command(evidence: Evidence) -> list[Finding]:
-    """A command chooses its own devices, so the only rule is that no two ranks choose the same."""
-    users: dict[str, list[int]] = {}
-    for trace in evidence.run.traces:
-        for gpu in trace.recording.gpus if trace.recording else ():
-            users.setdefault(gpu, []).append(trace.rank)
-    if not users:
-        evidence.notes.append("the command kept its parameters on the CPU")
-    findings = [finding for finding in evidence.run.outcome.findings if finding.check == "placement"]
-    for gpu, ranks in [item for item in users.items() if len(item[1]) > 1][:1]:
-        message = (
-            f"ranks {' and '.join(map(str, ranks))} all keep parameters on GPU {gpu}; each rank should use its own"
-        )
-        findings.append(Finding("placement", message, kind="shared GPU", rank=ranks[1]))
-    return findings
 
 
 def _describe(found: Placement) -> str:
@@ -62,7 +63,11 @@ def _describe(found: Placement) -> str:
     return f"{found.kind}{name}{others} on {found.device}"
 
 
-def _is_intended(found: Placement, mode: Mode) -> bool:
+def _is_intended(found: Placement, recording: Recording, homes: list[str]) -> bool:
+    if recording.intent.layout is None:  # a script may keep anything on the CPU, but nothing on another rank's GPU
+        has_own_gpu = recording.world_size > 1 and any(home.startswith("cuda") for home in homes)
+        return not has_own_gpu or not found.device.startswith("cuda")
+    mode = recording.intent.layout.mode
     if mode.splits_layers and found.kind in ("batch", "loss"):
         return found.device.startswith("cuda")  # they pass through the trainer's device, which the map may leave out
     is_meant = (

@@ -9,20 +9,11 @@ from dataclasses import dataclass, field
 
 from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
-from samestep.records.job import Command
 from samestep.scenario.vocabulary import CHECKS
 
 #: A name without its module, or a module without its `check`, is an error here, at import.
-_MODULES = {name: importlib.import_module(f"samestep.checks.{name}") for name in CHECKS}
-_CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {name: module.check for name, module in _MODULES.items()}
-
-
-def _for_trainers_only(evidence: Evidence) -> list[Finding]:
-    raise NotApplicable("it needs a trainer, and this case has a command")
-
-
-_COMMAND_CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
-    name: getattr(module, "check_command", _for_trainers_only) for name, module in _MODULES.items()
+_CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
+    name: importlib.import_module(f"samestep.checks.{name}").check for name in CHECKS
 }
 
 
@@ -38,10 +29,7 @@ class Verdicts:
 def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
     verdicts, wanted = Verdicts(), [name for name in _CHECKS if name in names]
     if failure := evidence.run.failure:
-        # A run that died fails even if the check that explains it is switched off.
-        verdicts.findings = [
-            failure if failure.check in (*names, "timeout") else dataclasses.replace(failure, check="crash")
-        ]
+        verdicts.findings = [failure := _labelled(failure, names, evidence)]
         if evidence.run.outcome.has_compared_steps:
             return _after_late_failure(wanted, evidence, verdicts)
         verdicts.checked = [name for name in wanted if name == failure.check]
@@ -52,8 +40,16 @@ def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
     return _applied(wanted, evidence, verdicts)
 
 
+def _labelled(failure: Finding, names: Sequence[str], evidence: Evidence) -> Finding:
+    """A run that died fails even if the check that explains it is switched off."""
+    about_saving = next((name for name in ("export", "resume") if name in names), None)
+    if failure.check == "crash" and evidence.run.outcome.was_saving and about_saving:
+        return dataclasses.replace(failure, check=about_saving, message=f"while saving: {failure.message}")
+    return failure if failure.check in (*names, "timeout") else dataclasses.replace(failure, check="crash")
+
+
 def _after_late_failure(wanted: list[str], evidence: Evidence, verdicts: Verdicts) -> Verdicts:
-    """The first steps of a command are whole, and what the checks find may be the cause of its failure."""
+    """The first steps are whole, and what the checks find may be the cause of its failure."""
     failure, verdicts = verdicts.findings[0], _applied(wanted, evidence, verdicts)
     causes = [finding for finding in verdicts.findings if finding.check == "files"]
     # A rank that fails leaves its peers waiting, which is no further fault.
@@ -69,9 +65,7 @@ def _applied(wanted: list[str], evidence: Evidence, verdicts: Verdicts) -> Verdi
     evidence.findings = verdicts.findings
     for name in wanted:
         try:
-            verdicts.findings += (_COMMAND_CHECKS if isinstance(evidence.run.job.workload, Command) else _CHECKS)[name](
-                evidence
-            )
+            verdicts.findings += _CHECKS[name](evidence)
             verdicts.checked.append(name)
         except NotApplicable as reason:
             verdicts.not_checked[name] = reason

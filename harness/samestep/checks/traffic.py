@@ -18,18 +18,17 @@ def check(evidence: Evidence) -> list[Finding]:
     raise NothingToCompare("it compares two stacks, and this case ran on one")
 
 
-check_command = check
-
-
 def compare(head: FinishedRun, base: FinishedRun) -> Difference:
     """Hold each rank's last step against the base's. Earlier steps also send what sets the wrappers up."""
-    if len(head.traces) == 1:
+    if len(head.recordings) == 1:
         raise NothingToCompare("one process sends nothing")
     pairs = [(own.steps[-1], other.steps[-1]) for own, other in zip(usages(head), usages(base), strict=False)]
     findings = [replace(found, rank=rank) for rank, pair in enumerate(pairs) if (found := _growth(*pair))]
     own_bytes, other_bytes = (max(step.collective_bytes for step in side) for side in zip(*pairs, strict=True))
     is_saving = has_grown(other_bytes, own_bytes, _LEAST_BYTES)
-    return Difference(findings[:1], [f"a step's traffic fell {describe_change(own_bytes, other_bytes)}"] * is_saving)
+    return Difference(
+        findings[:1], [f"a step's traffic fell {describe_change(own_bytes, other_bytes)}"] if is_saving else []
+    )
 
 
 def _growth(own: StepUsage, base: StepUsage) -> Finding | None:

@@ -77,12 +77,12 @@ def compare_usage(names: Sequence[str], evidence: Evidence, on_head: Execute, on
             raise NothingToCompare("the run ended early")
         if isinstance(evidence.run.job.workload, Command):
             return _of_command(names, evidence, on_both)
-        return _of_trainer(names, measuring.for_steps(evidence.run.job, measuring.STEPS), on_both)
+        return _of_script(names, measuring.for_steps(evidence.run.job, measuring.STEPS), on_both)
     except NotApplicable as reason:
         return ComparedUsage(not_checked=dict.fromkeys(names, str(reason)))
 
 
-def _of_trainer(names: Sequence[str], job: Job, on_both: OnBoth) -> ComparedUsage:
+def _of_script(names: Sequence[str], job: Job, on_both: OnBoth) -> ComparedUsage:
     """Weights, logits and the layers' activations each dominate one run, so that none of them hides another."""
     large = measuring.enlarged(job)
     try:
@@ -119,7 +119,7 @@ def _of_command(names: Sequence[str], evidence: Evidence, on_both: OnBoth) -> Co
 
 
 def _judge(names: Sequence[str], head: FinishedRun, base: FinishedRun) -> ComparedUsage:
-    if len(head.traces) != len(base.traces):
+    if len(head.recordings) != len(base.recordings):
         raise NothingToCompare("the stacks start different numbers of ranks")
     sides = (replace(Usage.of(run), timelines=[]) for run in (base, head))
     compared = ComparedUsage(measured=MeasuredUsage(*sides))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from samestep.checks.commands.steps import recording_of
 from samestep.checks.run import FinishedRun
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
 from samestep.launch.supervisor import tail
 from samestep.records.events import Outcome
+from samestep.records.finding import Kind
 from samestep.stacks.stack import Stack
 
 MISSING_PACKAGE_ADVICE = (
@@ -37,30 +37,29 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
         if is_about_size and any(run.folder.recording.glob("models-*/*")):
             notes.append("the models were shrunk; if the script relies on their size, use --full-size")
         return notes
-    if not any(trace.steps for trace in run.traces):
+    if not any(recording.steps for recording in run.recordings):
         where = "" if outcome.imported_torch else ", and none of its processes imported torch"
         where += f", and the sandbox kept it from {', '.join(outcome.blocked)}" if outcome.blocked else ""
         raise CannotRun(
             f"the command ended without an optimizer step{where}; use `samestep exec` for one that does not "
             f"train. Its output is in {log}"
         )
-    ranks, gpus = (
-        recording_of(run).world_size,
-        {gpu for trace in run.traces if trace.recording for gpu in trace.recording.gpus},
-    )
-    if len(run.traces) != ranks:
+    ranks, gpus = run.recording.world_size, {gpu for recording in run.recordings for gpu in recording.gpus}
+    if len(run.recordings) != ranks:
         raise CannotRun(
-            f"only {len(run.traces)} of the command's {ranks} ranks ran a backward pass, so they cannot be compared"
+            f"only {len(run.recordings)} of the command's {ranks} ranks ran a backward pass, so they cannot be compared"
         )
     used = max(len(gpus), ranks)
-    return notes + [f"the command used {used} of the {run.job.layout.gpus} GPUs"] * (used < run.job.layout.gpus)
+    return (
+        [*notes, f"the command used {used} of the {run.job.layout.gpus} GPUs"] if used < run.job.layout.gpus else notes
+    )
 
 
 def _shows_a_fault(outcome: Outcome) -> bool:
     """Whether a crash before the first forward pass may come from the GPUs, and not from a wrong call or a file."""
     assert outcome.failure
     is_about_files = outcome.cause in ("outside", "denied")
-    return outcome.failure.kind == "rank died" or (not is_about_files and (outcome.had_ranks or outcome.took_batch))
+    return outcome.failure.kind == Kind.RANK_DIED or (not is_about_files and (outcome.had_ranks or outcome.took_batch))
 
 
 def as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:

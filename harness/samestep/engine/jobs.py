@@ -2,35 +2,64 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from samestep.launch.capacity import memory_bytes
-from samestep.records.job import BuiltInTrainer, Command, Job, UserFunction
+from samestep.records.job import Command, Job
 from samestep.records.layout import Layout, Mesh
-from samestep.records.timeline import Rehearsal
+from samestep.records.script import Script
+from samestep.records.timeline import RESUMED_STEPS, Rehearsal
 from samestep.scenario.case import Case
-from samestep.scenario.settings import ABOUT
+from samestep.scenario.settings import Settings
 from samestep.scenario.sizes import bytes_in
 from samestep.scenario.vocabulary import FIRST_STEPS_CHECKS
 
-#: The settings that go into a job's workload or layout. Every other one that ranks may read is passed on by name.
-_OWN_PLACE = ("trainer", "parallelism", "gpus", "nodes", "first_gpu", "choose_gpus_by")
+#: With epochs this long, the default `resume_at` lies inside the second, and the run goes on into the third.
+_STEPS_PER_RESUMED_EPOCH = 2
 
 
 def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
     settings = case.settings
     memory = bytes_in(settings.gpu_memory) if settings.gpu_memory else None
-    for_command = Layout(devices, settings.gpus, Mesh(settings.gpus), gpu_memory=memory)
+    layout = Layout(devices, settings.gpus, Mesh(settings.gpus), gpu_memory=memory)
     if case.unaltered:
-        return Job(case.unaltered, for_command, task="exec")
-    if settings.command:
-        folder, hosts = str(case.folder.resolve()), settings.allow_host
-        command = Command(settings.command, folder, settings.env, full_size=settings.full_size, allowed_hosts=hosts)
-        command = replace(command, rehearsal=Rehearsal(goes_on=bool({*settings.checks} - {*FIRST_STEPS_CHECKS})))
+        return Job(case.unaltered, layout)
+    if not settings.command:
+        short = Rehearsal(is_short=True, cuts=False)
+        return Job(_script(settings), _layout(settings, devices, shares_gpu), settings.steps, rehearsal=short)
+    command = Command(
+        settings.command,
+        str(case.folder.resolve()),
+        settings.env,
+        full_size=settings.full_size,
         # Training needs several times the bytes of its parameters, on every rank.
-        limit = {"memory_bytes": memory_bytes() // (4 * settings.gpus)}
-        return Job(command, for_command, {"steps": settings.steps}, "check", limit)
-    file, _, name = settings.trainer.rpartition(":")
+        parameter_bytes=memory_bytes() // (4 * settings.gpus),
+        allowed_hosts=settings.allow_host,
+    )
+    goes_on = bool({*settings.checks} - {*FIRST_STEPS_CHECKS})
+    return Job(command, layout, settings.steps, rehearsal=Rehearsal(goes_on))
+
+
+def _script(settings: Settings) -> Script:
+    values = {each.name: getattr(settings, each.name) for each in fields(Script) if each.name in Settings.model_fields}
+    if config := settings.user_config:
+        values["trainer_args"] = config.trainer_args | settings.trainer_args
+    if "resume" in settings.checks:
+        steps, epoch = max(settings.steps, settings.resume_at + RESUMED_STEPS), settings.steps_per_epoch
+        values |= {"steps": steps, "steps_per_epoch": epoch or _STEPS_PER_RESUMED_EPOCH, "epochs": None}
+        values["saves_at"] = settings.resume_at
+    is_ring = bool(settings.mode.fsdp_version) and settings.mesh.context > 1
+    return Script(
+        **values,
+        micro_batch_size=settings.batch_size // (settings.replicas * settings.grad_accum),
+        rows_per_step=settings.batch_size,
+        padded_rows=settings.padded_rows,
+        is_ring_in_fp32=is_ring and settings.precision == "fp32",
+        exports="export" in settings.checks,
+    )
+
+
+def _layout(settings: Settings, devices: str, shares_gpu: bool) -> Layout:
     layout = Layout(
         devices,
         settings.gpus,
@@ -42,24 +71,15 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
         settings.choose_gpus_by,
         shares_gpu,
     )
-    values = {key: getattr(settings, key) for key in ABOUT if ABOUT[key].reaches_ranks and key not in _OWN_PLACE}
-    if config := settings.user_config:
-        parallelism = config.mode.wrapper if config.mode.distributed else "single"
-        own = {"user_config": config.section or None, "mesh_options": config.mesh_options}
-        layout = replace(layout, parallelism=parallelism, zero3_init=config.zero3_init, **own)  # type: ignore[arg-type]
-        values["trainer_args"] = config.trainer_args | settings.trainer_args
-    values["padded_rows"] = settings.padded_rows
-    values["evaluation_factor"] = 1
-    # Context parallelism needs a fused attention kernel. The one for fp32 takes no heads that share their keys, and
-    # pads its sums to 32 positions, which torch's ring can merge only if each piece of a row is a multiple of that.
-    is_ring_in_fp32 = bool(settings.mode.fsdp_version) and settings.mesh.context > 1 and settings.precision == "fp32"
-    values["shares_keys"] = not is_ring_in_fp32
-    values["row_stretch"], values["piece_length"] = (6, 32) if is_ring_in_fp32 else (1, 1)
-    # DeepSpeed would clip by itself in a loop that never does, and so differ from that loop's reference.
-    # A user's file that says nothing of clipping stays so, and then the reference keeps its own default too.
-    is_left_to_deepspeed = config is not None and "gradient_clipping" not in config.section
-    values["clips"] = settings.mode.zero_stage is None or is_left_to_deepspeed or not (file or name == "ppo")
-    return Job(UserFunction(file, name) if file else BuiltInTrainer(name), layout, values)
+    if not (config := settings.user_config):
+        return layout
+    return replace(
+        layout,
+        parallelism=config.mode.wrapper if config.mode.distributed else "single",
+        user_config=config.section or None,
+        mesh_options=config.mesh_options,
+        zero3_init=config.zero3_init,
+    )
 
 
 def optional_libraries(case: Case, launcher: str) -> list[str]:

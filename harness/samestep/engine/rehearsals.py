@@ -1,4 +1,4 @@
-"""What the rest of a command's run means, after the steps that are compared."""
+"""What the rest of a run means, after the steps that are compared."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from samestep.checks.files import races
 from samestep.checks.run import Evidence, FinishedRun
 from samestep.progress import Notify, Progress
 from samestep.records.finding import Finding
-from samestep.records.job import Command, Job
+from samestep.records.job import Job
 from samestep.records.timeline import Milestone
 
 #: The errors of a script that counts on all its rows.
@@ -23,16 +23,20 @@ _CLASHES = re.compile(r"FileExistsError|Directory not empty")
 
 
 def rehearse(job: Job, execute: Callable[[Job], FinishedRun], notify: Notify) -> FinishedRun:
-    """Make the first run of a checked command. A crash that leaving out rows may have caused is tried without that."""
+    """Make the first run of a case. It is made again where an assumption about it has turned out to be wrong."""
+    if job.rehearsal.is_short or not job.is_observed:
+        run = execute(job)
+        is_unseen = run.outcome.completed and any(
+            each.trained_unannounced and not each.steps for each in run.recordings
+        )
+        return execute(job.with_workload(announces_training=False)) if is_unseen else run
     run = _settled(execute(job))
     crash = run.failure if run.failure and run.failure.check == "crash" else None
-    is_suspect = _may_be_about_counts(crash) if crash else not any(trace.steps for trace in run.traces)
+    is_suspect = _may_be_about_counts(crash) if crash else not any(recording.steps for recording in run.recordings)
     if not is_suspect or run.outcome.unsupported or not any(entry.kind == "cut" for entry in run.timeline.entries):
         return run
-    assert isinstance(job.workload, Command)
     notify(Progress("running", "running the command again, with all its rows"))
-    whole = replace(job.workload, rehearsal=replace(job.workload.rehearsal, cuts=False))
-    run = _settled(execute(replace(job, workload=whole)))
+    run = _settled(execute(replace(job, rehearsal=replace(job.rehearsal, cuts=False))))
     if crash and run.outcome.completed and run.outcome.exit_status is None:
         obstacle = (
             f"with rows left out it crashed with {crash.message} at {crash.location}, and with all of them it did not "
@@ -52,7 +56,7 @@ def _settled(run: FinishedRun) -> FinishedRun:
     outcome, failure = run.outcome, run.failure
     obstacle = outcome.unsupported
     if failure and failure.check == "crash" and not _CLASHES.search(failure.message) and not any(races(run.timeline)):
-        is_outside = outcome.cause in ("outside", "denied") or failure.kind.startswith("exit status")
+        is_outside = outcome.cause in ("outside", "denied") or failure.error_type == "SystemExit"
         where = f" at {failure.location}" if failure.location else ""
         if is_outside or failure.is_import_error:
             obstacle = f"{failure.message}{where}; see {run.folder.launcher_log}"
@@ -66,16 +70,15 @@ def _settled(run: FinishedRun) -> FinishedRun:
 
 def reached(evidence: Evidence) -> list[Milestone]:
     run = evidence.run
-    others = {"step": any(trace.steps for trace in run.traces), "resume": evidence.has_resumed}
+    others = {"step": any(recording.steps for recording in run.recordings), "resume": evidence.has_resumed}
     others["exit"] = run.outcome.exit_status == 0 and run.outcome.completed and not run.outcome.obstacle
     return [each for each in typing.get_args(Milestone) if others.get(each, each in run.timeline.reached)]
 
 
 def why_not_to_the_end(run: FinishedRun) -> list[str]:
     """The note on a run that was stopped when its time was up."""
-    assert isinstance(run.job.workload, Command)
     outcome = run.outcome
-    if not run.job.workload.rehearsal.goes_on or outcome.exit_status is not None or run.failure or outcome.obstacle:
+    if not run.job.rehearsal.goes_on or outcome.exit_status is not None or run.failure or outcome.obstacle:
         return []
     steps = run.timeline.last_step
     settings = next((entry.text for entry in run.timeline.entries if entry.kind == "stopped" and entry.text), None)

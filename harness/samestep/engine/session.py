@@ -12,9 +12,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from samestep.checks import comparison
-from samestep.checks.commands import stacks as command_stacks
-from samestep.checks.comparison import Compared
+from samestep.checks.compare import stacks
+from samestep.checks.compare.stacks import Compared
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.checks.usage import Usage
@@ -126,7 +125,7 @@ class Session:
             if self.options.devices == "both":
                 virtual = Target(target.stack, "virtual", [])
                 on_virtual = self._check(result, virtual, self._run(case, virtual, cleanup))
-                verdicts = comparison.compare_verdicts(result.findings, on_virtual.findings)
+                verdicts = stacks.compare_verdicts(result.findings, on_virtual.findings)
                 found = self._compare(case, evidence, virtual, "the run on virtual devices", cleanup)
                 notes = ["compared with the same case on virtual devices"]
                 result = result.compared(
@@ -182,12 +181,10 @@ class Session:
             raise _Skip(reason)
 
     def _run(self, case: Case, target: Target, cleanup: contextlib.ExitStack) -> Evidence:
-        settings, execute = case.settings, self._executing_on(target, case, cleanup)
-        if settings.command:
+        settings, execute, job = case.settings, self._executing_on(target, case, cleanup), target.job(case)
+        if job.is_observed and not job.rehearsal.is_short:
             self.notify(Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' * (settings.gpus > 1)}"))
-        job = target.job(case)
-        run = rehearsals.rehearse(job, execute, self.notify) if job.task == "check" else execute(job)
-        return Evidence(run, execute, settings, self.notify)
+        return Evidence(rehearsals.rehearse(job, execute, self.notify), execute, settings, self.notify)
 
     def _check(self, result: CaseResult, target: Target, evidence: Evidence) -> CaseResult:
         case, settings, run = result.case, result.case.settings, evidence.run
@@ -212,7 +209,7 @@ class Session:
             notes.append(f"the run could not be rehearsed to its end: {run.outcome.obstacle}")
         if (config := settings.user_config) and config.left_out:
             notes.append(f"these keys of {Path(settings.parallelism).name} were left out: {', '.join(config.left_out)}")
-        if run.failure and run.failure.kind.startswith(ModuleNotFoundError.__name__):
+        if run.failure and run.failure.error_type == ModuleNotFoundError.__name__:
             notes.append(commands.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)
         return dataclasses.replace(
@@ -220,14 +217,14 @@ class Session:
             findings=verdicts.findings,
             checked=verdicts.checked,
             needed=needed,
-            reached=[*rehearsals.reached(evidence)] if settings.command else [],
+            reached=[*rehearsals.reached(evidence)],
             obstacle=run.outcome.obstacle,
             not_checked={name: str(why) for name, why in verdicts.not_checked.items()},
             changed=list(dict.fromkeys([*config_changes(run.job.layout), *run.outcome.changed, *evidence.changed])),
             notes=[*result.notes, *notes, *([] if settings.checks else ["with no checks, a case only has to end"])],
             curves=subject.curves,
-            reference_curves=reference.curves if reference else None,
-            modules=[trace.modules for trace in run.traces],
+            reference_curves=reference.curves if reference and reference is not subject else None,
+            modules=[recording.modules for recording in run.recordings],
             usage=Usage.of(run),
         )
 
@@ -244,7 +241,7 @@ class Session:
                 run = made[repr(job)] = self.execute(target.stack, job, case.settings.timeout)
                 if isinstance(job.workload, Command):
                     cleanup.callback(janitor.remove, run.folder.recording)
-                    for tensors in run.folder.path.glob("*.safetensors") if job.workload.replay else ():
+                    for tensors in run.folder.path.glob("*.safetensors") if job.replay else ():
                         tensors.unlink()  # they have been read, and nobody is shown this run
             return made[repr(job)]
 
@@ -260,10 +257,8 @@ class Session:
     def _compare(
         self, case: Case, evidence: Evidence, base: Target, name: str, cleanup: contextlib.ExitStack
     ) -> Compared:
-        compare = command_stacks.compare if case.settings.command else comparison.compare
-        if case.settings.command:
-            self.notify(Progress("running", f"replaying {case.id} on {name}"))
-        return compare(evidence, self._executing_on(base, case, cleanup), name)
+        evidence.tell(f"replaying {case.id} on {name}")
+        return stacks.compare(evidence, self._executing_on(base, case, cleanup), name)
 
 
 def _with_base(result: CaseResult, compared: Compared, head: Target, base: Target, *, is_asked_for: bool) -> CaseResult:

@@ -23,7 +23,8 @@ from samestep.host.cache import cache_folder, keep_in_use
 from samestep.launch.environment import environment_state
 from samestep.records import codec
 from samestep.records.events import Outcome
-from samestep.records.job import BuiltInTrainer, Command, Job, RunFolder, UserFunction
+from samestep.records.job import Job, RunFolder
+from samestep.records.script import Script
 from samestep.records.source import file_state
 from samestep.stacks.stack import Stack
 
@@ -67,7 +68,7 @@ class RunStore:
     def get(self, stack: Stack, job: Job, launcher: str, execute: Execute) -> FinishedRun:
         root = cache_folder("runs")
         keep_in_use(root)
-        if isinstance(job.workload, Command):
+        if not isinstance(job.workload, Script):
             return _make(root, job, execute)  # nobody knows all that a command reads
         key = _key(stack, job, launcher, self._tree_state)
         entry = root / f"{key}.json"
@@ -79,7 +80,7 @@ class RunStore:
             return run
 
     def _owner(self, job: Job) -> str:
-        return f"{self._session} {self._functions_since}" if isinstance(job.workload, UserFunction) else self._session
+        return self._session if job.training.is_built_in else f"{self._session} {self._functions_since}"
 
     def _stored(self, entry: Path, stack: Stack, job: Job) -> FinishedRun | None:
         try:
@@ -92,7 +93,7 @@ class RunStore:
             if not (is_ours or may_reuse) or not stored.checksums.items() <= _checksums(folder).items():
                 return None
             run = FinishedRun.read(job, folder, outcome, not is_ours)
-            sources = {source for trace in run.traces for source in trace.sources.items()}
+            sources = {source for recording in run.recordings for source in recording.sources.items()}
             # A run that failed is tried again: the cause may have been the machine's.
             is_current = outcome.completed or (is_ours and run.failure is not None and run.failure.check != "timeout")
             if not is_current or any(_changed(path, state, outcome.imported_at) for path, state in sources):
@@ -135,7 +136,8 @@ def _changed(path: str, state: str, since: float) -> bool:
 
 def _has_known_inputs(stack: Stack, job: Job) -> bool:
     """Whether the key covers all that the run can read. Users' code, a path or a hub id can lead anywhere."""
-    return isinstance(job.workload, BuiltInTrainer) and not stack.has_own_code and "/" not in json.dumps(job.settings)
+    settings = codec.dumps(job.with_workload(task_input={}).workload)
+    return job.training.is_built_in and not stack.has_own_code and "/" not in settings
 
 
 def _checksums(folder: RunFolder) -> dict[str, int]:

@@ -14,7 +14,6 @@ from samestep.engine.jobs import job_for
 from samestep.engine.results import CaseResult, not_checked_note
 from samestep.engine.target import Target
 from samestep.errors import CannotRun
-from samestep.progress import Progress
 from samestep.records.usage import Defaults
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
@@ -39,8 +38,7 @@ def with_usage_and_defaults(
     # Only virtual devices count bytes exactly, so a case on real GPUs is measured on them too.
     on_head, on_base = (executing_on(Target(side.stack, "virtual", [])) for side in (head, base))
     if names := usage_checks(case):
-        if case.settings.command:
-            evidence.notify(Progress("running", f"measuring the {' and '.join(names)} of {case.id} on both stacks"))
+        evidence.tell(f"measuring the {' and '.join(names)} of {case.id} on both stacks")
         if case.settings.full_size and head.devices != "virtual":
             obstacle = "it is measured on virtual devices, which cannot stand in for real GPUs at full size"
             compared = ComparedUsage(not_checked=dict.fromkeys(names, obstacle))
@@ -87,13 +85,13 @@ def _with_defaults(result: CaseResult, run: FinishedRun, on_head: Execute, on_ba
 
 
 def _config_classes(run: FinishedRun) -> list[str]:
-    return sorted({name for trace in run.traces for name in trace.usage.config_classes})
+    return sorted({name for rank in run.recordings for name in rank.usage.config_classes})
 
 
 def _defaults(execute: Execute, classes: list[str]) -> Defaults:
     """Ask a stack for its defaults, in a process of its own, because making a config can set up devices."""
     job = job_for(make_case({"trainer": "causal_lm"}, Path()), "virtual")
-    run = execute(replace(job, task="defaults", task_input={"classes": classes}))
+    run = execute(job.with_workload(task="defaults", task_input={"classes": classes}))
     if not run.outcome.completed:
         raise CannotRun(run.failure.message if run.failure else str(run.outcome.unsupported))
-    return run.traces[0].defaults
+    return run.recording.defaults

@@ -16,7 +16,7 @@ from samestep.launch.command_log import CommandLog
 from samestep.launch.environment import import_folder, launch_variables, stack_environment
 from samestep.launch.gpus import real_gpus
 from samestep.launch.launcher import Launch
-from samestep.records.job import RUN_FOLDER_VARIABLE, Command, Job, RunFolder
+from samestep.records.job import RUN_FOLDER_VARIABLE, Job, RunFolder
 from samestep.sandbox.plan import Program
 from samestep.stacks.stack import STARTUP, Stack
 
@@ -44,8 +44,7 @@ class CommandLauncher:
     """Starts a command as it was typed, with nothing to confine it. The command itself starts any ranks."""
 
     def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
-        command = job.workload
-        assert isinstance(command, Command)
+        command = job.command
         inherited = stack_environment(stack) | (launch_variables() if command.keeps_variables else {})
         program = program_of(stack, job, folder, gpus, inherited)
         words, environment, cwd = program.words, program.environment, Path(program.folder)
@@ -57,8 +56,7 @@ class CommandLauncher:
 
 def program_of(stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str], inherited: dict[str, str]) -> Program:
     """Return the job's command with the variables that attach samestep to its Python processes."""
-    command = job.workload
-    assert isinstance(command, Command)
+    command = job.command
     words = [_filled(word, job) for word in command.words]
     environment = inherited | {name: _filled(value, job) for name, value in command.env.items()}
     search_path = [str(STARTUP), str(import_folder()), *environment["PYTHONPATH"].split(os.pathsep)]
@@ -80,7 +78,7 @@ def program_of(stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str], i
 
 def _filled(text: str, job: Job) -> str:
     text = reveal(text)  # a line that reruns a case has masks in its URLs
-    return text.replace("{gpus}", str(job.layout.gpus)) if job.task == "check" else text
+    return text.replace("{gpus}", str(job.layout.gpus)) if job.is_observed else text
 
 
 def _chooses_virtual_devices(visible: str, gpus: int) -> bool:

@@ -6,13 +6,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from samestep.records.job import LOSS_SCALE, UNREACHED_NORM, Job, RunFolder
+from samestep.records.job import RunFolder
 from samestep.records.layout import MODES, Layout, Mode
+from samestep.records.script import LOSS_SCALE, Training
 
 _FORCES_ADAM = "zero_force_ds_cpu_optimizer"
 
 
-def write_configs(job: Job, folder: RunFolder) -> None:
+def write_configs(job: Training, folder: RunFolder) -> None:
     config = {
         "compute_environment": "LOCAL_MACHINE",
         "num_machines": 1,
@@ -36,7 +37,7 @@ def config_changes(layout: Layout) -> list[str]:
     return changes
 
 
-def _mesh_section(job: Job) -> dict[str, Any]:
+def _mesh_section(job: Training) -> dict[str, Any]:
     mode, mesh = job.layout.mode, job.layout.mesh
     is_deepspeed = mode.zero_stage is not None
     if (mesh.context if is_deepspeed else mode.replicate * mesh.tensor * mesh.context) == 1:
@@ -50,11 +51,11 @@ def _mesh_section(job: Job) -> dict[str, Any]:
     return {"parallelism_config": section | (job.layout.mesh_options or {})}
 
 
-def _fsdp_section(job: Job, folder: RunFolder) -> dict[str, Any]:
+def _fsdp_section(job: Training, folder: RunFolder) -> dict[str, Any]:
     return {"distributed_type": "FSDP", "fsdp_config": job.layout.user_config or _fsdp(job.layout.mode)}
 
 
-def _deepspeed_section(job: Job, folder: RunFolder) -> dict[str, Any]:
+def _deepspeed_section(job: Training, folder: RunFolder) -> dict[str, Any]:
     folder.deepspeed_config.write_text(json.dumps(_deepspeed(job, job.layout.mode), indent=2), encoding="utf-8")
     settings = {
         "deepspeed_config_file": str(folder.deepspeed_config),
@@ -64,7 +65,7 @@ def _deepspeed_section(job: Job, folder: RunFolder) -> dict[str, Any]:
 
 
 #: For each wrapper that a mode can name, the part of accelerate's config that asks for it.
-_WRAPPERS: dict[str, Callable[[Job, RunFolder], dict[str, Any]]] = {
+_WRAPPERS: dict[str, Callable[[Training, RunFolder], dict[str, Any]]] = {
     **dict.fromkeys(("none", "data_parallel"), lambda job, folder: {"distributed_type": "NO"}),
     **dict.fromkeys(("ddp", "tp"), lambda job, folder: {"distributed_type": "MULTI_GPU"}),
     **dict.fromkeys(("fsdp1", "fsdp2"), _fsdp_section),
@@ -100,11 +101,9 @@ def _zero(mode: Mode) -> dict[str, Any]:
     return zero
 
 
-def _deepspeed(job: Job, mode: Mode) -> dict[str, Any]:
+def _deepspeed(job: Training, mode: Mode) -> dict[str, Any]:
     # A user's file that says nothing of clipping is left so: DeepSpeed then ignores the trainer's `max_grad_norm`.
-    config = dict(job.user_config or {"gradient_clipping": "auto"})
-    if config.get("gradient_clipping") == "auto" and not job.clips:
-        config["gradient_clipping"] = job.trainer_args.get("max_grad_norm", UNREACHED_NORM)
+    config = dict(job.layout.user_config or {"gradient_clipping": "auto"})
     if "total_num_steps" in (schedule := config.get("scheduler", {}).get("params", {})):
         config["scheduler"] = {**config["scheduler"], "params": {**schedule, "total_num_steps": "auto"}}
     bf16 = config.pop("bfloat16", None) or config.get("bf16") or {}

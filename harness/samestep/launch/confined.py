@@ -45,8 +45,7 @@ class ConfinedLauncher:
         self._is_confined = is_confined
 
     def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
-        command = job.workload
-        assert isinstance(command, Command)
+        command = job.command
         mechanism = confinement().mechanism if self._is_confined else None
         if self._is_confined and not mechanism:
             raise CannotRun(f"{confinement().why_none}; --unconfined runs it all the same")
@@ -59,18 +58,18 @@ class ConfinedLauncher:
             compiled, temporary = cache_folder("compiled"), _temporary_folder(folder, cleanup)
             ours = steady_variables(job.layout.devices) | {name: str(compiled / name) for name in _COMPILER_CACHES}
             ours |= {"TMPDIR": str(temporary), "SAMESTEP_BYTECODE": str(compiled / "bytecode")}
-            recording = Path(command.source or folder.recording)
+            recording = Path(job.source or folder.recording)
             writable = [os.path.realpath(path) for path in (folder.path, recording, compiled, temporary)]
             named = places.named_by(program, command.env)
             plan = Plan(mechanism, str(folder.scratch), writable, named, addresses_of(command.allowed_hosts))
             kept_datasets = recording / f"datasets-{stack.key}"
             _fill(plan, stack, kept_datasets)
-            if resumption := command.rehearsal.resumption:
+            if resumption := job.rehearsal.resumption:
                 places.restore_checkpoint(Path(resumption.files), plan.files)
             sandbox = Sandbox(plan, {RUN_FOLDER_VARIABLE: str(folder.path)})
             cleanup.callback(sandbox.stop)
             launch = _ConfinedLaunch(sandbox, plan, command, program, folder, cleanup)
-            if not command.source:
+            if not job.source:
                 launch.after_stopping.callback(places.keep_datasets, plan.files, program, kept_datasets)
             ours |= launch.hub_variables
             folder.variables.write_text(json.dumps(ours), encoding="utf-8")
@@ -136,7 +135,7 @@ class _ConfinedLaunch(CommandLaunch):
         ):
             is_named = any(name.rpartition("/")[2].partition(":")[0] in text for name in names)
             # A download that failed in silence leaves a file missing, but not in the middle of training.
-            is_late_file = outcome.began_training and outcome.failure.kind.startswith("FileNotFoundError")
+            is_late_file = outcome.began_training and outcome.failure.error_type == "FileNotFoundError"
             if names and (is_named or (cause in ("outside", "denied") and not is_late_file)):
                 return sentence.format(_listed(names))
         if self._plan.mechanism == "namespaces":

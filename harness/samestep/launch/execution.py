@@ -74,10 +74,11 @@ class Executor:
                 # Its processes get their words and their variables from the launcher.
                 masked = {name: hide_within(getattr(job.workload, name)) for name in ("words", "env")}
                 codec.write(folder.job, replace(job, workload=replace(job.workload, **masked)))
-                launcher: Launcher = ConfinedLauncher(self._is_confined) if job.task == "check" else CommandLauncher()
+                launcher: Launcher = ConfinedLauncher(self._is_confined) if job.is_observed else CommandLauncher()
             else:
                 codec.write(folder.job, job)
-                write_configs(job, folder)
+                write_configs(job.training, folder)
+                folder.recording.mkdir()
                 launcher = self._launcher if job.layout.nodes == 1 else RealLauncher("torchrun")
             launch = launcher.start(stack, job, folder, gpus)
             outcome = Supervisor(job, folder, launch, self._stopping, self._notify).watch(timeout)
@@ -87,9 +88,9 @@ class Executor:
 
 
 def _hide_what_ranks_needed(job: Job, folder: RunFolder) -> None:
-    """A trainer's ranks read their settings from the run's folder, and write their own logs."""
+    """A script's ranks read their settings from the run's folder, and write their own logs."""
     with contextlib.suppress(OSError):  # the folder is being removed, or the disk is full
         codec.write(folder.job, hide_within(job))
     hide_in_files(folder.path.glob("*.log"), hide)
     hide_in_files(folder.path.glob("*.json"))
-    remove_if_secret(folder.output.rglob("training_args.bin"))  # no check or resumed run reads it
+    remove_if_secret(folder.path.rglob("training_args.bin"))  # no check or resumed run reads it

@@ -25,13 +25,13 @@ _POLL_SECONDS = 0.05
 def lease_for(job: Job, stopping: threading.Event) -> Iterator[list[str]]:
     """Wait until there is room for the job's ranks, and yield its GPUs in the form that `Launcher.start` takes."""
     with contextlib.ExitStack() as held:
-        if job.devices == "cuda":
-            gpus = held.enter_context(lease_gpus(job.gpus_in_all, stopping))
+        if job.layout.devices == "cuda":
+            gpus = held.enter_context(lease_gpus(job.layout.gpus_in_all, stopping))
         else:
-            gpus = [str(index) for index in range(job.layout.gpus_per_node)] * job.nodes
+            gpus = [str(index) for index in range(job.layout.gpus_per_node)] * job.layout.nodes
         slots = {str(index): str(index) for index in range(ranks_at_once())}
-        if job.task != "exec":  # an unaltered command may run for days, or start samestep itself
-            held.enter_context(_lease("rank", slots, min(job.ranks, len(slots)), stopping))
+        if job.is_observed:  # an unaltered command may run for days, or start samestep itself
+            held.enter_context(_lease("rank", slots, min(job.layout.world_size, len(slots)), stopping))
         yield gpus
 
 

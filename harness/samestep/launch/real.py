@@ -26,7 +26,11 @@ def _accelerate(job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
 
 
 def _torchrun(job: Job, folder: RunFolder, port: int, node: int) -> list[str]:
-    ranks = [f"--nnodes={job.nodes}", f"--node-rank={node}", f"--nproc-per-node={job.ranks // job.nodes}"]
+    ranks = [
+        f"--nnodes={job.layout.nodes}",
+        f"--node-rank={node}",
+        f"--nproc-per-node={job.layout.world_size // job.layout.nodes}",
+    ]
     rendezvous = [f"--master-addr={_HOST}", f"--master-port={port}"]
     return ["torch.distributed.run", *ranks, *rendezvous, "--module", _RANK, str(folder.path)]
 
@@ -77,16 +81,16 @@ class RealLauncher:
         self._name = name
 
     def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
-        if self._name == "deepspeed" and job.ranks > 1:
+        if self._name == "deepspeed" and job.layout.world_size > 1:
             if "deepspeed" not in stack.packages:
                 raise CannotRun(f"the deepspeed launcher is not installed in {stack.description}")
-            if job.shares_gpu:
+            if job.layout.shares_gpu:
                 raise CannotRun("the deepspeed launcher starts one rank per GPU, so its ranks cannot share one")
         launch, port = ProcessLaunch(self._name), _free_port()
         try:
-            for node in range(job.nodes):
+            for node in range(job.layout.nodes):
                 environment = {
-                    **worker_environment(stack, job.devices),
+                    **worker_environment(stack, job.layout.devices),
                     **run_environment(job.layout, folder, gpus, node),
                 }
                 command = [str(stack.python), "-m", *self._arguments(job, folder, port, node)]

@@ -18,7 +18,7 @@ from samestep.launch.stack_dumps import last_line, timeout_finding
 from samestep.launch.suites import SuiteWatch
 from samestep.progress import Notify, Progress
 from samestep.records.events import Event, EventKind, Outcome
-from samestep.records.finding import Finding
+from samestep.records.finding import Finding, Kind
 from samestep.records.job import Command, Job, RunFolder
 
 _POLL_SECONDS = 0.02
@@ -45,7 +45,7 @@ class Supervisor:
     """Follows one run of any workload, from the start of its processes until none is left.
 
     The run is over when its ranks have finished, its launcher has ended, its ranks disagree on a collective, or its
-    time is up. A trainer's run is also over when a rank fails, whereas a command may catch or restart what fails.
+    time is up. A script's run is also over when a rank fails, whereas a command may catch or restart what fails.
     Where the command runs a test suite, a fault in the ranks of one test is over with that test.
     """
 
@@ -56,7 +56,7 @@ class Supervisor:
         self._launch = launch
         self._stopping = stopping
         self._is_command = isinstance(job.workload, Command)
-        self._task = job.task
+        self._is_observed = job.is_observed
         self._logs = [folder.launcher_log, *map(folder.log, range(job.layout.world_size))]
         self._processes = Processes(folder, launch.host_pid)
         self._journals = JournalWatch(folder.journals)
@@ -76,7 +76,9 @@ class Supervisor:
             self._trim_logs()
         errors = (event for event in self._errors("failed", "exiting") if event.finding)
         error = next((error for error in errors if error.cause != "peer"), None)
-        return self._launch.concluded(replace(outcome, cause=error.cause) if error else outcome, error)
+        return self._launch.concluded(
+            replace(outcome, cause=error.cause, was_saving=error.was_saving) if error else outcome, error
+        )
 
     def _wait(self, timeout: float) -> Finding | None:
         """Returns a finding if the time ran out."""
@@ -116,8 +118,12 @@ class Supervisor:
         ranks = {*(event.rank for event in finished), *idle}
         return bool(finished) and len(ranks) >= max(event.world_size for event in finished)
 
+    def _have_ended(self) -> bool:
+        """Whether the ranks that wait to be stopped have all come to the end of their script."""
+        return all(event.status == 0 for event in self._processes.events("finished"))
+
     def _compared(self) -> list[Event]:
-        """The events with which the ranks of a checked command went on from their compared steps, once all have."""
+        """The events with which the ranks went on from their compared steps, once all have."""
         compared = self._processes.events("compared")
         return compared if compared and len(compared) >= compared[0].world_size else []
 
@@ -181,7 +187,7 @@ class Supervisor:
         return Outcome(
             failure,
             [*placement, *self._suites.faults, *faults],
-            status,
+            0 if status is None and self._all_finished() and self._have_ended() else status,
             unsupported[0].text if unsupported and not failure else None,
             misconfigured[0].text if misconfigured and not failure else None,
             list(dict.fromkeys(event.text for event in processes.events("changed"))),
@@ -197,26 +203,26 @@ class Supervisor:
 
     def _is_failure_ignored(self) -> bool:
         """Whether a process failed in a checked command, whose wrapper went on and ended with status 0."""
-        return self._task == "check" and bool(self._errors("failed"))
+        return self._is_observed and self._is_command and bool(self._errors("failed"))
 
     def _first_cause(self, departure: Finding | None, status: int | None) -> Finding:
         """Tell the rank at fault from the peers that lost it, and from the launcher that then ended them."""
         processes, ranks = self._processes, self._processes.ranks
         errors = sorted(self._errors("failed"), key=lambda error: error.cause == "peer")
-        has_findings = self._task == "exec" and processes.placement_findings()  # those of --keep-going, say
+        has_findings = not self._is_observed and processes.placement_findings()  # those of --keep-going, say
         for error in errors:
             if error.cause == "refusal" and not has_findings:
                 raise CannotRun(error.text)
-            if error.cause in ("port", "machine") and self._task != "exec":
+            if error.cause in ("port", "machine") and self._is_observed:
                 problem = PortTaken if error.cause == "port" else CannotRun
                 raise problem(f"cannot run on this machine: {processes.finding_of(error).message}")
             if error.cause != "peer" and any(rank.pid == error.pid for rank in ranks):
                 return processes.finding_of(error)
         # A script may catch an error, print it, and exit with a status of its own.
         handled = [each for each in self._errors("exiting") if each.finding and each.cause != "peer"]
-        if self._task == "check" and status and handled and not departure:
+        if self._is_observed and self._is_command and status and handled and not departure:
             return processes.finding_of(handled[0])
-        if status in _KILLED and self._task != "exec":
+        if status in _KILLED and self._is_observed:
             raise CannotRun(f"{self._launch.name} was killed (status {status}), perhaps for want of memory")
         leaving = (rank.last_event for rank in ranks)
         if departure and any(event and event.kind != "failed" and event.cause != "peer" for event in leaving):
@@ -229,14 +235,19 @@ class Supervisor:
         dead.sort(key=lambda rank: (rank.status is None, rank.status == -signal.SIGTERM, rank.status in _KILLED))
         if dead and (status is None or dead[0].status is not None):
             message = f"rank {dead[0].rank} {dead[0].describe_status()}"
-            if dead[0].status == -signal.SIGKILL and self._task != "exec":  # no fault in a process raises this one
+            if dead[0].status == -signal.SIGKILL and self._is_observed:  # no fault in a process raises this one
                 raise CannotRun(f"{message}, perhaps for want of memory")
-            return Finding("crash", message, last_line(self._folder, dead[0]), kind="rank died")
+            return Finding("crash", message, last_line(self._folder, dead[0]), kind=Kind.RANK_DIED)
         if errors and (self._is_command or status is None):
             return processes.finding_of(errors[0])
         if status is None:
-            return departure or Finding("crash", "a rank ended without a result", kind="rank died")
-        return Finding("crash", ended, kind=f"exit status {status}" if self._is_command else "launcher died")
+            return departure or Finding("crash", "a rank ended without a result", kind=Kind.RANK_DIED)
+        return Finding(
+            "crash",
+            ended,
+            kind=f"exit status {status}" if self._is_command else "launcher died",
+            error_type="SystemExit",
+        )
 
     def _trim_logs(self) -> None:
         for log in self._logs:

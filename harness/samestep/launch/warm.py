@@ -43,7 +43,7 @@ class _Server:
 
     def fork(self, job: Job, folder: RunFolder, gpus: Sequence[str]) -> None:
         shared = run_environment(job.layout, folder, gpus)
-        ranks = [{**shared, **_rank_variables(rank, job.layout)} for rank in range(job.ranks)]
+        ranks = [{**shared, **_rank_variables(rank, job.layout)} for rank in range(job.layout.world_size)]
         request = json.dumps({"folder": str(folder.path), "environments": ranks})
         pipes = self.process.popen
         assert pipes.stdin and pipes.stdout
@@ -96,7 +96,7 @@ class WarmLauncher:
         self._lock = threading.Lock()
 
     def start(self, stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str]) -> Launch:
-        server = self._server(stack, job.devices)
+        server = self._server(stack, job.layout.devices)
         launch = _WarmLaunch(server, self._lock)
         try:
             server.fork(job, folder, gpus)

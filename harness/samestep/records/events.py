@@ -10,8 +10,8 @@ from samestep.records.finding import Finding
 EventKind = Literal[
     "started",
     "equipped",  # the process has imported torch, and has been given its devices
-    "fetching",  # the loop of a checked command has taken its first batch
-    "training",  # a process of a checked command has begun its first forward pass
+    "fetching",  # the loop has taken its first batch
+    "training",  # the process has begun its first forward pass
     "testing",  # the process runs a pytest session, whose tests answer for the ranks that they start
     "progress",  # `text` says how far a long run has come
     "changed",  # samestep has altered something, which `text` describes
@@ -56,6 +56,8 @@ class Event:
     status: int | None = None
     #: Whether the process had started CUDA by then.
     used_gpu: bool = False
+    #: The exception was raised within a call that saves.
+    was_saving: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class Outcome:
     took_batch: bool = False
     #: Whose fault the first exception was.
     cause: Cause = "program"
-    #: All ranks of a command had recorded their steps, so whatever ended it later has left those whole.
+    was_saving: bool = False
+    #: All ranks had recorded their steps, so whatever ended it later has left those whole.
     has_compared_steps: bool = False
     #: Why such a run could not go on, where that says nothing about the command.
     obstacle: str | None = None

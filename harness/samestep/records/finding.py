@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Final, Literal
 
 from samestep.records.inspection import Parting
 
@@ -11,6 +11,29 @@ from samestep.records.inspection import Parting
 Stage = Literal["data", "weights", "forward", "loss", "backward", "reduction", "clipping", "optimizer", "schedule"]
 #: `run` and `reference` are the sides within one stack, and `base` and `head` those of a comparison of stacks.
 Side = Literal["run", "reference", "base", "head", "both", "unknown"]
+
+
+class Kind:
+    """The kinds of finding that samestep itself tells apart. Others are names of operations, errors and metrics."""
+
+    DATA: Final = "data"
+    STARTING_VALUE: Final = "starting value"
+    TRAINED_PARAMETERS: Final = "trained parameters"
+    FROZEN_WEIGHTS: Final = "frozen weights"
+    STEPS: Final = "steps"
+    LEARNING_RATE: Final = "learning rate"
+    LOSS: Final = "loss"
+    GRADIENT: Final = "gradient"
+    GRADIENT_NORM: Final = "gradient norm"
+    CLIPPED_GRADIENT: Final = "clipped gradient"
+    CLIPPED_GRADIENT_NORM: Final = "clipped gradient norm"
+    UPDATE: Final = "update"
+    RANKS: Final = "ranks"
+    NOT_FINITE: Final = "not finite"
+    NO_MOVEMENT: Final = "no movement"
+    RANK_DIED: Final = "rank died"
+    #: A difference between stacks has this before its kind, so that a search can tell it from a fault within one.
+    CHANGED: Final = "changed "
 
 
 @dataclass(frozen=True)
@@ -41,11 +64,13 @@ class Finding:
     #: The function that holds `location`, where an inspection found that line.
     function: str | None = None
     parting: Parting | None = None
+    #: The type of the exception behind a crash. A program that only ends with a bad status has `SystemExit`.
+    error_type: str | None = None
 
     @property
     def is_change(self) -> bool:
         """Whether this shows only in a comparison of two stacks, or of two kinds of device."""
-        return self.kind.startswith("changed ")
+        return self.kind.startswith(Kind.CHANGED)
 
     @property
     def is_fixed(self) -> bool:

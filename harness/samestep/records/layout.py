@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 #: The most virtual GPUs that one process can have.
@@ -151,3 +151,16 @@ class Layout:
     def used_indices(self) -> list[int]:
         """The indices of the GPUs in use, as torch counts the visible ones."""
         return list(range(len(self.visible_gpus)))[-self.gpus :]
+
+    @property
+    def deepspeed_optimization(self) -> dict[str, Any]:
+        """The `optimizer` and the `scheduler` of the user's DeepSpeed config, where it has them."""
+        return {key: value for key, value in (self.user_config or {}).items() if key in ("optimizer", "scheduler")}
+
+    def plain(self, ranks: int) -> Layout:
+        """Return one process, or DDP. Only DeepSpeed can build the optimizer and the schedule of its config."""
+        name, config = "ddp" if ranks > 1 else "single", None
+        if sections := self.deepspeed_optimization:
+            name, config = "zero1", {"zero_optimization": {"stage": 1}, "gradient_clipping": "auto", **sections}
+        plain = Layout(self.devices, ranks, MODES[name].mesh(ranks), name, MODES[name], user_config=config)
+        return replace(plain, shares_gpu=self.shares_gpu and ranks > 1)

@@ -1,9 +1,64 @@
-"""What is recorded of a user's command besides its tensors, and how a further run replays that recording."""
+"""What one rank was seen to do. Its tensors lie beside this in a safetensors file, under the keys of `tensor_key`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+from samestep.records.inspection import InspectedStep
+from samestep.records.intent import Intent
+from samestep.records.usage import Defaults, RankUsage
+
+#: What a replay can tell its batch, its accumulation and its sharding: a Trainer, an Accelerator, or a script's config.
+Framework = Literal["trainer", "accelerator", "config"]
+
+#: Sketches of this rank's parts: of the `weights` that the next step starts from, of the gradient before and after
+#: clipping, and of the `update`. The `local_gradient` is that of this process's losses alone, before any reduction.
+#: A replay also has the weights that it had `loaded` by itself, before it was given the recorded ones.
+TensorKind = Literal["weights", "loaded", "local_gradient", "applied_gradient", "unclipped_gradient", "update"]
+
+
+def tensor_key(kind: TensorKind, step: int, parameter: str = "") -> str:
+    return f"{kind}/{step}/{parameter}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The tensors of one kind that one model had on one device."""
+
+    #: The model's role, such as `policy` or `reference`, or `optimizer`.
+    role: str
+    #: The kind of tensor: parameter, buffer, gradient, state, batch or loss.
+    kind: str
+    device: str
+    count: int
+    example: str
+
+
+@dataclass(frozen=True)
+class Engagement:
+    """How the trained model really ran, which the `engagement` check holds against the intent."""
+
+    backend: str | None
+    #: What wrapped the model: none, ddp, data_parallel, tp, fsdp1, fsdp2, or zero0 to zero3.
+    wrapper: str
+    #: The whole size of each parameter of which this rank holds anything, and the number of elements that it holds.
+    sizes: dict[str, int]
+    resident_elements: int
+    #: The number of elements in each part that this rank's optimizer steps.
+    stepped: dict[str, int]
+    #: The number of layers of each quantization type.
+    quantized_layers: dict[str, int] = field(default_factory=dict)
+    adapter_layers: int = 0
+    dora_layers: int = 0
+    #: The output types of the linear layers during training.
+    compute_dtypes: list[str] = field(default_factory=list)
+    #: The attention that the model's config names.
+    attention: str | None = None
+    #: The most ways that tensor parallelism splits a parameter.
+    tensor_shards: int = 1
+    #: The number of devices on which this rank's batches entered the model.
+    batch_devices: int = 1
 
 
 @dataclass(frozen=True)
@@ -21,8 +76,8 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class StepFacts:
-    """What one rank of a command did on the way to one optimizer step."""
+class Step:
+    """What one rank did on the way to one optimizer step."""
 
     #: The number of batches that the loop took from its training loaders.
     batches: int
@@ -40,6 +95,21 @@ class StepFacts:
     rounds_state: bool = False
     #: The exact squared norm of each part of the gradient that the optimizer was handed, which a sketch only nears.
     applied_squares: dict[str, float] = field(default_factory=dict)
+    placements: list[Placement] = field(default_factory=list)
+    #: The token rows that were trained on, if the intent names rows to look for.
+    tokens: list[list[int]] = field(default_factory=list)
+    #: The term that balances a mixture of experts, with its coefficient: the mean over this rank's micro-batches.
+    router_loss: float = 0.0
+    #: The script's own word for the step's loss, which takes the place of the sum over the micro-batches.
+    stated_loss: float | None = None
+    #: The script's own word for the gradient's norm, before it clipped by means that cannot be seen.
+    stated_norm: float | None = None
+
+    @property
+    def loss(self) -> float | None:
+        """This rank's loss. The step's loss is the mean over the ranks."""
+        seen = [each.loss for each in self.micro_batches if each.loss is not None]
+        return sum(seen) if seen and self.stated_loss is None else self.stated_loss
 
     @property
     def rows(self) -> list[int]:
@@ -68,6 +138,8 @@ class LoaderPass:
     #: For each batch, the step in which the loop took it.
     steps: list[int]
     exhausted: bool
+    #: The positions of the batches that equal the one before them, as a trainer that reuses its samples has them.
+    repeats: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -95,9 +167,30 @@ class Epoch:
 
 @dataclass
 class Recording:
-    """What one rank of a command was seen to do over its whole run."""
+    """What one rank was seen to do up to the end of the compared steps. The rest of its run is in the timeline."""
 
+    rank: int = 0
     world_size: int = 1
+    #: The number of the node, as its launcher counts them.
+    node: int = 0
+    intent: Intent = field(default_factory=Intent)
+    steps: list[Step] = field(default_factory=list)
+    engagement: Engagement | None = None
+    #: By role, the device of each part of the model: after the first step, or when the rank failed before it.
+    modules: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: For each weight that no optimizer here trains, the first step in which it changed all the same.
+    moved: dict[str, int] = field(default_factory=dict)
+    #: The role of each model that has one, by the prefix of its weights' names.
+    roles: dict[str, str] = field(default_factory=dict)
+    usage: RankUsage = field(default_factory=RankUsage)
+    #: Only an inspected run has these. The last holds what followed the last step.
+    inspection: list[InspectedStep] = field(default_factory=list)
+    #: Only a run that is asked for the defaults of config classes has them.
+    defaults: Defaults = field(default_factory=dict)
+    #: The files from outside the stack that a script looked for, each with its `source.file_state`.
+    sources: dict[str, str] = field(default_factory=dict)
+    #: The process trained while the observer waited for the script to announce that.
+    trained_unannounced: bool = False
     #: A launcher gave this process its rank, so the script itself starts no others.
     is_launched: bool = False
     passes: list[LoaderPass] = field(default_factory=list)
@@ -109,7 +202,7 @@ class Recording:
     #: The GPUs that hold parameters, as the machine counts them.
     gpus: list[str] = field(default_factory=list)
     #: What drives the loop, with the micro-batches per step and the steps in all that it was told.
-    framework: Literal["trainer", "accelerator"] | None = None
+    framework: Framework | None = None
     accumulation: int = 1
     planned_steps: int | None = None
     is_sharded: bool = False
@@ -117,6 +210,8 @@ class Recording:
     config_sets_rate: bool = False
     uses_dropout: bool = False
     uses_16_bits: bool = False
+    #: The share of its size by which a trained weight may be rounded when it is stored.
+    weight_rounding: float = 2.0**-24
     scales_loss: bool = False
     #: Gradients lose precision on their way between ranks, through one of DDP's hooks.
     compresses: bool = False
@@ -128,6 +223,8 @@ class Recording:
     peers: list[int] = field(default_factory=list)
     #: Some peers are stages of a pipeline, or hold their shards as plain tensors, whose names say nothing.
     is_split_by_hand: bool = False
+    #: Each peer reads batches of its own, and all of them then share each of those in turn.
+    shares_batches_in_turn: bool = False
     #: A fingerprint of what the first step was given, by the loader or the line that gave it.
     given: dict[str, int] = field(default_factory=dict)
     #: The rows of every forward pass, in order, and the line at which the loop first made a batch by itself.
@@ -138,70 +235,7 @@ class Recording:
     batch_source: str | None = None
     samples: list[Samples] = field(default_factory=list)
 
-
-@dataclass(frozen=True)
-class Feed:
-    """The batches that take the place of one iteration over a loader."""
-
-    #: Each batch is made of the recorded batches of these names.
-    batches: list[list[str]]
-    exhausted: bool
-    #: The position of the iteration among all that the process begins.
-    ordinal: int
-
-
-@dataclass(frozen=True)
-class Dealing:
-    """How one process is given the inputs of several ranks."""
-
-    #: Each replica is a list of the ranks that were given the same rows.
-    replicas: list[list[int]]
-    #: The process takes its micro-batches from these in turn. Each names the replicas whose inputs are joined.
-    turns: list[list[int]]
-    #: A step's micro-batches come as one.
-    is_merged: bool = False
-
     @property
-    def joins(self) -> bool:
-        return self.is_merged or len(self.turns[0]) > 1
-
-
-@dataclass(frozen=True)
-class Replay:
-    """Runs a command again, on the weights and the rows of its recording."""
-
-    #: The folder of the recording.
-    source: str
-    #: The number of steps, counted over all optimizers.
-    steps: int
-    #: By rank, the batches of its loaders. With an empty list, ranks keep their own data.
-    feeds: list[list[Feed]]
-    #: The recorded rows are collated afresh. Otherwise each batch comes as it was, with its random state.
-    collates: bool = False
-    #: For one process, the inputs of which ranks it gets. With None, each rank gets its own.
-    dealing: Dealing | None = None
-    lengths: dict[str, int] = field(default_factory=dict)
-    in_fp32: bool = False
-    #: Of the ranks that a launcher starts, the first runs as a world of one, and the others end at once.
-    first_rank_only: bool = False
-    #: That rank still sees the GPUs of the others.
-    sees_all_gpus: bool = False
-    #: By rank, the number of rows by which its samples are moved on, so that no two ranks have the same.
-    sample_shifts: list[int] = field(default_factory=list)
-    #: By rank, step and micro-batch, a factor for each loss.
-    loss_factors: list[list[list[float]]] = field(default_factory=list)
-    #: Optimizers are handed the recorded gradient times this, so that their updates can be compared.
-    gradient_factor: float = 1.0
-    #: Each step draws other random numbers than it would, to show whether any of them matter.
-    reseeds: bool = False
-    #: The settings of the Trainer or the Accelerator that are replaced.
-    framework: Literal["trainer", "accelerator"] | None = None
-    unsharded: bool = False
-    accumulation: int = 1
-    planned_steps: int | None = None
-    #: A Trainer's batch holds the rows of this many recorded ones.
-    batch_factor: int = 1
-
-
-def batch_name(rank: int, ordinal: int, index: int) -> str:
-    return f"batch-{rank}-{ordinal}-{index}"
+    def start_rounding(self) -> float:
+        """The share by which a weight may differ from its checkpoint, since some modes keep it in 16 bits."""
+        return (2.0**-11 if self.intent.precision == "fp16" else 2.0**-8) if self.uses_16_bits else 0.0

@@ -1,4 +1,4 @@
-"""What a command does over its whole run. Each process appends its entries to a file of its own, one a line."""
+"""What a process does over its whole run. Each process appends its entries to a file of its own, one a line."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class EvaluationReplay:
     """Has one process evaluate the weights that the ranks first evaluated, on batches of these indices."""
 
     loader: str
+    #: With none, the process's own sampler decides.
     batches: list[list[int]]
     #: These two show whether a number depends on the weights, and whether on chance or the training.
     changes_weights: bool = False
@@ -46,13 +47,22 @@ class EvaluationReplay:
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """How much of a command runs after the steps that are compared."""
+    """How much of a workload runs after the steps that are compared."""
 
     goes_on: bool = True
+    #: The run is short as it is, so its schedule is left alone and it gets all the time that it takes.
+    is_short: bool = False
     #: Data sets, evaluations and the epochs of a script's own loop are cut, which a script may notice.
     cuts: bool = True
     resumption: Resumption | None = None
     evaluation: EvaluationReplay | None = None
+    #: A replay goes on to the end of the run, to show what one process saves.
+    to_its_end: bool = False
+
+    @property
+    def has_errand(self) -> bool:
+        """Whether a replay is to go on beyond its steps, for an evaluation or for a save."""
+        return bool(self.evaluation or self.to_its_end)
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,7 @@ class Access:
 
 @dataclass(frozen=True)
 class SavedTensor:
-    """A saved tensor that bears the name of one of the process's trained weights."""
+    """A saved tensor that bears the name of one of the process's weights."""
 
     key: str
     weight: str
@@ -93,6 +103,7 @@ class SavedTensor:
     #: It has the whole size, and equals what this rank holds of the weight.
     has_own_part: bool
     digest: list[float]
+    is_trained: bool = True
 
 
 @dataclass(frozen=True)
@@ -100,12 +111,14 @@ class Save:
     """One call that writes tensors to a file or, for a distributed checkpoint, to a folder."""
 
     path: str
-    #: The number of all its tensors, and those among them that are trained weights.
+    #: The number of all its tensors, and those among them that are weights.
     count: int
     tensors: list[SavedTensor]
     has_optimizer: bool = False
     #: This rank's weights are still those that the last step left.
     follows_step: bool = True
+    #: The shape of each of its floating tensors.
+    shapes: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -147,6 +160,7 @@ class Entry:
         "epoch_end",
         "evaluation",
         "evaluated",
+        "logged",  # a Trainer has logged `numbers` about its training
         "update",
         "weights",
         "access",
@@ -169,6 +183,7 @@ class Entry:
     access: Access | None = None
     save: Save | None = None
     evaluation: Evaluation | None = None
+    numbers: dict[str, float] = field(default_factory=dict)
 
 
 def name_words(name: str) -> list[str]:

@@ -15,8 +15,9 @@ from packaging.version import Version
 from samestep.engine.jobs import job_for
 from samestep.engine.results import CaseResult
 from samestep.launch.configs import write_configs
-from samestep.records.finding import Finding
-from samestep.records.job import BuiltInTrainer, Job, RunFolder
+from samestep.records.finding import Finding, Kind
+from samestep.records.job import RunFolder
+from samestep.records.script import Training
 
 #: What a script prints last, and only if it has shown the bug.
 BUG_SHOWN = "The bug shows."
@@ -56,11 +57,11 @@ def script_for(result: CaseResult, finding: Finding) -> Script:
         folder = shlex.quote(str(result.case.folder.resolve()))
         text = f"#!/bin/sh\ncd {folder}\nexec env {shlex.join([*variables, *words])}\n"
         return Script("reproduce.sh", text, settings.gpus)
-    job = job_for(result.case, "virtual")
+    job = job_for(result.case, "virtual").training
     _require_supported(job, finding)
     is_silent = finding.stage is not None or finding.check == "data"
     kind = finding.check if is_silent and finding.check in ("resume", "oracle") else "parity" if is_silent else "error"
-    steps = settings.resume_at + 2 if kind == "resume" else 1 if kind == "oracle" else job.steps
+    steps = settings.resume_at + 2 if kind == "resume" else 1 if kind == "oracle" else settings.steps
     per_epoch = job.steps_per_epoch or (_STEPS_PER_EPOCH if kind == "resume" else steps)
     name, columns = _TRAINERS[job.trainer]
     samples = name in ("GRPO", "RLOO")
@@ -89,7 +90,7 @@ def script_for(result: CaseResult, finding: Finding) -> Script:
         if trainer_version >= Version("0.12" if name else "4.46")
         else "tokenizer",
         quantity=_quantity(finding),
-        device_maps=_device_maps(result) if job.mode.splits_layers else {},
+        device_maps=_device_maps(result) if job.layout.mode.splits_layers else {},
         accelerate=accelerate,
         deepspeed=deepspeed,
         gpus=job.gpus * needs_gpus,
@@ -98,8 +99,8 @@ def script_for(result: CaseResult, finding: Finding) -> Script:
     return Script("reproduce.py", text, job.gpus * needs_gpus)
 
 
-def _require_supported(job: Job, finding: Finding) -> None:
-    if not isinstance(job.workload, BuiltInTrainer):
+def _require_supported(job: Training, finding: Finding) -> None:
+    if not job.is_built_in:
         raise NoScript("the trainer is a function of your own, which the scenario runs")
     beyond = {
         f"the {job.trainer} trainer": job.trainer not in _TRAINERS,
@@ -119,7 +120,7 @@ def _quantity(finding: Finding) -> str:
     if finding.check == "metrics":
         return finding.kind
     by_stage = {"data": "rows", "schedule": "learning_rate", "loss": "loss", "backward": "grad_norm"}
-    is_in_norm = finding.kind == "gradient norm" or finding.kind == "ranks"
+    is_in_norm = finding.kind in (Kind.GRADIENT_NORM, Kind.GRADIENT, Kind.RANKS)
     return (
         "rows" if finding.check == "data" else "grad_norm" if is_in_norm else by_stage.get(finding.stage or "", "loss")
     )
@@ -134,12 +135,16 @@ def _device_maps(result: CaseResult) -> dict[str, dict[str, int]]:
     }
 
 
-def _libraries(job: Job) -> list[str]:
-    optional = {"trl": job.trainer != "causal_lm", "peft": job.adapter != "none", "deepspeed": job.mode.zero_stage}
+def _libraries(job: Training) -> list[str]:
+    optional = {
+        "trl": job.trainer != "causal_lm",
+        "peft": job.adapter != "none",
+        "deepspeed": job.layout.mode.zero_stage,
+    }
     return ["torch", "transformers", "accelerate", *(name for name, is_used in optional.items() if is_used)]
 
 
-def _configs(job: Job) -> tuple[dict[str, object] | None, dict[str, object] | None]:
+def _configs(job: Training) -> tuple[dict[str, object] | None, dict[str, object] | None]:
     """The accelerate config of several ranks, and DeepSpeed's, which the script gives to the Trainer itself."""
     if job.ranks == 1:
         return None, None
@@ -147,7 +152,9 @@ def _configs(job: Job) -> tuple[dict[str, object] | None, dict[str, object] | No
         write_configs(job, folder := RunFolder(Path(scratch)))
         accelerate = json.loads(folder.accelerate_config.read_text(encoding="utf-8"))
         deepspeed = (
-            json.loads(folder.deepspeed_config.read_text(encoding="utf-8")) if job.mode.zero_stage is not None else None
+            json.loads(folder.deepspeed_config.read_text(encoding="utf-8"))
+            if job.layout.mode.zero_stage is not None
+            else None
         )
     if deepspeed:
         deepspeed = {

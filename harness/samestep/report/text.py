@@ -78,8 +78,7 @@ def describe_result(result: CaseResult, rerun: str | None) -> str:
     rows = [("note", note) for note in notes]
     if result.case.settings.command and result.checked:  # its user did not choose what is checked and changed
         rows += [row for row in scope_rows(result.checked, {}, result.changed) if row not in rows]
-    if result.reached:
-        rows.insert(0, ("reached", describe_reach(result.reached)))
+        rows[:0] = [("reached", describe_reach(result.reached))] if result.reached else []
     lines += labelled(rows)
     ending = {"logs": result.logs, "rerun": rerun, "next": next_command(rerun) if result.status == "failed" else None}
     lines += labelled([(label, str(text)) for label, text in ending.items() if text])

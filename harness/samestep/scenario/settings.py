@@ -43,7 +43,7 @@ class InId(enum.IntEnum):
 
 @dataclass(frozen=True)
 class About:
-    """What editors, ids and jobs need to know of a setting."""
+    """What editors and ids need to know of a setting."""
 
     description: str
     #: The setting's part of an id: a format for its value, or a function of all the settings.
@@ -52,8 +52,6 @@ class About:
     #: The names that it takes, and a pattern for any other text that it takes.
     names: Collection[str] = ()
     pattern: str | None = None
-    #: False for a setting that only the controller reads, so that runs which differ in it are shared.
-    reaches_ranks: bool = True
 
 
 def _setting(default: Any, *about: Any, **further: Any) -> Any:
@@ -155,21 +153,18 @@ class Settings(Section):
         None, "Train by epochs over this many rows, which need not fill the last batch.", "rows{}"
     )
     ragged_rows: bool = _setting(True, "Whether rows vary in length.", "even_rows", _VARYING)
-    resume_at: _Steps = _setting(
-        3, "The step after which the resume check stops and resumes.", "resume{}", _VARYING, reaches_ranks=False
-    )
+    resume_at: _Steps = _setting(3, "The step after which the resume check stops and resumes.", "resume{}", _VARYING)
     seed: Annotated[int, Field(ge=0, lt=2**31), _NUMBER] = _setting(
         0, "The seed of the weights, the data and sampling.", "seed{}", _VARYING
     )
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER] = _setting(
-        300, "The seconds that each run may take.", "timeout{:g}", _VARYING, reaches_ranks=False
+        300, "The seconds that each run may take.", "timeout{:g}", _VARYING
     )
     checks: Annotated[tuple[CheckName, ...], BeforeValidator(values.as_list)] = _setting(
         vocabulary.DEFAULT_CHECKS,
         "The checks to apply.",
         lambda settings: "+".join(settings.checks) or "unchecked",
         _VARYING,
-        reaches_ranks=False,
     )
     trainer_args: Annotated[dict[str, JsonValue], BeforeValidator(values.trainer_arguments)] = _setting(
         {}, "Arguments for the trainer's config class.", lambda settings: _pairs(settings.trainer_args), _VARYING
@@ -182,28 +177,26 @@ class Settings(Section):
         "The packages under test, and the day that the others are resolved as of.",
         _stack_label,
         _VARYING,
-        reaches_ranks=False,
     )
     command: Annotated[tuple[str, ...] | None, BeforeValidator(values.as_words)] = _setting(
-        None, "Your own training command, in place of a trainer. {gpus} in it is replaced.", reaches_ranks=False
+        None, "Your own training command, in place of a trainer. {gpus} in it is replaced."
     )
     env: Annotated[dict[str, str], BeforeValidator(values.as_variables)] = _setting(
-        {}, "Variables for the command.", lambda settings: _pairs(settings.env), _VARYING, reaches_ranks=False
+        {}, "Variables for the command.", lambda settings: _pairs(settings.env), _VARYING
     )
-    full_size: bool = _setting(False, "Whether a command's models keep their size.", "full_size", reaches_ranks=False)
+    full_size: bool = _setting(False, "Whether a command's models keep their size.", "full_size")
     gpu_memory: Annotated[str | None, BeforeValidator(sizes.as_size)] = _setting(
-        None, "The memory of each of a command's virtual GPUs, such as 8GiB.", "{}", reaches_ranks=False
+        None, "The memory of each of a command's virtual GPUs, such as 8GiB.", "{}"
     )
     reference: Annotated[tuple[str, ...] | None, BeforeValidator(values.as_words)] = _setting(
         None,
         "The command for one GPU that yours should equal, if yours cannot run as one process.",
-        reaches_ranks=False,
     )
     resume: Annotated[tuple[str, ...] | None, BeforeValidator(values.as_words)] = _setting(
-        None, "The words that make a command resume. {checkpoint} is replaced by what it saved.", reaches_ranks=False
+        None, "The words that make a command resume. {checkpoint} is replaced by what it saved."
     )
     allow_host: Annotated[tuple[values.Host, ...], BeforeValidator(values.as_list)] = _setting(
-        (), "The hosts that a command may reach, each with or without a port.", "online", _VARYING, reaches_ranks=False
+        (), "The hosts that a command may reach, each with or without a port.", "online", _VARYING
     )
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from samestep.records.job import BUILT_IN_TRAINERS
+from samestep.records.script import BUILT_IN_TRAINERS
 
 TRAINERS = BUILT_IN_TRAINERS
 QUANTIZATIONS = ("none", "int8", "nf4", "fp4")
@@ -15,9 +15,9 @@ REF_MODELS = ("auto", "separate", "implicit")
 GPU_CHOICES = ("visible_devices", "index")
 #: Each check is the module of that name in `checks`.
 DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives", "data", "metrics")
-COMMAND_CHECKS = ("placement", "parity", "collectives", "data", "metrics", "files", "export", "resume")
+COMMAND_CHECKS = (*DEFAULT_CHECKS, "files", "export", "resume")
 #: These checks of a command need only its first steps.
-FIRST_STEPS_CHECKS = ("parity", "memory", "traffic")
+FIRST_STEPS_CHECKS = ("parity", "engagement", "memory", "traffic")
 #: These checks are also on by default where two stacks are compared.
 USAGE_CHECKS = ("memory", "traffic")
 CHECKS = (*DEFAULT_CHECKS, "oracle", "files", "export", "resume", *USAGE_CHECKS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 
-from samestep.checks.comparison import FIXED
+from samestep.checks.compare.stacks import FIXED
 from samestep.errors import CannotRun, UsageError
 from samestep.records.finding import Finding
 from samestep.scenario.vocabulary import USAGE_CHECKS

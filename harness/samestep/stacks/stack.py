@@ -17,7 +17,7 @@ from samestep.errors import CannotRun
 LIBRARIES = ("torch", "transformers", "trl", "accelerate", "peft", "datasets", "deepspeed", "bitsandbytes")
 
 #: The files with which Python attaches samestep to the processes of a command as they start.
-STARTUP = Path(samestep.__file__).parent / "worker/command/startup"
+STARTUP = Path(samestep.__file__).parent / "worker/startup"
 
 #: The old and the new version of each package, with None for one that is not installed.
 PackageChanges = dict[str, tuple[str | None, str | None]]

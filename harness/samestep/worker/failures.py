@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import runpy
 import subprocess
 import sys
 import sysconfig
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import samestep
 from samestep import virtual
@@ -48,6 +48,10 @@ _MESSAGE_LENGTH = 300
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 #: A line that calls a function with arguments which it was itself given.
 _PASSES_ON = re.compile(r"\*\*\w+|\(\*\w+|original\(|getattr\(|next\(|len\(")
+_SAVING = re.compile(r"_?save(_(model|pretrained|checkpoint|state|file|16bit_model))?")
+
+#: Each may add what it knows to a finding, given the frames that the exception has passed.
+annotators: list[Callable[[Finding, list[FrameType]], Finding]] = []
 
 
 class MachineFault(RuntimeError):
@@ -65,7 +69,7 @@ def as_own_fault(error: BaseException, *, innermost_only: bool = False) -> OwnFa
     which passes the script's arguments on to C, where a wrong one is a TypeError or an IndexError.
     """
     stack = sites.stack_of(error)[-1 if innermost_only else 0 :]
-    is_ours = all(code.co_filename.startswith((*samestep.__path__, "<")) for code, _ in stack)
+    is_ours = all(code.co_filename.startswith((*samestep.__path__, "<", runpy.__file__)) for code, _ in stack)
     if innermost_only and stack:
         is_ours = "/samestep/worker/" in stack[0][0].co_filename and not _PASSES_ON.search(
             sites.site_source(stack[0]) or ""
@@ -92,15 +96,19 @@ def cause_of(error: BaseException) -> Cause:
     return "outside" if any(isinstance(link, OSError | subprocess.SubprocessError) for link in chain) else "program"
 
 
-def describe_failure(error: BaseException, models: Mapping[str, Any] | None = None) -> Finding:
-    """The finding of an exception. For a misplaced tensor, it names the one of a trainer's `models` that ran."""
+def describe_failure(error: BaseException, *, is_about_the_stack: bool = False) -> Finding:
+    """Return the finding of an exception. A command may be there to test an import, unlike one `about_the_stack`."""
     finding = virtual.finding_for(error) or _from_cudas_error(error) or _from_message(error)
-    frames = list(traceback.walk_tb(error.__traceback__))
-    # For a trainer, a library that fails as it loads is an unusable stack. A command may be there to test that import.
-    if models is not None and finding.check == "crash" and any(_loads_a_library(frame) for frame, _ in frames):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if is_about_the_stack and finding.check == "crash" and any(map(_loads_a_library, frames)):
         finding = dataclasses.replace(finding, is_import_error=True)
-    role = _running_model(frames, models or {}) if finding.check == "placement" else None
-    return dataclasses.replace(finding, message=f"{finding.message}, in the {role} model") if role else finding
+    for add_context in annotators:
+        finding = add_context(finding, frames)
+    return finding
+
+
+def was_saving(error: BaseException) -> bool:
+    return any(_SAVING.fullmatch(frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _from_cudas_error(error: BaseException) -> Finding | None:
@@ -127,6 +135,7 @@ def _from_message(error: BaseException) -> Finding:
         # The opening words tell errors of one type apart. Numbers and paths change from run to run.
         kind=" ".join([name, *[word for word in text.split() if not re.search(r"[\d/]", word)][:5]]),
         is_import_error=_is_import_error(error),
+        error_type=name,
     )
 
 
@@ -144,9 +153,3 @@ def _loads_a_library(frame: FrameType) -> bool:
 def _is_plumbing(filename: str) -> bool:
     is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages/" not in filename
     return is_standard or filename.startswith((*samestep.__path__, "<")) or location(filename, 0).startswith("torch/")
-
-
-def _running_model(frames: list[tuple[FrameType, int]], models: Mapping[str, Any]) -> str | None:
-    """The role of the model whose code was innermost."""
-    roles = {id(layer): role for role, model in models.items() for layer in model.modules()}
-    return next(filter(None, (roles.get(id(frame.f_locals.get("self"))) for frame, _ in reversed(frames))), None)

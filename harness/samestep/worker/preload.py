@@ -9,8 +9,8 @@ import importlib
 import importlib.metadata
 from collections.abc import Iterable
 
-from samestep.records.job import BuiltInTrainer, Job
-from samestep.worker import sources
+from samestep.records.script import Training
+from samestep.worker import hooks, sources
 
 #: The modules that touch no GPU as they load. A process that has touched one cannot fork ranks that use CUDA.
 _SAFE_ON_REAL_GPUS = (
@@ -22,7 +22,8 @@ _SAFE_ON_REAL_GPUS = (
     "samestep.virtual.distributed.journal",
 )
 _COMMON = (
-    "samestep.worker.tasks",
+    "samestep.worker.observer",
+    "samestep.recipes.support.tasks",
     "samestep.worker.compat.accelerate_api",
     "transformers.trainer",
     "transformers.integrations.peft",
@@ -50,10 +51,10 @@ def preload_stack(devices: str) -> None:
         gc.freeze()
 
 
-def preload_for(job: Job) -> None:
+def preload_for(job: Training) -> None:
     if job.devices != "virtual":
         return
-    trainers = [job.trainer] if isinstance(job.workload, BuiltInTrainer) else ["sft", "dpo", "ppo"]
+    trainers = [job.trainer] if job.is_built_in else ["sft", "dpo", "ppo"]
     names = [f"trl.trainer.{name}_trainer" for name in trainers] + [f"trl.experimental.{name}" for name in trainers]
     if job.model.isidentifier():
         names.append(f"transformers.models.{job.model}.modeling_{job.model}")
@@ -73,7 +74,7 @@ def _load(names: Iterable[str]) -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     if new:
-        sources.note_modules()
+        hooks.note_imported_functions(sources.note_modules())
     gc.freeze()  # or each rank's first collection would copy every page
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     gc.enable()

@@ -20,7 +20,7 @@ from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
 from samestep.records.suite import SUITE_VARIABLE
 from samestep.virtual.stand_ins.libraries import explain
-from samestep.worker.failures import as_own_fault, cause_of, describe_failure
+from samestep.worker.failures import as_own_fault, cause_of, describe_failure, was_saving
 from samestep.worker.hooks import around
 from samestep.worker.refusals import Misconfigured, Unsupported
 
@@ -28,7 +28,7 @@ _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
 class Reporter:
-    """Writes the events of one process, be it a trainer's rank, a launcher or a part of a command."""
+    """Writes the events of one process, be it a script's rank, a launcher or a part of a command."""
 
     def __init__(self, folder: RunFolder, *, is_command: bool = False) -> None:
         self._is_command = is_command
@@ -76,10 +76,12 @@ class Reporter:
             )
         else:
             error = (self._is_command and as_own_fault(error, innermost_only=True)) or error
-            self.send("failed", explain(error) or str(error), finding or describe_failure(error), cause=cause_of(error))
+            text, finding = explain(error) or str(error), finding or describe_failure(error)
+            self.send("failed", text, finding, cause=cause_of(error), was_saving=was_saving(error))
 
-    def finished(self, rank: int, world_size: int) -> None:
-        self.send("finished", "had taken its steps", rank=rank, world_size=world_size)
+    def finished(self, rank: int, world_size: int, status: int | None = None) -> None:
+        """A rank whose script has come to its end gives a `status`."""
+        self.send("finished", "had taken its steps", rank=rank, world_size=world_size, status=status)
 
     def wait_to_be_stopped(self) -> NoReturn:
         """Leaving would close this rank's connections, which a slower peer may still be reading."""

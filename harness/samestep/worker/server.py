@@ -51,7 +51,7 @@ def serve(device_kind: str) -> None:
 def _fork_ranks(request: dict[str, Any]) -> dict[int, Reporter]:
     folder = RunFolder(Path(request["folder"]))
     job = codec.read(Job, folder.job)
-    preload_for(job)
+    preload_for(job.training)
     started = {}
     sys.stdout.flush()
     with loopback.listen() as listener:
@@ -76,7 +76,7 @@ def _become_rank(folder: RunFolder, job: Job, environment: dict[str, str]) -> No
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.environ.update(environment)
         tempfile.tempdir = None
-        if job.devices == "virtual":
+        if job.layout.devices == "virtual":
             virtual.set_device_count(job.layout.gpus_per_node)
         rank.run(folder, job, configured=False, forked=True)
     except BaseException:

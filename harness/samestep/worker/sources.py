@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import samestep
-from samestep.records.job import Job, RunFolder
+from samestep.records.job import RunFolder
+from samestep.records.script import Script
 from samestep.records.source import file_state
 
 _NOT_INPUTS = ("/proc/", "/sys/", "/dev/")
@@ -30,15 +31,16 @@ def watch_opened_files() -> set[str]:
     return opened
 
 
-def note_modules() -> None:
-    """Look at the modules that are new. The fork server does so once, or each rank would copy a page for every one."""
+def note_modules() -> list[object]:
+    """Look at the new modules and return them. The fork server does so, or each rank would copy a page for each."""
     new = {name: sys.modules.get(name) for name in sys.modules.keys() - _known_modules}
     _known_modules.update(new)
     # Read from the namespace: lazy modules answer any attribute by importing.
     _module_files.update(_inputs(getattr(module, "__dict__", {}).get("__file__") for module in new.values()))
+    return list(new.values())
 
 
-def outside_the_stack(opened: set[str], job: Job, folder: RunFolder) -> dict[str, str]:
+def outside_the_stack(opened: set[str], job: Script, folder: RunFolder) -> dict[str, str]:
     note_modules()
     # Native code opens files unseen, so those that the settings name count as read.
     named = [path for path in _paths_in([job.params, job.trainer_args]) if not path.startswith(_NOT_INPUTS)]

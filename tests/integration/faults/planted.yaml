@@ -30,11 +30,11 @@ expect:
   - {when: {trainer: "planted.py:gradient_off_by_a_thousandth"}, check: parity, match: the gradient norm, reason: planted}
   - {when: {trainer: "planted.py:one_layer_off_by_a_thousandth"}, check: parity, match: layers.1.mlp.down_proj, reason: planted}
   - {when: {trainer: "planted.py:one_norm_never_trains"}, check: parity, match: model.norm.weight has norm 0, reason: planted}
-  - {when: {trainer: "planted.py:reduced_in_bfloat16"}, check: parity, match: the update of, reason: planted}
+  - {when: {trainer: "planted.py:reduced_in_bfloat16"}, check: parity, match: the gradient of, reason: planted}
   - {when: {trainer: "planted.py:unsynchronised"}, check: parity, match: the ranks drift apart, reason: planted}
   - {when: {trainer: "planted.py:loss_not_divided_by_accumulation"}, check: parity, match: "4, which is the accumulation", reason: planted}
-  - {when: {trainer: "planted.py:tokens_counted_per_rank"}, check: parity, match: the update of, reason: planted}
-  - {when: {trainer: "planted.py:every_rank_reads_the_same_rows"}, check: parity, match: the data differs, reason: planted}
+  - {when: {trainer: "planted.py:tokens_counted_per_rank"}, check: parity, match: the gradient of, reason: planted}
+  - {when: {trainer: "planted.py:every_rank_reads_the_same_rows"}, check: data, match: the ranks read the same rows, reason: planted}
   - {when: {trainer: "planted.py:reference_drifts"}, check: parity, match: a frozen model moved, reason: planted}
   - {when: {trainer: "planted.py:step_skipped"}, check: parity, match: 2 steps were taken, reason: planted}
   - {when: {trainer: "planted.py:nan_in_second_step"}, check: parity, match: is NaN, reason: planted}
@@ -44,4 +44,4 @@ expect:
   - {when: {trainer: "planted.py:resume_forgets_the_optimizer"}, check: resume, match: the update of, reason: planted}
   - {when: {trainer: "planted.py:saves_untrained_weights"}, check: export, match: logits, reason: planted}
   - {when: {trainer: "planted.py:saves_nothing"}, check: export, match: does not load, reason: planted}
-  - {when: {trainer: "planted.py:doubled_gradient_behind_clipping"}, check: parity, match: norm before clipping, reason: planted}
+  - {when: {trainer: "planted.py:doubled_gradient_behind_clipping"}, check: parity, match: the gradient norm, reason: planted}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from samestep.checks.explain.difference import Difference, Inspected, explains
+from samestep.checks.explain.inspected import Difference, Inspected, explains
 from samestep.records.inspection import Call, Factor, InspectedStep, Place
 
 #: Rounding a gradient to 16 bits moves its norm by less than this share.
@@ -143,7 +143,7 @@ def _scaling(wrong: Inspected, right: Inspected, step: int, ratios: Sequence[flo
 def _outliers(difference: Difference) -> list[float]:
     """The ratios of the parameters that are off, if the others are not."""
     ratios = difference.parameter_ratios.values()
-    off = [ratio for ratio in ratios if abs(ratio - 1) > 10 * difference.bound]
+    off = [ratio for ratio in ratios if abs(ratio - 1) > 10 * difference.tolerance]
     return off if len(off) < len(ratios) and all(math.isclose(ratio, off[0], rel_tol=0.01) for ratio in off) else []
 
 

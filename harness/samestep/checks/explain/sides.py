@@ -1,50 +1,52 @@
-"""Settling by a third run whether a trainer's run or its reference is the wrong one."""
+"""Settling by a third run whether a run or its declared reference is the wrong one."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 
-from samestep.checks import textbook
-from samestep.checks.bounds import bounds_for
-from samestep.checks.explain.difference import ratio_of
-from samestep.checks.explain.stages import stage_of_kind
-from samestep.checks.explain.trainers import difference_between
+from samestep.checks.compare import textbook
+from samestep.checks.compare.numbers import StepNumbers, numbers_of
+from samestep.checks.compare.replays import Replays
+from samestep.checks.compare.tensors import total_norm
+from samestep.checks.explain.inspected import Difference, ratio_of
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable
-from samestep.records.finding import Finding, Side
+from samestep.records.finding import Side
 
 #: A side is right if the other is this many times further from the third run.
 _FURTHER = 3
 #: A mean of means is seldom further than this from the mean over all rows, as the logarithm of their ratio.
 _UNEVEN_BATCHES = 0.2
+PLAIN = "this run: one process is as plain as the script can run"
 
 
-def wrong_side(evidence: Evidence, finding: Finding) -> tuple[Side, str]:
-    """The wrong side of a finding of the run against its reference, and how that is known."""
-    run, reference, step = evidence.run, evidence.reference, finding.step or 1
-    kind, difference = evidence.reference_kind, difference_between(run, reference, step)
-    is_in_numbers = not stage_of_kind(finding) and (difference.in_loss or difference.in_gradient)
-    third, name, noise = None, "", 2 * bounds_for(run.job).gradient_norm
-    with contextlib.suppress(NotApplicable):
-        if is_in_numbers and kind == "full_batch" and step == 1:
-            third, name = textbook.first_step(evidence, run), textbook.NAME
-        elif is_in_numbers and kind == "micro_batches":
-            third, name, noise = evidence.run_of(run.job.reference("full_batch")), "one full batch", _UNEVEN_BATCHES
-    if third and third.outcome.completed and len(third.traces[0].steps) >= step:
-        own, other = (_distance(side, third, step) for side in (run, reference))
-        if own > max(noise, _FURTHER * other):
+def wrong_side(
+    evidence: Evidence, replays: Replays, subject: FinishedRun, expected: list[StepNumbers], difference: Difference
+) -> tuple[Side, str]:
+    """Return the wrong side of a difference between the subject and its reference, and how that is known."""
+    kind, index = replays.declared_kind, difference.step - 1
+    if kind is None or not (difference.in_loss or difference.in_gradient):
+        return "run", PLAIN
+    own, third, name, noise = numbers_of(subject)[index], None, "", 2 * difference.tolerance
+    if kind == "full_batch" and not index:
+        with contextlib.suppress(NotApplicable):
+            third, name = textbook.numbers_like(textbook.first_step(evidence), own), textbook.NAME
+    elif kind == "micro_batches" and (whole := replays.full_batch(subject)):
+        third, name, noise = whole.steps[index], "one full batch", _UNEVEN_BATCHES
+    if third:
+        of_run, of_reference = _distance(own, third), _distance(expected[index], third)
+        if of_run > max(noise, _FURTHER * of_reference):
             return "run", f"this run: {name} sides with the reference"
-        if other > max(noise, _FURTHER * own):
+        if of_reference > max(noise, _FURTHER * of_run):
             return "reference", f"the reference: {name} sides with this run"
-        if min(own, other) > noise:
+        if min(of_run, of_reference) > noise:
             return "both", f"both runs: {name} agrees with neither"
-    if reference.job.ranks == 1 and (reference.job.grad_accum == 1 or not is_in_numbers):
-        return "run", "this run: its reference is as plain as a run can be"
-    return "unknown", "unknown: no third run is plainer than both and near enough to one of them"
+    if kind == "micro_batches":
+        return "unknown", "unknown: no third run is plainer than both and near enough to one of them"
+    return "run", PLAIN if kind == "full_batch" else "this run: it is not the mean of the ranks' own gradients"
 
 
-def _distance(side: FinishedRun, third: FinishedRun, step: int) -> float:
-    pairs = [(run.unclipped_norm(step), run.curves.loss[step - 1]) for run in (side, third)]
-    gradient = ratio_of(pairs[0][0], pairs[1][0])
-    loss = abs(pairs[0][1] - pairs[1][1]) / max(1.0, abs(pairs[0][1]), abs(pairs[1][1]))
+def _distance(side: StepNumbers, third: StepNumbers) -> float:
+    gradient = ratio_of(total_norm(side.gradient), total_norm(third.gradient))
+    loss = abs(side.loss - third.loss) / max(1.0, abs(side.loss), abs(third.loss))
     return max(abs(math.log(gradient)) if gradient else math.inf, loss)

@@ -7,19 +7,18 @@ import math
 from collections.abc import Sequence
 
 from samestep.checks.explain import lines
-from samestep.checks.explain.difference import Difference, Inspected, explains, ratio_of
+from samestep.checks.explain.inspected import Difference, Inspected, explains, ratio_of
 from samestep.checks.explain.lines import Cause
-from samestep.records.finding import Finding, Side, Stage
+from samestep.records.finding import Finding, Kind, Side, Stage
 from samestep.records.inspection import ModuleGap, Parting
 
 #: The kinds of finding that say their stage themselves.
 _STAGES: dict[str, Stage] = {
-    "data": "data",
-    **dict.fromkeys(("starting value", "trained parameters", "frozen weights"), "weights"),
-    **dict.fromkeys(("learning rate", "steps"), "schedule"),
-    "no loss": "loss",
-    "no movement": "optimizer",
-    "ranks": "reduction",
+    Kind.DATA: "data",
+    **dict.fromkeys((Kind.STARTING_VALUE, Kind.TRAINED_PARAMETERS, Kind.FROZEN_WEIGHTS), "weights"),
+    **dict.fromkeys((Kind.LEARNING_RATE, Kind.STEPS), "schedule"),
+    Kind.NO_MOVEMENT: "optimizer",
+    Kind.RANKS: "reduction",
 }
 #: A module whose gap is below this share of the gradient's is not its cause.
 _NEGLIGIBLE = 0.02
@@ -27,9 +26,9 @@ SELF_EVIDENT = "no other run is needed to see this"
 
 
 def stage_of_kind(finding: Finding) -> Stage | None:
-    if finding.kind == "ranks" and not finding.step:
+    if finding.kind == Kind.RANKS and not finding.step:
         return "weights"
-    return _STAGES.get(finding.kind.removeprefix("changed "))
+    return _STAGES.get(finding.kind)
 
 
 def placed(finding: Finding, stage: Stage | None, cause: Cause | None = None, module: str | None = None) -> Finding:
@@ -50,14 +49,13 @@ def blamed(findings: Sequence[Finding], side: Side, words: str) -> list[Finding]
 def within_one_run(finding: Finding, run: Inspected) -> Finding:
     """Place a fault that needed no reference to be seen."""
     step, stage = finding.step or 1, stage_of_kind(finding)
-    if finding.kind == "not finite":
+    if finding.kind == Kind.NOT_FINITE:
         # A reduction spreads one rank's NaN to all, so the rank that made it earliest is the one that counts.
         for seen in sorted(filter(lines.making_nan, run.at(step)), key=lambda rank: rank.nan_in_backward):
             stage = "backward" if seen.nan_in_backward else "forward" if seen.nan_module is not None else "loss"
             return placed(finding, stage, lines.making_nan(seen), seen.nan_module or None)
-        words: dict[str, Stage] = {"the loss": "loss", "the gradient": "backward"}
-        return placed(finding, next((words[w] for w in words if finding.message.startswith(w)), "optimizer"))
-    if finding.kind == "frozen weights":
+        return finding
+    if finding.kind == Kind.FROZEN_WEIGHTS:
         return placed(finding, stage, lines.writing_weights(run))
     if stage == "schedule":
         return placed(finding, stage, lines.in_schedule(run, Inspected("")))
@@ -66,7 +64,7 @@ def within_one_run(finding: Finding, run: Inspected) -> Finding:
 
 def between(findings: Sequence[Finding], wrong: Inspected, right: Inspected, difference: Difference) -> list[Finding]:
     """Place the findings of one difference. They share their cause, which the first of them draws."""
-    bound = max(2 * difference.bound, _NEGLIGIBLE * min(abs(difference.ratio - 1), 1))
+    bound = max(2 * difference.tolerance, _NEGLIGIBLE * min(abs(difference.ratio - 1), 1))
     modules = [] if difference.splits_modules else _module_ratios(wrong, right, difference.step)
     where = _first_stage(findings[0], wrong, right, difference, modules, bound)
     first, *others = (placed(finding, *where) for finding in findings)
@@ -111,7 +109,7 @@ def _first_stage(
         return "backward", cause, name
     hooks = [call.place for call in wrong.calls(step, "scales in backward")]
     if cause and cause.place in hooks and not wrong.calls(None, "replaces the reduction"):
-        off = [name for name, own in difference.parameter_ratios.items() if abs(own - 1) > 10 * difference.bound]
+        off = [name for name, own in difference.parameter_ratios.items() if abs(own - 1) > 10 * difference.tolerance]
         return "backward", cause, off[-1].rpartition(".")[0] if off else None
     return "reduction", cause, None
 

@@ -17,7 +17,7 @@ from samestep.records.source import location, source_line
 Site = tuple[CodeType, int]
 
 _VIRTUAL = f"{Path(__file__).parents[1]}/"
-_SAMESTEP = f"{Path(__file__).parents[2]}/"
+SAMESTEP = f"{Path(__file__).parents[2]}/"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
@@ -30,7 +30,7 @@ class _Plumbing(dict[str, bool]):
         standard = standard or filename.endswith("/typing_extensions.py")  # torch's deprecated functions go through it
         # Triton only passes a launch on.
         standard = standard or any(f"/triton/{part}/" in filename for part in ("runtime", "backends", "compiler"))
-        self[filename] = standard or filename.startswith((torch_folder, _SAMESTEP, "<frozen "))
+        self[filename] = standard or filename.startswith((torch_folder, SAMESTEP, "<frozen "))
         return self[filename]
 
 
@@ -49,7 +49,7 @@ def caller(start: FrameType | None = None) -> Site:
     frame = innermost = start or sys._getframe(1)
     while frame is not None:
         filename = frame.f_code.co_filename
-        if filename.startswith(_SAMESTEP) and not filename.startswith(_VIRTUAL):
+        if filename.startswith(SAMESTEP) and not filename.startswith(_VIRTUAL):
             return frame.f_code, frame.f_lasti
         if innermost.f_code.co_filename.startswith(_VIRTUAL):
             innermost = frame
@@ -79,7 +79,7 @@ def stack_of(error: BaseException) -> list[Site]:
 def blamed_position(stack: Sequence[Site]) -> int:
     """Return the position in `stack` of the site that `caller` would choose."""
     ranking = [
-        (not _plumbing[site[0].co_filename], site[0].co_filename.startswith(_SAMESTEP), position)
+        (not _plumbing[site[0].co_filename], site[0].co_filename.startswith(SAMESTEP), position)
         for position, site in enumerate(stack)
         if not is_virtual(site)
     ]

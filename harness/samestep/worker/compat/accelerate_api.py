@@ -12,8 +12,8 @@ from accelerate.commands import launch
 from torch.distributed import fsdp
 
 from samestep.records import changes
-from samestep.records.job import LOSS_SCALE
 from samestep.records.layout import Mesh, Mode
+from samestep.records.script import LOSS_SCALE
 from samestep.worker.refusals import Unsupported
 
 
@@ -45,10 +45,6 @@ def launch_environment(config_file: Path) -> dict[str, str]:
     else:
         environment = launch.prepare_simple_launcher_cmd_env(arguments)[1]
     return {name: value for name, value in environment.items() if name not in os.environ}
-
-
-def loss_scale(accelerator: Any) -> float:
-    return float(accelerator.scaler.get_scale()) if accelerator.scaler else 1.0
 
 
 def start_loss_scale_low(accelerator: Any) -> None:

@@ -4,6 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+#: The fields of a ZeRO config that count the elements which are reduced, gathered or stepped at once.
+BUCKET_SIZES = ("reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size", "sub_group_size")
+#: The loader of sequence parallelism, under which each rank reads a batch and all ranks then share each in turn.
+BATCH_SHARER = "deepspeed.runtime.sequence_parallel.ulysses_sp", "UlyssesSPDataLoaderAdapter"
+
+
+def zero_stage(model: Any) -> int | None:
+    """Return the stage of an engine, and None for any other model."""
+    return int(model.zero_optimization_stage()) if hasattr(type(model), "zero_optimization_stage") else None
+
 
 def weight_partition(parameter: Any) -> tuple[int, Any] | None:
     """This rank's piece of a ZeRO-3 parameter, without its padding."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from samestep.worker.refusals import Unsupported
 
 def is_linear(layer: Any) -> bool:
     return isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"  # GPT-2's transposed kind
+
+
+def base_name(name: str) -> str:
+    """Return the name that a parameter had before an adapter was put around its layer."""
+    return re.sub(r"^base_model\.model\.|base_layer\.", "", name)
 
 
 def lora_config(model: Any, task_type: str, *, dora: bool = False) -> Any:
@@ -27,3 +33,11 @@ def lora_config(model: Any, task_type: str, *, dora: bool = False) -> Any:
         raise Unsupported("this release of PEFT has no DoRA")
     options = {"target_modules": sorted(names), "task_type": task_type, **({"use_dora": True} if dora else {})}
     return peft.LoraConfig(r=4, lora_alpha=16, lora_dropout=0.0, **options)
+
+
+def has_lora(layer: Any) -> bool:
+    return "lora_A" in layer._modules
+
+
+def has_dora(layer: Any) -> bool:
+    return bool(layer._modules.get("lora_magnitude_vector"))

@@ -11,9 +11,9 @@ from typing import Any
 
 import transformers
 
-from samestep.records.job import Job
+from samestep.records.intent import Reference
 from samestep.records.layout import Mesh
-from samestep.records.trace import Reference
+from samestep.records.script import Training
 from samestep.worker.compat import accepts
 from samestep.worker.refusals import Misconfigured, Unsupported
 
@@ -45,7 +45,7 @@ def _takes_no_text(annotation: object) -> bool:
     return words <= {"int", "float", "bool"}
 
 
-def token_loss_reference(trainer: Any, job: Job) -> Reference:
+def token_loss_reference(trainer: Any, job: Training) -> Reference:
     """Return the reference of a loss that is a mean over tokens.
 
     That mean equals the full batch's only if the Trainer counts the tokens over all micro-batches and ranks.
@@ -97,11 +97,6 @@ def tensor_parallel_arguments(model: Any, mesh: Mesh) -> dict[str, Any]:
         return {"tp_plan": "auto"}
     device_mesh = importlib.import_module("accelerate").ParallelismConfig().build_device_mesh("cuda")
     return {"tp_plan": "auto", "tp_size": mesh.tensor, "device_mesh": device_mesh}
-
-
-def predates_strict_schedulers() -> bool:
-    """Whether this release came out before torch 2.10, whose schedulers refuse to lose a parameter group."""
-    return int(transformers.__version__.split(".")[0]) < 5
 
 
 def asks_for_evaluation(trainer_args: dict[str, Any]) -> bool:

@@ -12,13 +12,6 @@ from samestep.worker.compat import accepts
 from samestep.worker.refusals import Unsupported
 
 PPO_RENAMES = {"args": "config", "model": "policy", "ref_model": "ref_policy", "processing_class": "tokenizer"}
-#: The attributes in which trainers keep each model, best first.
-_ROLE_ATTRIBUTES = {
-    "policy": ("policy_model", "policy", "model"),
-    "reference": ("ref_model", "ref_policy"),
-    "reward": ("reward_model",),
-    "value": ("value_model",),
-}
 
 
 def find_class(name: str, area: str) -> Any | None:
@@ -54,13 +47,6 @@ def may_count_tokens(config_class: Any) -> bool:
     """
     bases = [base.__name__ for base in config_class.__mro__ if base.__module__.startswith("trl.")]
     return not bases or "SFTConfig" in bases
-
-
-def models_by_role(trainer: Any) -> dict[str, Any]:
-    return {
-        role: next((model for name in names if (model := getattr(trainer, name, None)) is not None), None)
-        for role, names in _ROLE_ATTRIBUTES.items()
-    }
 
 
 def leaves_loop_to_user(trainer_class: Any) -> bool:

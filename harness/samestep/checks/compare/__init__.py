@@ -1,0 +1,1 @@
+"""Holding a run to the plainest run that equals it, which is made by replaying its recording."""

@@ -1,1 +1,0 @@
-"""Taking a checked command on from its compared steps to its own end, with its run shrunk as its models are."""

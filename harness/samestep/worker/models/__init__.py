@@ -1,1 +1,0 @@
-"""The tiny models, tokenizer and rows that stand in for real ones."""

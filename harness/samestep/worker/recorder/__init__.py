@@ -1,1 +1,0 @@
-"""Observing a run without changing its numbers. The same code runs on virtual and on real devices."""
