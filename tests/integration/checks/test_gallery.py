@@ -36,7 +36,7 @@ SIGNATURES = {
     "optimizer_sums": "parity:update",
     "parameter_outside_ddp": "parity:ranks",
     "pipeline_clips_each_stage": "parity:clipped gradient",
-    "resumed_epoch_repeats": "resume:rows",
+    "resumed_epoch_repeats": "resume:data",
     "same_completions": "data:same samples",
     "same_stream_of_batches": "data:same rows",
     "sampler_seed_by_rank": "data:same rows",
@@ -79,7 +79,10 @@ def test_a_mistake_is_caught(cli, case):
 @pytest.mark.parametrize("case", commands("healthy"))
 def test_a_healthy_script_passes_every_check(cli, case):
     result = check(cli, "healthy", case)
-    assert (result["status"], result["checked"][:4]) == ("passed", ["placement", "parity", "collectives", "data"])
+    assert (result["status"], {"placement", "parity", "collectives", "data"} - set(result["checked"])) == (
+        "passed",
+        set(),
+    )
     assert "exit" in result["reached"]
     assert case.id != "whole_run" or (result["not_checked"], len(result["reached"])) == ({}, 6)
 

@@ -92,7 +92,7 @@ def leaking(sizes):
 
 
 def other_loss(run):
-    for rank in range(run.job.ranks):
+    for rank in range(run.job.layout.world_size):
         change_step(run, rank, 2, loss=5.0)
 
 

@@ -14,6 +14,8 @@ from samestep.records.finding import Finding, Kind
 
 #: An optimizer that quantizes its state does so in other blocks for a shard than for a whole tensor.
 _QUANTIZED_UPDATE = 0.3
+#: The sketches of a large tensor's shards add up to that of the whole only up to this share.
+_SKETCH_ROUNDING = 1e-7
 Steps = Sequence[StepNumbers]
 
 
@@ -26,8 +28,9 @@ def differences(steps: Steps, reference: Steps, tolerances: Tolerances, name: st
         if losses and not is_same and not math.isnan(own.loss + expected.loss):
             gap = Gap.of_numbers(Kind.LOSS, own.number, own.loss, expected.loss, _loss_tolerance(expected, tolerances))
             return [gap_finding(gap, f"in {name}", 0, _pattern(gap, own)), *found]
-        if not found and (found := _in_clipping(own, expected, tolerances, name)):
-            found[0] = replace(found[0], message=f"the same gradient is clipped differently: {found[0].message}")
+        found = found if losses else found[-1:]
+        if not found and (found := _in_clipping(own, expected, tolerances, name)[-1:]):
+            found = [replace(found[0], message=f"the same gradient is clipped differently: {found[0].message}")]
         if found:
             shown = [] if math.isnan(own.loss) else [("loss", f"{own.loss:.7g}, against {expected.loss:.7g}")]
             return [replace(found[0], details=(*found[0].details, *shown)), *found[1:]]
@@ -92,7 +95,7 @@ def start_difference(own: Tensors, expected: Tensors, rounding: float, name: str
     """Hold the weights that a run began with against those that another loaded by itself."""
     shared = [key for key in own if key in expected and own[key].shape == expected[key].shape]
     sides = ({key: side[key] for key in shared} for side in (own, expected))
-    gaps = not_tolerated(tensor_gaps(Kind.STARTING_VALUE, 0, next(sides), next(sides), rounding))
+    gaps = not_tolerated(tensor_gaps(Kind.STARTING_VALUE, 0, next(sides), next(sides), max(rounding, _SKETCH_ROUNDING)))
     return [gap_finding(gap, f"in {name}", len(gaps) - 1) for gap in gaps[:1]]
 
 

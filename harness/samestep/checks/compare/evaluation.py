@@ -71,7 +71,8 @@ def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers:
     """Each further run rules out one reason for which a number may differ by right."""
     run, share = evidence.run, logs.tolerance_of_numbers(evidence.run)
     is_exact = run.intent.is_exact
-    in_turn = [batch for turn in itertools.zip_longest(*(each.batches for each in readers)) for batch in turn if batch]
+    turns = list(itertools.zip_longest(*(each.batches for each in readers)))
+    in_turn = [batch for turn in turns for batch in turn if batch]
     plain = EvaluationReplay(readers[0].loader, _each_row_once(in_turn))
     expected, rows = _numbers_of(evidence, plain), sum(map(len, plain.batches))
     if not (numbers := [number for number in numbers if number.key in expected]):
@@ -86,6 +87,9 @@ def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers:
     if apart:  # such as the loss of the training, which depends neither on the evaluated weights nor counts the rows
         changed = _numbers_of(evidence, replace(plain, changes_weights=True))
         apart = [n for n in apart if changed.get(n.key, expected[n.key]) != expected[n.key] or expected[n.key] == rows]
+    if apart and readers[1:]:  # a mean of means over batches, each of which holds the rows of all ranks
+        together = [[row for batch in turn if batch for row in batch] for turn in turns]
+        apart = _unlike(evidence, apart, replace(plain, batches=_each_row_once(together)), share)
     if apart and is_exact:
         apart = _unlike(evidence, apart, replace(plain, batches=[]), share)
     elif apart:

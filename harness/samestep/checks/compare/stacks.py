@@ -175,7 +175,7 @@ def _by_reference(
         plainest = on_base.declared if on_base.declared_kind else on_base.full_batch
         if not evidence.compared or not (third := plainest(base)):
             return "unknown", _UNKNOWN
-        if not differences(numbers_of(head), third.steps, tolerances, "", losses=False):
+        if not differences(numbers_of(head), third.steps, tolerances, "", losses=True):
             return "base", "the base: in one process, it gives the head's numbers"
         if Comparison(there, on_base, base).findings():
             return "base", "the base: it differs from its own reference"
