@@ -49,7 +49,7 @@ def case(trainer="sft", parallelism="ddp", status="passed", *, settings=None, **
     }[status]
     modules = [{"policy": dict.fromkeys(MODULES, f"cuda:{rank}")} for rank in range(chosen.ranks)]
     added = {"modules": modules if "devices" in outcome else [], "rerun": f"samestep run sharded.yaml -k {made.id}"}
-    return {**case_entry(CaseResult(made, status, **outcome)), **added, **keys}
+    return {**case_entry(CaseResult(made, status=status, **outcome)), **added, **keys}
 
 
 def report(**keys):

@@ -25,7 +25,7 @@ def session_calls(monkeypatch):
     def run(session, case):
         calls.append((case.id, session.options))
         findings = [Finding("parity", "the loss is off", "model.py:7")] * (STATUSES[case.id] == "failed")
-        return CaseResult(case, STATUSES[case.id], findings, reason="the reason", devices="virtual")
+        return CaseResult(case, status=STATUSES[case.id], findings=findings, reason="the reason", devices="virtual")
 
     monkeypatch.setattr(Session, "run_case", run)
     return calls

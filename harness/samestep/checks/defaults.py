@@ -15,8 +15,8 @@ class ChangedDefault:
     #: The name of the config class, such as `SFTConfig`.
     config: str
     name: str
-    base: Any
-    head: Any
+    base: Any = None
+    head: Any = None
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import safetensors
 import safetensors.numpy
+from pydantic import BeforeValidator
 
 from samestep.checks.compare.tensors import Tensors, total_norm
 from samestep.checks.timeline import Timeline
@@ -21,13 +23,16 @@ from samestep.records.job import Job, RunFolder
 from samestep.records.recording import Recording, TensorKind, tensor_key
 from samestep.scenario.settings import Settings
 
+#: JSON has null for a number that is not finite.
+Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+
 
 @dataclass(frozen=True)
 class Curves:
     """A run's numbers, one per step."""
 
-    loss: list[float]
-    gradient_norm: list[float]
+    loss: list[Number] = field(default_factory=list)
+    gradient_norm: list[Number] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

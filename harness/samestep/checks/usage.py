@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from pydantic import Field
 
 from samestep.checks import measuring, memory, traffic
 from samestep.checks.measuring import Difference, Execute, measure, usages
@@ -13,6 +16,7 @@ from samestep.records.finding import Finding
 from samestep.records.job import Command, Job
 from samestep.records.usage import Timeline
 
+Size = Annotated[int, Field(ge=0, lt=2**63)]
 Pair = tuple[FinishedRun, FinishedRun]
 OnBoth = Callable[[Job], Pair]
 _COMPARISONS: dict[str, Callable[[FinishedRun, FinishedRun], Difference]] = {
@@ -26,10 +30,10 @@ class Usage:
     """What a run used. Each list goes by rank, and is empty if the run did not finish a step."""
 
     #: The most bytes that the rank held on its GPUs at once, from loading to the end of its last step.
-    peak_bytes: list[int] = field(default_factory=list)
+    peak_bytes: list[Size] = field(default_factory=list)
     #: The bytes and the number of the collectives in the last step.
-    collective_bytes: list[int] = field(default_factory=list)
-    collectives: list[int] = field(default_factory=list)
+    collective_bytes: list[Size] = field(default_factory=list)
+    collectives: list[Size] = field(default_factory=list)
     #: The memory over the last step. Only virtual devices record it.
     timelines: list[Timeline] = field(default_factory=list)
 

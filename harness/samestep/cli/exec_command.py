@@ -52,7 +52,7 @@ def command(gpus: int, keep_going: bool, timeout: float | None, words: tuple[str
     if result.logs:
         shutil.rmtree(result.logs, ignore_errors=True)  # the output went to the terminal
     if result.status in ("error", "skipped"):
-        raise (UsageError if result.is_misconfigured else CannotRun)(result.reason)
+        raise (UsageError if result.misconfigured else CannotRun)(result.reason)
     for finding in result.findings:
         click.echo("\n".join(["", f"FAILED {finding.headline}", *labelled(finding_rows(finding))]), err=True)
     for sentence in (*result.notes, *result.changed):

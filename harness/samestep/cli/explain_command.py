@@ -114,7 +114,7 @@ def _first_failure(session: Session, cases: list[Case]) -> CaseResult:
         if result.findings:
             return result
     if broken := next((result for result in results if result.status in ("error", "inconclusive")), None):
-        raise (UsageError if broken.is_misconfigured else CannotRun)(f"{broken.case.id}: {broken.reason}")
+        raise (UsageError if broken.misconfigured else CannotRun)(f"{broken.case.id}: {broken.reason}")
     raise UsageError(f"there is nothing to explain: {results[0].reason or 'no selected case has a finding'}")
 
 

@@ -140,7 +140,7 @@ class ReportedRun:
         return [(self._arguments.junit_file, junit), *self._arguments.outputs(json)]
 
     def exit_status(self, results: Sequence[CaseResult]) -> int:
-        if misconfigured := next((result for result in results if result.is_misconfigured), None):
+        if misconfigured := next((result for result in results if result.misconfigured), None):
             click.echo(f"error: {misconfigured.case.id}: {printable(misconfigured.reason or '')}", err=True)
         if all(result.status == "skipped" for result in results):
             if self._arguments.shard and self._arguments.shard[1] > 1:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from pydantic import TypeAdapter
 
 from samestep import credentials
 from samestep.cli.running import ReportedRun, RunArguments, case_options
@@ -87,7 +88,7 @@ def command(
                 entries = job_entries(own_cases, files[job.index], job)
                 reports.append((files[job.index], {"schema": 1, "shard": shard, "cases": entries}))
                 for case, entry in zip(own_cases, entries, strict=True):
-                    results.append(_result(case, entry, job))
+                    results.append(_result(case, entry))
                     terminal.case_started(case)
                     terminal.case_finished(results[-1])
     finally:
@@ -145,7 +146,7 @@ def job_entries(cases: Sequence[Case], file: Path, job: FinishedJob) -> list[dic
         f"The end of {job.log}:\n{log}" if log else f"It wrote nothing to {job.log}; do the nodes share it?"
     )
     return [
-        reported.get((str(case.file), case.id)) or case_entry(CaseResult(case, "error", reason=reason))
+        reported.get((str(case.file), case.id)) or case_entry(CaseResult(case, status="error", reason=reason))
         for case in cases
     ]
 
@@ -155,21 +156,5 @@ def _may_be_cut_short(entry: dict[str, Any]) -> bool:
     return entry["status"] == "error" or bool(kinds & {"rank died", "launcher died"})
 
 
-def _result(case: Case, entry: dict[str, Any], job: FinishedJob) -> CaseResult:
-    stored = StoredCase.model_validate(entry)
-    return CaseResult(
-        case,
-        stored.status,
-        stored.findings,
-        stored.reason,
-        stored.devices,
-        stored.versions,
-        notes=stored.notes,
-        checked=stored.checked,
-        not_checked=stored.not_checked,
-        changed=stored.changed,
-        logs=Path(stored.logs) if stored.logs else None,
-        cached=stored.cached,
-        seconds=stored.seconds,
-        is_misconfigured=stored.misconfigured,
-    )
+def _result(case: Case, entry: dict[str, Any]) -> CaseResult:
+    return CaseResult(case, **TypeAdapter(StoredCase).validate_python(entry).stored_fields())

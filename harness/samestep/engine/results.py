@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import FiniteFloat
 
 from samestep.checks.defaults import ConfigChanges
-from samestep.checks.run import Curves
+from samestep.checks.run import Curves, Number
 from samestep.checks.usage import MeasuredUsage, Usage
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
+from samestep.stacks.stack import PackageChanges
 
 Status = Literal["passed", "failed", "xfailed", "xpassed", "skipped", "inconclusive", "error"]
 
@@ -21,65 +24,75 @@ class Comparison:
     """A case on its own stack, against the same on a base stack."""
 
     #: The base's version and the head's.
-    changed_packages: dict[str, tuple[str | None, str | None]]
+    changed_packages: PackageChanges = field(default_factory=dict)
     #: By quantity: absolute for the loss, and otherwise relative. Empty if either side has no numbers.
-    largest_gaps: dict[str, float]
-    base_curves: Curves
+    largest_gaps: dict[str, Number] = field(default_factory=dict)
+    base_curves: Curves | None = None
 
 
-@dataclass(frozen=True)
-class CaseResult:
-    """The verdict on one case, with its findings, what it rests on, and where it ran."""
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The verdict on one case, with what it rests on. Reports store each field under its name, and read it back."""
 
-    case: Case
     status: Status
     findings: list[Finding] = field(default_factory=list)
     #: Why the case was skipped, could not run, is inconclusive, or met or missed an expectation.
     reason: str | None = None
+    #: The case is an error because of its own settings, which only the stack could tell.
+    misconfigured: bool = False
     #: `virtual` or `cuda`, or None if the case never got that far.
     devices: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    #: Everything in the stack, where `versions` has the main libraries.
-    packages: dict[str, str] = field(default_factory=dict)
     #: What a reader should know, such as a change of stack.
     notes: list[str] = field(default_factory=list)
+    #: The checks that applied, and the reason for each that was asked for and did not.
+    checked: list[str] = field(default_factory=list)
+    not_checked: dict[str, str] = field(default_factory=dict)
+    #: What samestep altered in the run, one sentence each.
+    changed: list[str] = field(default_factory=list)
+    #: The events that the run went through.
+    reached: list[str] = field(default_factory=list)
+    #: The mechanism that confined a checked command.
+    sandbox: str | None = None
     curves: Curves | None = None
     reference_curves: Curves | None = None
     comparison: Comparison | None = None
     #: For each rank, the device of each part of each model.
     modules: list[dict[str, dict[str, str]]] = field(default_factory=list)
+    #: The memory and the collectives of each rank. Only a comparison of stacks has measuring runs.
+    usage: Usage = field(default_factory=Usage)
+    measured_usage: MeasuredUsage | None = None
     #: The folder with each rank's log.
     logs: Path | None = None
     #: The run was made by an earlier session; its checks were not.
     cached: bool = False
-    seconds: float = 0.0
-    #: The case is an error because of its own settings, which only the stack could tell.
-    is_misconfigured: bool = False
-    #: The checks that applied, and the reason for each that was asked for and did not.
-    checked: list[str] = field(default_factory=list)
-    not_checked: dict[str, str] = field(default_factory=dict)
-    #: The checks without which the case cannot pass.
-    needed: list[str] = field(default_factory=list)
-    #: The events that a checked command's run went through, and why it could not go on, if that is no finding.
-    reached: list[str] = field(default_factory=list)
-    obstacle: str | None = None
-    #: The mechanism that confined a checked command.
-    sandbox: str | None = None
-    #: What samestep altered in the run, one sentence each.
-    changed: list[str] = field(default_factory=list)
-    #: Of an unaltered command: its exit status unless it was stopped, what made it fail, and the Pythons that it ran.
-    exit_status: int | None = None
-    crash: Finding | None = None
-    interpreters: list[str] = field(default_factory=list)
-    #: The memory and the collectives of each rank.
-    usage: Usage = field(default_factory=Usage)
-    #: Only a comparison of stacks has these two.
-    measured_usage: MeasuredUsage | None = None
-    config_changes: ConfigChanges | None = None
+    seconds: FiniteFloat = 0.0
 
     @property
     def as_expected(self) -> bool:
         return self.status in ("passed", "xfailed", "skipped")
+
+    def stored_fields(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(Result)}
+
+
+@dataclass(frozen=True)
+class CaseResult(Result):
+    """A result with its case, and with what only the process that ran the case needs."""
+
+    case: Case
+    _: KW_ONLY
+    #: Everything in the stack, where `versions` has the main libraries.
+    packages: dict[str, str] = field(default_factory=dict)
+    #: The checks without which the case cannot pass.
+    needed: list[str] = field(default_factory=list)
+    #: Why the run could not go on, if that is no finding.
+    obstacle: str | None = None
+    #: Of an unaltered command: its exit status unless it was stopped, what made it fail, and the Pythons that it ran.
+    exit_status: int | None = None
+    crash: Finding | None = None
+    interpreters: list[str] = field(default_factory=list)
+    config_changes: ConfigChanges | None = None
 
     def compared(self, findings: list[Finding], notes: list[str], comparison: Comparison) -> CaseResult:
         """This result with that of a comparison between stacks or devices, which is a parity check of its own."""
@@ -98,13 +111,13 @@ def not_checked_note(check: str, reason: str) -> str:
 
 def exit_status(results: Sequence[CaseResult]) -> int:
     statuses = {result.status for result in results}
-    return exit_status_for(statuses, is_misconfigured=any(result.is_misconfigured for result in results))
+    return exit_status_for(statuses, misconfigured=any(result.misconfigured for result in results))
 
 
-def exit_status_for(statuses: Set[str], *, is_misconfigured: bool) -> int:
+def exit_status_for(statuses: Set[str], *, misconfigured: bool) -> int:
     if statuses & {"failed", "xpassed"}:
         return 1
-    if is_misconfigured:
+    if misconfigured:
         return 2
     if statuses & {"error", "inconclusive"}:
         return 3

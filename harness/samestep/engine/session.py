@@ -110,7 +110,7 @@ class Session:
     def run_case(self, case: Case, stack: StackChoice | None = None, base: StackChoice | None = None) -> CaseResult:
         """Run one case, on `stack` instead of the session's own. With a `base`, their numbers are compared too."""
         started, choice = time.monotonic(), stack or self.options.stack
-        result, cleanup = CaseResult(case, "skipped"), contextlib.ExitStack()
+        result, cleanup = CaseResult(case, status="skipped"), contextlib.ExitStack()
         if case.file is None:
             self._store.forget_functions()
         try:
@@ -148,8 +148,8 @@ class Session:
         except (_Skip, NoBuildHere) as skip:
             result = dataclasses.replace(result, reason=str(skip))
         except CannotRun as error:
-            is_misconfigured = isinstance(error, Misconfigured)
-            result = dataclasses.replace(result, status="error", reason=str(error), is_misconfigured=is_misconfigured)
+            misconfigured = isinstance(error, Misconfigured)
+            result = dataclasses.replace(result, status="error", reason=str(error), misconfigured=misconfigured)
         except OSError as error:
             result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {explain(error)}")
         finally:

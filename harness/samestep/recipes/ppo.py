@@ -24,7 +24,9 @@ def build_looping(run: Run, name: str, **defaults: Any) -> Any:
     if trl_api.leaves_loop_to_user(trainer_class):
         from samestep.recipes._stepped_ppo import SteppedPPO  # it imports TRL, which is optional
 
-        return SteppedPPO(run, RESPONSE_LENGTH)
+        loop = SteppedPPO(run, RESPONSE_LENGTH)
+        run.states_losses_of = loop.trainer.accelerator
+        return loop
     arguments = run.arguments(
         config_class,
         total_episodes=run.job.batch_size * run.job.steps,
@@ -47,4 +49,6 @@ def build_looping(run: Run, name: str, **defaults: Any) -> Any:
     }
     if trl_api.takes_value_model(trainer_class):
         parts["value_model"] = run.load_model("value")
-    return construct(trainer_class, parts, trl_api.PPO_RENAMES)
+    trainer = construct(trainer_class, parts, trl_api.PPO_RENAMES)
+    run.states_losses_of = trainer.accelerator
+    return trainer

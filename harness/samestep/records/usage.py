@@ -64,6 +64,11 @@ class Timeline:
     #: For each of `KINDS`, the bytes at each moment.
     bytes: dict[str, list[int]]
 
+    def __post_init__(self) -> None:
+        for sizes in self.bytes.values():
+            if len(sizes) != len(self.phases) or not all(0 <= size < 2**63 for size in sizes):
+                raise ValueError("each kind of memory needs one size for each entry of phases")
+
 
 @dataclass
 class RankUsage:

@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from samestep.report.stored import Numbers, StoredCase
+from samestep.report.stored import StoredCase
 
+#: A curve, in which None stands for a number that was not finite.
+Numbers = list[float | None]
 WIDTH, HEIGHT = 300, 132
 LEFT, RIGHT, TOP, BOTTOM = 56, 288, 10, 108
 
@@ -59,7 +61,11 @@ def case_charts(case: StoredCase) -> list[Chart]:
     runs = {"reference": case.reference_curves, "base": base, "run": case.curves}
     charts = []
     for quantity, title in _QUANTITIES.items():
-        lines = {name: getattr(curves, quantity) for name, curves in runs.items() if curves}
+        lines: dict[str, Numbers] = {
+            name: [value if math.isfinite(value) else None for value in getattr(curves, quantity)]
+            for name, curves in runs.items()
+            if curves
+        }
         if lines.get("run"):
             charts.append(line_chart(title, {name: values for name, values in lines.items() if values}))
     return charts

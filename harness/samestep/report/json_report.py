@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from samestep.credentials import hide_within
-from samestep.engine.results import CaseResult
+from samestep.engine.results import CaseResult, Result
 from samestep.records.finding import Finding
 from samestep.scenario.case import Case
 
@@ -25,32 +25,18 @@ def scope_entries(result: CaseResult) -> dict[str, Any]:
 
 
 def case_entry(result: CaseResult, rerun: str | None = None) -> dict[str, Any]:
+    case, stored = result.case, dataclasses.asdict(Result(**result.stored_fields()))
     return {
-        "id": result.case.id,
-        "scenario": result.case.scenario,
-        "file": result.case.file and str(result.case.file),
-        "status": result.status,
-        "reason": result.reason,
-        "devices": result.devices,
-        "versions": result.versions,
+        "id": case.id,
+        "scenario": case.scenario,
+        "file": case.file and str(case.file),
+        **stored,
         "findings": [finding_entry(finding) for finding in result.findings],
-        "notes": result.notes,
-        **scope_entries(result),
-        "reached": result.reached,
-        "sandbox": result.sandbox,
-        "settings": result.case.settings.model_dump(mode="json"),
-        "curves": result.curves and dataclasses.asdict(result.curves),
-        "reference_curves": result.reference_curves and dataclasses.asdict(result.reference_curves),
-        "comparison": result.comparison and dataclasses.asdict(result.comparison),
-        "modules": result.modules,
-        "usage": dataclasses.asdict(result.usage),
-        "measured_usage": result.measured_usage and dataclasses.asdict(result.measured_usage),
+        "logs": result.logs and str(result.logs),
+        "seconds": round(result.seconds, 3),
+        "settings": case.settings.model_dump(mode="json"),
         **(dataclasses.asdict(result.config_changes) if result.config_changes else {}),
         "rerun": rerun,
-        "logs": result.logs and str(result.logs),
-        "misconfigured": result.is_misconfigured,
-        "cached": result.cached,
-        "seconds": round(result.seconds, 3),
     }
 
 

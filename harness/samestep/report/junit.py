@@ -34,7 +34,10 @@ def junit_xml(results: Sequence[CaseResult], rerun: Callable[[Case], str | None]
     """A case that was `selected` and has no result is an error, so that an unfinished run is never green."""
     finished = {id(result.case) for result in results}
     reason = "the run was cut short before this case had finished"
-    results = [*results, *(CaseResult(case, "error", reason=reason) for case in selected if id(case) not in finished)]
+    results = [
+        *results,
+        *(CaseResult(case, status="error", reason=reason) for case in selected if id(case) not in finished),
+    ]
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="samestep", tests=str(len(results)))
     suite.set("time", f"{sum(result.seconds for result in results):.3f}")

@@ -22,7 +22,7 @@ from samestep.report.stored import (
     StoredCulprit,
     parse_report,
 )
-from samestep.report.text import describe_changes, finding_rows, labelled, next_command, scope_rows
+from samestep.report.text import describe_changes, describe_gaps, finding_rows, labelled, next_command, scope_rows
 
 #: GitHub drops a step's summary beyond 1 MiB, and a step may write more than one page.
 _PAGE_BYTES = 400_000
@@ -100,11 +100,9 @@ def _comparisons(cases: Sequence[StoredCase]) -> Iterator[str]:
     yield "### From base to head"
     changes = dict.fromkeys(describe_changes(comparison.changed_packages) for _, comparison in compared)
     yield from _fitting(map(code_block, filter(None, changes)), _DETAIL_BYTES)
-    passed = [case for case, _ in compared if case.status == "passed"]
-    yield _list(
-        f"{code_span(case.id)}: largest gaps {code_span(gaps)}" for case in passed if (gaps := page_run.gaps_of(case))
-    )
-    fixes = ([case.id, *_finding_lines(finding)] for case in passed for finding in case.findings)
+    passed = [(case, describe_gaps(comparison)) for case, comparison in compared if case.status == "passed"]
+    yield _list(f"{code_span(case.id)}: largest gaps {code_span(gaps)}" for case, gaps in passed if gaps)
+    fixes = ([case.id, *_finding_lines(finding)] for case, _ in passed for finding in case.findings)
     yield from _fitting((code_block("\n".join(lines)) for lines in fixes), _DETAIL_BYTES)
 
 

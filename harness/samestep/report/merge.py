@@ -91,4 +91,4 @@ def report_status(report: Report) -> int:
         return 1 if report.failures else 0 if statuses & {"passed", "failed"} else CannotRun.exit_status
     if report.missing_shards or report.unfinished:
         statuses.add("error")
-    return exit_status_for(statuses, is_misconfigured=any(case.misconfigured for case in report.cases))
+    return exit_status_for(statuses, misconfigured=any(case.misconfigured for case in report.cases))

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from samestep.report.stored import Placement
-
+#: One rank's device for each module of each role.
+Placement = dict[str, dict[str, str]]
 _NUMBERED = re.compile(r"(.*\.)(\d{1,9})")
 #: Fewer layers in a row than this are named one by one.
 _SHORTEST_RANGE = 4

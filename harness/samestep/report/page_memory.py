@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from samestep.records.usage import KINDS, readable_bytes
+from samestep.records.usage import KINDS, Timeline, readable_bytes
 from samestep.report.charts import BOTTOM, HEIGHT, LEFT, RIGHT, TOP, Point
-from samestep.report.stored import StoredCase, StoredTimeline
+from samestep.report.stored import StoredCase
 
 #: The width of a letter of a phase's name. A phase that is narrower than its name goes without it.
 _LETTER = 5
@@ -44,7 +44,7 @@ def memory_charts(case: StoredCase) -> list[MemoryChart]:
     return charts
 
 
-def _chart(title: str, timeline: StoredTimeline) -> MemoryChart:
+def _chart(title: str, timeline: Timeline) -> MemoryChart:
     count = len(timeline.phases)
     kinds = {kind: timeline.bytes[kind] for kind in KINDS if any(timeline.bytes.get(kind, ()))}
     totals = [sum(sizes[moment] for sizes in kinds.values()) for moment in range(count)]

@@ -14,7 +14,7 @@ from samestep.records.layout import MODES
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
 from samestep.report.page_memory import usage_rows
 from samestep.report.stored import RunReport, StoredCase, StoredCulprit
-from samestep.report.text import describe_changes, scope_rows
+from samestep.report.text import describe_changes, describe_gaps, describe_reach, scope_rows
 from samestep.scenario.settings import Settings
 
 _DEFAULTS = Settings().model_dump(mode="json")
@@ -87,17 +87,17 @@ def stacks_used(cases: Iterable[StoredCase]) -> list[tuple[str, int]]:
     return Counter(describe_versions(case.versions) for case in cases if case.versions).most_common()
 
 
-def gaps_of(case: StoredCase) -> str:
-    gaps = case.comparison.largest_gaps.items() if case.comparison else ()
-    return ", ".join(f"{name} {'not finite' if gap is None else f'{gap:.1e}'}" for name, gap in gaps)
-
-
 def case_rows(case: StoredCase) -> list[tuple[str, str]]:
     """The labelled lines under a case's findings."""
     rows = [("reason", case.reason), *(("note", note) for note in case.notes)]
     rows += [row for row in scope_rows(case.checked, case.not_checked, case.changed) if row not in rows]
+    if case.reached and case.settings.get("command"):
+        rows.append(("reached", describe_reach(case.reached)))
     if case.comparison:
-        rows += [("changed", describe_changes(case.comparison.changed_packages)), ("gaps", gaps_of(case))]
+        rows += [
+            ("changed", describe_changes(case.comparison.changed_packages)),
+            ("gaps", describe_gaps(case.comparison)),
+        ]
     rows += usage_rows(case)
     if case.devices:
         rows.append(("devices", device_words(case.devices) + (", from a stored run" if case.cached else "")))

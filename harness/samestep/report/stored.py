@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from samestep.engine.results import Status
+from samestep.checks.defaults import ChangedDefault, RemovedArgument
+from samestep.engine.results import Result
 from samestep.errors import UsageError
 from samestep.records.finding import Finding
 from samestep.report.json_report import SCHEMA
@@ -26,103 +28,23 @@ def _without_numbers(entry: Any) -> Any:
 
 
 StoredFinding = Annotated[Finding, BeforeValidator(_without_numbers)]
-#: A curve, in which None stands for a number that was not finite.
-Numbers = list[FiniteFloat | None]
-Size = Annotated[int, Field(ge=0, lt=2**63)]
 ShardNumber = Annotated[int, Field(ge=1, le=MAX_SHARDS)]
 #: A shard's index, counted from 1, and the number of shards.
 Shard = tuple[ShardNumber, ShardNumber]
-#: One rank's device for each module of each role.
-Placement = dict[str, dict[str, str]]
 
 
-class StoredCurves(BaseModel):
-    """The loss and the gradient norm of each step, as a report holds them."""
-
-    loss: Numbers = []
-    gradient_norm: Numbers = []
-
-
-class StoredComparison(BaseModel):
-    """A case's comparison with its base stack, as a report holds it."""
-
-    changed_packages: PackageChanges = {}
-    largest_gaps: dict[str, float | None] = {}
-    base_curves: StoredCurves | None = None
-
-
-class StoredTimeline(BaseModel):
-    """A rank's memory over a step, as a report holds it."""
-
-    phases: list[str]
-    bytes: dict[str, list[Size]]
-
-    @model_validator(mode="after")
-    def _moments_agree(self) -> StoredTimeline:
-        if any(len(sizes) != len(self.phases) for sizes in self.bytes.values()):
-            raise ValueError("each kind of memory needs one size for each entry of phases")
-        return self
-
-
-class StoredUsage(BaseModel):
-    """The memory and the collectives of a run by rank, as a report holds them."""
-
-    peak_bytes: list[Size] = []
-    collective_bytes: list[Size] = []
-    collectives: list[Size] = []
-    timelines: list[StoredTimeline] = []
-
-
-class StoredMeasuredUsage(BaseModel):
-    """The usage of a comparison's measuring runs, as a report holds it."""
-
-    base: StoredUsage
-    head: StoredUsage
-
-
-class StoredArgument(BaseModel):
-    """An argument of a config class that was removed, or whose default changed from `base` to `head`."""
-
-    config: str
-    name: str
-    base: Any = None
-    head: Any = None
-
-
-class StoredCase(BaseModel):
-    """The result of one case, as a report holds it."""
+@dataclass(frozen=True, kw_only=True)
+class StoredCase(Result):
+    """A result in a report, which has the case's id and settings in the place of the case."""
 
     id: str
-    status: Status
-    findings: list[StoredFinding]
+    findings: list[StoredFinding] = field()
     scenario: str = ""
     file: str | None = None
-    reason: str | None = None
-    devices: str | None = None
-    versions: dict[str, str] = {}
-    notes: list[str] = []
-    checked: list[str] = []
-    not_checked: dict[str, str] = {}
-    changed: list[str] = []
-    settings: dict[str, Any] = {}
-    curves: StoredCurves | None = None
-    reference_curves: StoredCurves | None = None
-    comparison: StoredComparison | None = None
-    modules: list[Placement] = []
-    usage: StoredUsage = StoredUsage()
-    measured_usage: StoredMeasuredUsage | None = None
-    changed_defaults: list[StoredArgument] = []
-    removed_arguments: list[StoredArgument] = []
-    logs: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
     rerun: str | None = None
-    cached: bool = False
-    #: The case is an error because of its own settings.
-    misconfigured: bool = False
-    seconds: FiniteFloat = 0.0
-
-    @property
-    def as_expected(self) -> bool:
-        return self.status in ("passed", "xfailed", "skipped")
+    changed_defaults: list[ChangedDefault] = field(default_factory=list)
+    removed_arguments: list[RemovedArgument] = field(default_factory=list)
 
 
 class StoredCulprit(BaseModel):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 import typing
@@ -45,7 +46,8 @@ def describe_changes(changes: PackageChanges) -> str:
 
 
 def describe_gaps(comparison: Comparison) -> str:
-    return ", ".join(f"{quantity} {gap:.1e}" for quantity, gap in comparison.largest_gaps.items())
+    gaps = comparison.largest_gaps.items()
+    return ", ".join(f"{name} {f'{gap:.1e}' if math.isfinite(gap) else 'not finite'}" for name, gap in gaps)
 
 
 def scope_rows(checked: Sequence[str], not_checked: Mapping[str, str], changed: Sequence[str]) -> list[tuple[str, str]]:

@@ -48,11 +48,10 @@ def test_an_error_that_the_program_catches_is_no_finding(samestep):
 
 def test_a_doubled_gradient_fails_parity_in_the_first_step(samestep):
     findings = by_signature(run_planted(samestep, "doubled_gradient", trainer_args=UNCLIPPED))
-    assert set(findings) == {"parity:gradient norm", "parity:update"}
+    assert set(findings) == {"parity:gradient norm"}
     numbers = findings["parity:gradient norm"].numbers
     assert numbers["value"] == pytest.approx(2 * numbers["reference"], rel=1e-5)
-    assert findings["parity:update"].step == 1
-    assert "lm_head.weight" in findings["parity:update"].message
+    assert findings["parity:gradient norm"].step == 1
 
 
 def test_sound_runs_pass_the_checks_on_request(samestep):
@@ -66,11 +65,7 @@ def test_the_oracle_catches_what_is_equally_wrong_in_every_mode(tmp_path, monkey
     with Session(Options(use_stored=False)) as session:
         settings = {"trainer": "causal_lm", "parallelism": "ddp", "steps": 1, "checks": ["parity", "oracle"]}
         result = session.run_case(make_case({**settings, "trainer_args": UNCLIPPED}, tmp_path))
-    assert [finding.signature for finding in result.findings] == [
-        "oracle:loss",
-        "oracle:gradient norm",
-        "oracle:update",
-    ]
+    assert [finding.signature for finding in result.findings] == ["oracle:loss", "oracle:gradient norm"]
 
 
 @pytest.mark.parametrize(
@@ -80,14 +75,14 @@ def test_the_oracle_catches_what_is_equally_wrong_in_every_mode(tmp_path, monkey
 @pytest.mark.long
 def test_a_doubled_gradient_is_caught_in_ppo(samestep, function, parallelism):
     (finding,) = run_planted(samestep, function, parallelism=parallelism, stack=PPO_STACK).findings
-    assert (finding.signature, finding.step) == ("parity:gradient", 1)
+    assert (finding.signature, finding.step) == ("parity:gradient norm", 1)
     assert finding.numbers["value"] == pytest.approx(2 * finding.numbers["reference"], rel=1e-4)
 
 
 @pytest.mark.long
 def test_unsynchronised_gradients_are_caught_in_ppo(samestep):
     findings = by_signature(run_planted(samestep, "ppo_unsynchronised", stack=PPO_STACK))
-    assert set(findings) == {"parity:ranks", "parity:gradient"}
+    assert set(findings) == {"parity:ranks"}
 
 
 @pytest.mark.parametrize(

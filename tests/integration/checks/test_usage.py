@@ -56,14 +56,14 @@ def test_ddp_holds_and_sends_the_bytes_of_its_parameters(samestep):
         *(getattr(result.usage, name) for name in ("timelines", "peak_bytes", "collective_bytes")), strict=True
     ):
         assert sent == pytest.approx(PARAMETER_BYTES, rel=0.01)
-        for kind, copies in (("parameters", 1), ("optimizer state", 1), ("gradients", 2)):  # DDP's buckets are a copy
+        for kind, copies in (("parameters", 1), ("optimizer state", 2), ("gradients", 2)):  # DDP's buckets are a copy
             assert max(timeline.bytes[kind]) == pytest.approx(copies * PARAMETER_BYTES, rel=0.02), kind
         assert max(timeline.bytes["activations"]) > PARAMETER_BYTES
         assert max(map(sum, zip(*timeline.bytes.values(), strict=True))) <= peak
         assert {"forward", "backward", "optimizer"} == set(timeline.phases)
 
 
-def test_the_weights_that_the_recorder_gathers_do_not_count(samestep):
+def test_the_weights_that_the_observer_reads_do_not_count(samestep):
     usage = samestep.run(trainer="causal_lm", parallelism="fsdp1", checks=["placement"]).usage
     # Each unit is gathered for forward and reduced once, and the layers are gathered again for backward.
     layers = PARAMETER_BYTES - 4 * (2 * 128 * 64 + 64)

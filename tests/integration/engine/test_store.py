@@ -1,7 +1,6 @@
 """Runs are made once and reused, but never when they may be stale or damaged."""
 
 import dataclasses
-import json
 import os
 import subprocess
 import sys
@@ -76,14 +75,14 @@ def test_ranks_get_the_variables_of_the_moment(in_new_session, tmp_path, monkeyp
 
 
 @pytest.mark.long
-def test_xdist_workers_share_a_reference(own_cache, tmp_path):
-    (tmp_path / "s.yaml").write_text("trainer: causal_lm\nsteps: 1\nmatrix: {parallelism: [ddp, fsdp1, fsdp2]}\n")
+def test_xdist_workers_share_a_run(own_cache, tmp_path):
+    cases = "include: [{checks: [placement]}, {checks: [engagement]}, {checks: [collectives]}]"
+    (tmp_path / "s.yaml").write_text(f"trainer: causal_lm\nsteps: 1\nparallelism: ddp\n{cases}\n")
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "s.yaml", "-n2"], cwd=tmp_path, capture_output=True, text=True
     )
     assert "3 passed" in done.stdout
-    modes = [json.loads(file.read_text())["layout"]["parallelism"] for file in own_cache.glob("runs/*/job.json")]
-    assert sorted(modes) == ["ddp", "fsdp1", "fsdp2", "single"]
+    assert len(list(own_cache.glob("runs/*/job.json"))) == 1
 
 
 @pytest.mark.long

@@ -56,7 +56,10 @@ def test_shards_are_merged_and_a_job_that_dies_is_an_error_with_its_log(slurm, c
 @pytest.mark.parametrize(("status", "last"), [(1, "failed"), (130, "error"), (None, "error")])
 def test_ranks_that_die_with_their_job_are_no_finding(tmp_path, status, last):
     findings = [Finding("parity", "differs"), Finding("crash", "rank 0 was killed by SIGTERM", kind="rank died")]
-    results = [CaseResult(Case(found.check, Settings(), file=tmp_path), "failed", [found]) for found in findings]
+    results = [
+        CaseResult(Case(found.check, Settings(), file=tmp_path), status="failed", findings=[found])
+        for found in findings
+    ]
     (tmp_path / "shard.json").write_text(cases_json(results))
     ending = FinishedJob(0, "7", status, tmp_path / "log")
     entries = job_entries([result.case for result in results], tmp_path / "shard.json", ending)

@@ -30,7 +30,7 @@ def test_a_loop_can_make_every_released_call(samestep):
 def test_a_built_in_trainer_takes_a_provided_model_and_the_fixture_keeps_its_fields(samestep):
     result = samestep.run(trainer="documented_calls.py:built_in", parallelism="ddp", steps=1)
     assert (result.case.id, result.status, result.findings) == ("built_in-ddp", "passed", [])
-    assert (result.as_expected, result.is_misconfigured, result.cached) == (True, False, False)
+    assert (result.as_expected, result.misconfigured, result.cached) == (True, False, False)
     assert (result.reason, result.comparison, result.notes, result.devices) == (None, None, [], "virtual")
     assert result.versions.items() <= result.packages.items()
     assert len(result.curves.loss) == len(result.reference_curves.gradient_norm) == 1

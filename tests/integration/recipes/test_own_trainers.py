@@ -37,8 +37,8 @@ def test_a_users_deepspeed_config_is_held_to_one_process(samestep, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(config))
     result = samestep.check(parallelism=str(tmp_path / "ds.json"), steps=2)
     assert result.case.id == "sft-ds-accum2"
-    assert result.curves.gradient_norm == pytest.approx([0.5, 0.5], rel=1e-4)
-    assert json.loads((result.logs / "rank-0.json").read_text())["steps"][0]["unclipped_norm"] > 1
+    assert min(result.curves.gradient_norm) > 1
+    assert json.loads((result.logs / "rank-0.json").read_text())["steps"][0]["clip_norm"] == 0.5
 
 
 def test_a_users_accelerate_config_is_held_to_one_process(samestep, tmp_path):
@@ -126,10 +126,10 @@ def test_the_result_maps_each_module_to_its_device(samestep):
     assert [modules["policy"][part] for part in parts] == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
 
 
-def test_a_gradient_that_could_not_be_checked_is_inconclusive(samestep):
+def test_a_gradient_is_compared_through_reentrant_checkpoints(samestep):
     reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     result = samestep.run(trainer="kto", parallelism="ddp", trainer_args=reentrant, steps=1)
-    assert (result.status, "own gradients could not be taken" in result.reason) == ("inconclusive", True)
+    assert (result.status, "parity" in result.checked) == ("passed", True)
 
 
 def test_an_fsdp_config_for_another_model_is_a_wrong_call(samestep, tmp_path):
@@ -137,7 +137,7 @@ def test_an_fsdp_config_for_another_model_is_a_wrong_call(samestep, tmp_path):
         "distributed_type: FSDP\nfsdp_config: {fsdp_transformer_layer_cls_to_wrap: GPT2Block}"
     )
     result = samestep.run(parallelism=str(tmp_path / "f.yaml"))
-    assert (result.is_misconfigured, "set `model`" in result.reason) == (True, True)
+    assert (result.misconfigured, "set `model`" in result.reason) == (True, True)
 
 
 @pytest.mark.long
@@ -164,4 +164,4 @@ def test_a_trainer_module_without_its_function_stops_the_import(default_stack, t
 )
 def test_trainer_arguments_that_cannot_work_are_a_wrong_call(samestep, arguments, words):
     result = samestep.run(trainer_args=arguments, steps=1)
-    assert (result.is_misconfigured, result.findings, words in result.reason) == (True, [], True)
+    assert (result.misconfigured, result.findings, words in result.reason) == (True, [], True)

@@ -50,7 +50,9 @@ class Imports:
 def investigate(base, head, deadline=math.inf, listener=lambda _: None):
     """The failure's JSON entry, and the summary."""
     seen = Imports().observe(head)
-    [failure] = distinct_failures([CaseResult(CASE, "failed", seen.findings[CASE.id], packages=seen.packages)])
+    [failure] = distinct_failures(
+        [CaseResult(CASE, status="failed", findings=seen.findings[CASE.id], packages=seen.packages)]
+    )
     Investigator(lambda _: Imports(), base, head, deadline, listener).investigate(failure)
     return failure_entry(failure), nightly_markdown([failure], base, Options(head), None)
 
@@ -130,8 +132,14 @@ def test_a_search_that_runs_out_of_time_tells_how_far_it_got(index, monkeypatch)
 def test_failures_are_told_apart_by_their_unexpected_finding():
     known, new = Finding("placement", "known"), Finding("parity", "new")
     expecting = Case("a", Settings(), expectations=(Expectation(check="placement", reason="known"),))
-    results = [CaseResult(CASE, "failed", [known]), CaseResult(expecting, "failed", [known, new])]
-    results += [CaseResult(CASE, "failed", [new]), CaseResult(expecting, "xfailed", [known])]
+    results = [
+        CaseResult(CASE, status="failed", findings=[known]),
+        CaseResult(expecting, status="failed", findings=[known, new]),
+    ]
+    results += [
+        CaseResult(CASE, status="failed", findings=[new]),
+        CaseResult(expecting, status="xfailed", findings=[known]),
+    ]
     assert [(failure.finding, len(failure.results)) for failure in distinct_failures(results)] == [(new, 2), (known, 1)]
 
 

@@ -23,7 +23,7 @@ def test_a_finding_stays_red_and_is_reported_when_its_search_fails(tmp_path, mon
     def run(session, case, stack=None, base=None):
         if stack:  # only a probe names one
             raise trouble
-        return CaseResult(case, "failed", [Finding("crash", "``` <b>", kind="KeyError")])
+        return CaseResult(case, status="failed", findings=[Finding("crash", "``` <b>", kind="KeyError")])
 
     monkeypatch.setattr(Session, "run_case", run)
     monkeypatch.chdir(tmp_path)

@@ -29,7 +29,7 @@ from samestep.scenario.selection import select
     ],
 )
 def test_exit_status(statuses, expected):
-    assert exit_status([CaseResult(None, status) for status in statuses]) == expected
+    assert exit_status([CaseResult(None, status=status) for status in statuses]) == expected
 
 
 def test_a_rerun_command_selects_its_case_alone():
@@ -49,10 +49,10 @@ AWKWARD = "[bold]<b>&\x1b[2J\x00 :smile:"
 def results(tmp_path):
     case = make_case({}, tmp_path)
     return [
-        CaseResult(case, "failed", [Finding("crash", AWKWARD)], curves=Curves([float("nan")], [1.0])),
-        CaseResult(case, "xfailed", reason="known"),
-        CaseResult(case, "error", reason="no stack"),
-        CaseResult(case, "passed", devices="virtual"),
+        CaseResult(case, status="failed", findings=[Finding("crash", AWKWARD)], curves=Curves([float("nan")], [1.0])),
+        CaseResult(case, status="xfailed", reason="known"),
+        CaseResult(case, status="error", reason="no stack"),
+        CaseResult(case, status="passed", devices="virtual"),
     ]
 
 

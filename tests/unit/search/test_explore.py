@@ -18,7 +18,7 @@ def two_bugs(case):
     findings += [Finding("crash", "", kind="KeyError")] * (
         settings.mode.shards_parameters and settings.adapter == "lora"
     )
-    return CaseResult(case, "failed" if findings else "passed", findings)
+    return CaseResult(case, status="failed" if findings else "passed", findings=findings)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -30,6 +30,6 @@ def test_each_bug_is_shrunk_to_what_it_needs(seed):
 
 
 def test_exploring_ends_with_its_budget():
-    explorer = Explorer(SPACE, lambda case: CaseResult(case, "passed"), budget=0.3, seed=0)
+    explorer = Explorer(SPACE, lambda case: CaseResult(case, status="passed"), budget=0.3, seed=0)
     assert list(explorer.discoveries()) == []
     assert explorer.results

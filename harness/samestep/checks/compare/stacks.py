@@ -29,7 +29,7 @@ class Compared:
     findings: list[Finding] = field(default_factory=list)
     #: The largest gap in each quantity: absolute for the loss, and otherwise relative.
     gaps: dict[str, float] = field(default_factory=dict)
-    base_curves: Curves = field(default_factory=lambda: Curves([], []))
+    base_curves: Curves = field(default_factory=Curves)
     #: Why the base has no numbers, and whether that is because it cannot run such a case at all.
     obstacle: str | None = None
     is_unsupported: bool = False

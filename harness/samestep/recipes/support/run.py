@@ -41,6 +41,8 @@ class Run:
         self.tokenizer = data.make_tokenizer()
         self.probe = Probe.current
         self.output_dir = folder.output
+        #: The accelerator of a loop whose losses are differentiated a second time, apart from its `backward`.
+        self.states_losses_of: Any = None
         self._recipes = recipes
         self._checkpoints = Checkpoints(job, folder.scratch / f"rank-{self.rank}")
         self._provided: dict[str, Any] = {}

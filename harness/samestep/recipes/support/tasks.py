@@ -22,6 +22,7 @@ from samestep.records.script import BUILT_IN_TRAINERS, Task, Training
 from samestep.records.tokens import FIRST_WORD
 from samestep.worker import config_defaults
 from samestep.worker.compat import accelerate_api, accepts
+from samestep.worker.probe import Probe
 from samestep.worker.refusals import Misconfigured
 
 _RECIPES = {name: importlib.import_module(f"samestep.recipes.{name}").build for name in BUILT_IN_TRAINERS}
@@ -44,6 +45,8 @@ def _train(run: Run) -> None:
     probe.begin_trainer(trainer)
     if hasattr(trainer, "add_callback"):
         _prepare(trainer, job)
+    if run.states_losses_of and job.precision != "fp16":  # without its scale, a gradient in fp16 underflows
+        _state_losses(run.states_losses_of, probe)
     trainer.train()
     if probe.intent.export:
         trainer.save_model(probe.intent.export)
@@ -65,6 +68,17 @@ def _prepare(trainer: Any, job: Training) -> None:
     if job.data == "some-images":
         changes.note("Rows are not shuffled, so that only the first rank has an image in each step.")
         trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(trainer.train_dataset)
+
+
+def _state_losses(accelerator: Any, probe: Probe) -> None:
+    """A reference that runs the same loop on the same ranks shares a `backward` that scales the loss wrongly."""
+    backward = accelerator.backward
+
+    def backward_after_stating(loss: Any, **options: Any) -> None:
+        probe.add_local_gradient(loss / accelerator.gradient_accumulation_steps)
+        backward(loss, **options)
+
+    accelerator.backward = backward_after_stating
 
 
 def _reload(run: Run) -> None:
