@@ -48,3 +48,14 @@ first_try:
   transformers 48167: caught
   transformers 37197: caught
   trl 3068: caught
+
+# Reports that were tried through `check`: the first result, and that of tests/history/test_rehearsing_real_bugs.py.
+rehearsed:
+  DeepSpeed 6791: [caught, "`export`: zeros"]
+  train-llm-from-scratch 32: [caught, "`collectives`: rank left"]
+  DeepSpeed 6699: [inconclusive, "The same: the conversion script is missing, which only the log shows"]
+  DeepSpeed 7320: ["a false alarm in `export`", "`resume`: data, which is not the reported crash"]
+  trl 4416: [an error of samestep's, "`export`: empty, with the torch of its date"]
+  peft 2450: ["another crash, from a torch newer than its libraries", "`export`: empty, with the torch of its date"]
+  transformers 28270: ["a false alarm in `parity`", "`resume`: AssertionError"]
+  Lightning 4504: [a crash from a gap in the virtual devices, "`files`: reads and saves"]

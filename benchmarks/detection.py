@@ -4,7 +4,6 @@ Each part's JSON report is kept in FOLDER, and one that is already there is not 
 """
 
 import json
-import math
 import subprocess
 import sys
 import tempfile
@@ -26,8 +25,6 @@ PARTS = {
     "healthy": ROOT / "benchmarks/healthy.yaml",
 }
 CAUSES = YAML(typ="safe").load(ROOT / "benchmarks/causes.yaml")
-#: The least gap between two plotted loss curves that a reader would notice.
-VISIBLE_GAP = 0.01
 
 Entry = dict[str, Any]
 
@@ -39,7 +36,7 @@ version or scenario by name.
 ## Real bugs
 
 Each is a file in [scenarios/regressions](../scenarios/regressions), with a link to its report. samestep was
-built against these, apart from the last, which it found. {caught} of {bugs} are caught on the bad side and clean
+built against these, apart from the last two, which it found. {caught} of {bugs} are caught on the bad side and clean
 on the other.
 
 {real}
@@ -52,6 +49,13 @@ Where one release is on both sides, the clean case is a control without the trig
 
 The ten public reports in [first_try.yaml](../benchmarks/first_try.yaml) were each tried once, before anything was
 changed for them. {first_try}
+
+Eight public reports of failures in evaluating, saving and resuming were listed, and then each tried once through
+`check` with its defaults. {rehearsed_caught} of 8 were caught.
+The [scripts](../tests/history/test_rehearsing_real_bugs.py) are written from the reports, and no fixed release was run
+as a control. Those tests hold today's results.
+
+{rehearsed}
 
 ## Explanations
 
@@ -67,18 +71,17 @@ The side is right in {sides} of {silent}, and the stage in {stages}. Of the {fix
 ## Planted faults
 
 The faults are in [planted.py](../tests/integration/faults/planted.py). An exit code catches a fault if the run dies.
-A loss curve catches it if, within three steps, it has another length than the reference's, is not finite, or is off
-by {visible:.0%}.
 
 {planted}
 
-Of {faults} faults, samestep catches {by_checks}, an exit code {by_exit}, and a loss curve {by_curve}.
+Of {faults} faults, samestep catches {by_checks}, and an exit code {by_exit}.
 {staged} get their stage. {lined} of the {one_line} that are one line of the running code get that line.
 
 ## False alarms
 
-{alarms} in the {healthy} cases of [benchmarks/healthy.yaml](../benchmarks/healthy.yaml): six trainers, three modes,
-three precisions and four seeds, on the pinned default stack. Meshes, forms of data and further architectures have
+Of the {healthy} cases of [benchmarks/healthy.yaml](../benchmarks/healthy.yaml), {alarms} have a finding and
+{undecided} are inconclusive. They are six trainers, three modes, three precisions and four seeds, on the pinned default
+stack. Meshes, forms of data and further architectures have
 [a benchmark of their own](checks.md#false-alarms).
 """
 
@@ -143,23 +146,12 @@ def dies(case: Entry) -> bool:
     return "the run ended early" in case["not_checked"].values()
 
 
-def curve_shows(case: Entry) -> bool:
-    if dies(case) or not case["curves"]:
-        return False
-    losses = case["curves"]["loss"]
-    if len(losses) != case["settings"]["steps"] or None in losses:
-        return True
-    pairs = zip(losses, case["reference_curves"]["loss"], strict=True)
-    return any(not math.isclose(own, expected, rel_tol=VISIBLE_GAP) for own, expected in pairs)
-
-
 def planted_row(case: Entry) -> list[str]:
     name, found = trainer_label(case["settings"]["trainer"]), case["findings"][0]
     cause = CAUSES["planted"].get(name, {})
     stage = (found["stage"] or "") + " (wrong)" * (found["stage"] != cause.get("stage"))
     line = "" if "source" not in cause else "yes" if cause["source"] in (found["source"] or "") else "no"
-    shows = ("yes" if does else "no" for does in (dies(case), curve_shows(case)))
-    return [name.replace("_", " "), signatures([case]), stage, line, *shows]
+    return [name.replace("_", " "), signatures([case]), stage, line, "yes" if dies(case) else "no"]
 
 
 def main(folder: Path) -> int:
@@ -172,23 +164,26 @@ def main(folder: Path) -> int:
         caught=sum(row[2] != "missed" for row in bugs),
         real=table(["Bug", "Bad on", "Caught by", "Clean on"], bugs),
         first_try=first_try_text(first_try),
+        rehearsed=table(
+            ["Report", "First try", "Today"], ([name, *each] for name, each in CAUSES["rehearsed"].items())
+        ),
+        rehearsed_caught=sum(first == "caught" for first, _ in CAUSES["rehearsed"].values()),
         explained=table(["Bug", "Side", "Stage", "Line", "In"], explained),
         silent=len(explained),
         sides=sum(row[1] == "run" for row in explained),
         stages=sum("wrong" not in row[2] for row in explained),
         fixed=len(explained) - lines["no fix"],
         **{verdict: lines[verdict] for verdict in ("right", "wrong", "none")},
-        visible=VISIBLE_GAP,
-        planted=table(["Fault", "Caught by", "Stage", "Its line", "Exit code", "Loss curve"], faults),
+        planted=table(["Fault", "Caught by", "Stage", "Its line", "Exit code"], faults),
         faults=len(faults),
         by_checks=sum(case["status"] == "xfailed" for case in planted),
         by_exit=sum(row[4] == "yes" for row in faults),
-        by_curve=sum(row[5] == "yes" for row in faults),
         staged=sum(bool(row[2]) and "wrong" not in row[2] for row in faults),
         lined=sum(row[3] == "yes" for row in faults),
         one_line=sum(bool(row[3]) for row in faults),
-        alarms=sum(bool(case["findings"]) for case in healthy) or "None",
-        healthy=sum(case["status"] in ("passed", "failed") for case in healthy),
+        alarms=sum(bool(case["findings"]) for case in healthy),
+        undecided=sum(case["status"] == "inconclusive" for case in healthy),
+        healthy=sum(case["status"] in ("passed", "failed", "inconclusive") for case in healthy),
     )
     (ROOT / "docs/detection.md").write_text(page, encoding="utf-8")
     return int(any(case["status"] not in ("passed", "xfailed") for case in real + planted + healthy))

@@ -18,6 +18,7 @@ from samestep.scenario.case import Case
 from samestep.scenario.load import load_scenario
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
+TEXT = ["rows", "stream", "chat"]
 MATRIX: dict[str, list[Any]] = {
     "trainer": ["causal_lm", "sft"],
     "parallelism": ["ddp", "fsdp1", "fsdp2", "zero2", "zero3", "dp", "hsdp", "tp", "fsdp2-tp", "cp", "sp"],
@@ -33,7 +34,7 @@ MATRIX: dict[str, list[Any]] = {
 PRODUCT = {
     "trainer": MATRIX["trainer"],
     "model": ["llama", "qwen3_moe"],
-    "data": ["rows", "stream", "chat"],
+    "data": TEXT,
     "rows": MATRIX["rows"],
     "grad_accum": MATRIX["grad_accum"],
     "parallelism": ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3", "dp", "tp", "cp", "sp"],
@@ -51,6 +52,7 @@ UPSTREAM_BUGS = [
     {"parallelism": ["cp", "sp"], "model": "qwen2_5_vl"},
     {"parallelism": "sp", "grad_accum": 2},
     {"trainer": "sft", "parallelism": ["fsdp2", "hsdp"], "model": "qwen2_5_vl", "adapter": "none"},
+    {"trainer": "sft", "parallelism": "ddp", "model": "qwen2_5_vl", "adapter": "none", "data": TEXT},
     {"parallelism": ["tp", "fsdp2-tp"], "adapter": "none", "model": ["qwen3", "qwen3_moe"], "grad_accum": 2},
 ]
 IMPOSSIBLE = [{"data": "images", "model": ["llama", "qwen3", "qwen3_moe"]}]
@@ -82,6 +84,7 @@ def main(parts: list[str]) -> int:
     statuses = Counter(result.status for result in results)
     compared = sum("parity" in result.checked for result in results)
     print(f"{len(cases)} cases, {compared} with parity checked: {dict(statuses)}")
+    print(f"{sum(bool(result.findings) for result in results)} with a finding, {statuses['inconclusive']} inconclusive")
     return int(statuses["passed"] + statuses["inconclusive"] < len(cases))
 
 

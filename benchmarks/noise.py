@@ -1,47 +1,61 @@
-"""How far healthy runs are from their references, beside the bounds: `python benchmarks/noise.py [SCENARIO...]`."""
+"""How near healthy runs come to the tolerances: `python benchmarks/noise.py ARGUMENTS`, with those of `samestep run`.
 
+After the cases' own output, it prints the largest gaps among the comparisons that held.
+"""
+
+import math
 import sys
-from collections import defaultdict
-from pathlib import Path
+from collections import Counter
+from unittest import mock
 
-from samestep.checks.gaps import step_gaps
+from samestep import cli
+from samestep.checks.compare import tolerances
+from samestep.checks.compare.comparison import Comparison
+from samestep.checks.compare.differences import update_gaps
+from samestep.checks.compare.gaps import tensor_gaps
+from samestep.checks.compare.tensors import total_norm
 
-from samestep.checks.compare.tolerances import bounds_for
-from samestep.engine.jobs import job_for
-from samestep.engine.options import Options
-from samestep.engine.session import Session
-from samestep.scenario.load import load_cases
-from samestep.scenario.vocabulary import DEFAULT_CHECKS
+NAMES = {
+    (each.gradient_norm, each.parameter): name
+    for name, each in vars(tolerances).items()
+    if isinstance(each, tolerances.Tolerances)
+}
+#: By the tolerances' name and the quantity, the largest gap and its tolerance.
+worst: dict[tuple[str, str], tuple[float, float]] = {}
+counts: Counter[str] = Counter()
 
 
-def main(scenarios: list[str]) -> None:
-    worst: dict[tuple[str, str], tuple[float, float, str]] = {}
-    counts: dict[str, int] = defaultdict(int)
-    with Session(Options()) as session:
-        for case in load_cases(scenarios or ["full", "variants", str(Path(__file__).parent)]):
-            settings = case.settings
-            if settings.why_impossible() or any(
-                e.check in DEFAULT_CHECKS or e.check == "crash" for e in case.expectations
-            ):
-                continue
-            target = session.target(case, session.options.stack)
-            run = session.execute(target.stack, job_for(case, target.devices), settings.timeout)
-            if not run.outcome.completed:
-                continue
-            reference = session.execute(target.stack, run.job.reference(run.traces[0].reference), settings.timeout)
-            if reference.job == run.job or not reference.outcome.completed:
-                continue
-            group = "int8" if settings.quantization == "int8" and settings.precision != "bf16" else settings.precision
-            counts[group] += 1
-            bounds = bounds_for(run.job)
-            for step in range(1, settings.steps + 1):
-                for gap in step_gaps(run, reference, step, bounds):
-                    limit = getattr(bounds, gap.quantity.replace(" ", "_"))
-                    key, entry = (group, gap.quantity), (gap.gap / gap.bound * limit, limit, case.id)
-                    worst[key] = max(worst.get(key, entry), entry)
-    for (group, quantity), (gap, limit, case_id) in sorted(worst.items()):
-        print(f"{group:5} {counts[group]:3} cases  {quantity:14} {gap:.1e} of {limit:.0e}  {case_id}")
+def gaps_of(own, expected, updated, limits, *, losses):
+    if losses and not math.isnan(own.loss + expected.loss):
+        small, large = sorted((own.loss, expected.loss), key=abs)
+        factor = max(round(large / small), 1) if small else 1  # some loops divide the gradient instead of the loss
+        yield "loss", abs(large - factor * small) / max(1, abs(large)), limits.loss
+    if size := total_norm(expected.gradient):
+        yield "gradient norm", abs(total_norm(own.gradient) / size - 1), limits.gradient_norm
+    by_parameter = {
+        "one gradient": tensor_gaps("", 0, own.gradient, expected.gradient, limits.parameter),
+        "one update": update_gaps(own, updated, limits) if updated else (),
+    }
+    for quantity, gaps in by_parameter.items():
+        yield from ((quantity, gap.gap / gap.tolerance * limits.parameter, limits.parameter) for gap in gaps if gap.gap)
+
+
+def measuring(self, references, expected, name, original=Comparison._after_the_gradient, **options):
+    findings, limits = original(self, references, expected, name, **options), self._tolerances
+    if not findings and options.get("clipping", True):
+        counts[group := NAMES[limits.gradient_norm, limits.parameter]] += 1
+        updates = [None] * len(expected) if self._has_other_optimizer(references[0]) else references[0].steps
+        for steps in zip(self._steps, expected, updates, strict=True):
+            for quantity, *pair in gaps_of(*steps, limits, losses=bool(self._replays.declared_kind)):
+                worst[group, quantity] = max(worst.get((group, quantity), (0, 0)), tuple(pair))
+    return findings
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.argv[1:1] = ["run"]
+    try:
+        with mock.patch.object(Comparison, "_after_the_gradient", measuring):
+            cli.main()
+    finally:
+        for (group, quantity), (gap, tolerance) in sorted(worst.items()):
+            print(f"{group:6} {counts[group]:3} comparisons  {quantity:14} {gap:.1e} of {tolerance:.0e}")

@@ -1,8 +1,9 @@
-"""The warm launcher against `accelerate launch`, and how cost grows: `python benchmarks/speed.py [PART...]`.
+"""Ratios of speed, each timed side by side, and how cost grows: `python benchmarks/speed.py [PART...]`.
 
-The parts are launchers, growth and listing. Run it on an idle machine, with the default stack built.
+The parts are launchers, check, growth and listing. Run it on an idle machine, with the default stack built.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,20 @@ from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from support import large_model  # noqa: E402
+
+#: A run so short that `check` has nothing to shrink, with a model that `exec` can load.
+SFT = "tiny texts --output_dir out --per_device_train_batch_size 2 --max_steps 12 --save_steps 4 --report_to none"
+MAKE_TINY = """
+import transformers
+sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+config = transformers.LlamaConfig(vocab_size=504, pad_token_id=0, **sizes)
+transformers.LlamaForCausalLM(config).save_pretrained("tiny")
+transformers.AutoTokenizer.from_pretrained("model").save_pretrained("tiny")
+"""
 MATRIX = """
 matrix:
   trainer: [sft, dpo]
@@ -57,6 +72,26 @@ def launchers() -> None:
     print(f"24 cases: warm {warm:.0f} s, accelerate {cold:.0f} s, {cold / warm:.1f} times faster")
 
 
+def check() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        large_model.write(Path(folder))
+
+        def seconds(subcommand: str, *command: str) -> float:
+            words, started = (
+                [sys.executable, "-m", "samestep", subcommand, "--gpus=2", "--", *command],
+                time.monotonic(),
+            )
+            environment = {**os.environ, **large_model.OFFLINE, "HF_HOME": f"{folder}/hf"}
+            subprocess.run(words, cwd=folder, env=environment, check=True, capture_output=True)
+            return time.monotonic() - started
+
+        seconds("exec", "python", "-c", MAKE_TINY)
+        for name, is_bf16 in (("fp32", False), ("bf16", True)):
+            command = ["torchrun", "--nproc-per-node=2", str(ROOT / "examples/scripts/sft.py"), *SFT.split()]
+            checked, plain = (seconds(each, *command, f"--bf16={is_bf16}") for each in ("check", "exec"))
+            print(f"{name}: check {checked:.0f} s, exec {plain:.0f} s, {checked / plain:.1f} times as long", flush=True)
+
+
 def growth() -> None:
     for seeds in (1, 10):
         seconds, controller, server = run(with_seeds(seeds))
@@ -70,6 +105,6 @@ def listing() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (listing, launchers, growth)}
+    parts = {part.__name__: part for part in (listing, launchers, check, growth)}
     for name in sys.argv[1:] or parts:
         parts[name]()

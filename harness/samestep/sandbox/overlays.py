@@ -44,6 +44,7 @@ def prepare(plan: Plan) -> None:
 
 def switch_root(plan: Plan) -> None:
     """Make the new root this process's own. It must have its own mount namespace, and be in the new pid namespace."""
+    _mount_points()  # read before the mounts below, or each folder beside the scratch folder would get an overlay
     linux.call("mount", None, "/", None, linux.MS_REC | linux.MS_PRIVATE, None)
     scratch = Path(plan.scratch)
     root, memory = _made(scratch / "root"), _made(scratch / "memory")

@@ -7,8 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from samestep.checks.comparison import compare_verdicts
 
+from samestep.checks.compare.stacks import compare_verdicts
 from samestep.engine.diagnosis import Diagnosis
 from samestep.engine.options import Options
 from samestep.engine.session import Session

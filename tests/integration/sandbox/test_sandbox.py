@@ -21,7 +21,7 @@ from samestep.host.cache import cache_root
 from samestep.launch.journals import is_running
 from samestep.sandbox import fallback
 from samestep.sandbox.plan import Plan
-from samestep.sandbox.sandbox import confinement
+from samestep.sandbox.sandbox import Sandbox, confinement
 from support import large_model, restricted
 from support.hub import Hub
 
@@ -414,3 +414,13 @@ def test_the_profile_for_a_mac_keeps_a_folders_name_a_string():
     profile = fallback.seatbelt_profile(Plan("seatbelt", "/s", ['/a "b") (allow default']))
     assert r'(subpath "/a \"b\") (allow default")' in profile
     assert profile.index("(deny file-write*)") < profile.index("(allow file-write*")
+
+
+def test_folders_beside_the_scratch_folder_add_nothing_to_a_sandbox(tmp_path):
+    if confinement().mechanism != "namespaces":
+        pytest.skip("only namespaces mount overlays")
+    for number in range(500):
+        (tmp_path / f"run-{number}").mkdir()
+    (scratch := tmp_path / "scratch").mkdir()
+    Sandbox(Plan("namespaces", str(scratch), [str(scratch)]), {}).stop()
+    assert len(list((scratch / "work").iterdir())) < 500
