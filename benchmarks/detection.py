@@ -82,7 +82,7 @@ Of {faults} faults, samestep catches {by_checks}, and an exit code {by_exit}.
 Of the {healthy} cases of [benchmarks/healthy.yaml](../benchmarks/healthy.yaml), {alarms} have a finding and
 {undecided} are inconclusive. They are six trainers, three modes, three precisions and four seeds, on the pinned default
 stack. Meshes, forms of data and further architectures have
-[a benchmark of their own](checks.md#false-alarms).
+[a benchmark of their own](parity.md#false-alarms).
 """
 
 

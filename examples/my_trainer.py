@@ -36,13 +36,9 @@ def loop(run):
     collate = transformers.DataCollatorForLanguageModeling(run.tokenizer, mlm=False)
     batches = torch.utils.data.DataLoader(run.dataset("tokens"), run.job.micro_batch_size, collate_fn=collate)
     model, optimizer, batches = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1), batches)
-    run.probe.begin(model)
     for batch in batches:
         with accelerator.accumulate(model):
             loss = row_mean_loss(model, batch)
-            run.probe.add_loss(loss / run.job.grad_accum)
             accelerator.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
-        if accelerator.sync_gradients:
-            run.probe.end_step()
