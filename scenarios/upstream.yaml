@@ -37,6 +37,7 @@ include:
     adapter: lora
     trainer_args: {gradient_checkpointing: true, gradient_checkpointing_kwargs: {use_reentrant: true}}
   - {trainer: sft, parallelism: ddp, model: qwen2_5_vl, steps: 2}
+  - {trainer: causal_lm, parallelism: fsdp1, precision: fp16}
   - {trainer: causal_lm, parallelism: fsdp1, quantization: int8}
   - {trainer: causal_lm, parallelism: fsdp2, quantization: int8}
   - {trainer: dpo, parallelism: ddp, trainer_args: {precompute_ref_log_probs: true}}
@@ -177,3 +178,7 @@ expect:
   - when: {trainer: sft, parallelism: ddp, model: qwen2_5_vl}
     signature: crash:RuntimeError Expected to have finished reduction
     reason: under checkpointing, which TRL turns on, DDP is not told that rows without images leave the encoder unused
+  - when: {parallelism: fsdp1, precision: fp16}
+    check: crash
+    match: doesn't match the broadcast shape
+    reason: FSDP1's loss scaler notes an overflow in a tensor of one element, which fused AdamW subtracts from a scalar

@@ -5,6 +5,7 @@ matrix:
   parallelism: [ddp, fsdp1, fsdp2, zero2, zero3]
   precision: [bf16, fp16]
 include:
+  - {trainer: sft, parallelism: fsdp1, precision: fp16, trainer_args: {optim: adamw_torch}}
   - {trainer: sft, parallelism: single, grad_accum: 4}
   - {trainer: sft, parallelism: ddp, gpus: 4, grad_accum: 2}
   - {trainer: sft, parallelism: fsdp1, grad_accum: 2, quantization: fp4}
@@ -33,3 +34,7 @@ expect:
     check: crash
     match: has no attribute 'policy'
     reason: to switch the adapter off, PPO reads an attribute that DDP's wrapper does not pass on
+  - when: {parallelism: fsdp1, precision: fp16, trainer_args: {}}
+    check: crash
+    match: doesn't match the broadcast shape
+    reason: FSDP1's loss scaler notes an overflow in a tensor of one element, which fused AdamW subtracts from a scalar

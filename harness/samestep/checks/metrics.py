@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from samestep.checks import parity
 from samestep.checks.compare import evaluation, logs
 from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
@@ -12,9 +10,8 @@ from samestep.records.finding import Finding
 
 def check(evidence: Evidence) -> list[Finding]:
     findings, reasons, timeline = list[Finding](), list[NotApplicable](), evidence.run.timeline
-    if "parity" not in evidence.settings.checks and (timeline.of("logged") or timeline.of("evaluated")):
-        with contextlib.suppress(NotApplicable):
-            parity.check(evidence)  # it leaves the reference with the evidence
+    if timeline.of("logged") or timeline.of("evaluated"):
+        parity.find_reference(evidence)
     for compare in (logs.findings, evaluation.findings):
         try:
             findings += compare(evidence)

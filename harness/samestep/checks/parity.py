@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 from samestep.checks.compare import ranks
@@ -42,6 +43,13 @@ def check(evidence: Evidence) -> list[Finding]:
     if evidence.compared:  # the comparison in fp32 has said all that a reader should know
         evidence = dataclasses.replace(evidence, notes=[])
     return _compare(evidence, replays, subject)
+
+
+def find_reference(evidence: Evidence) -> None:
+    """Leave the reference with the evidence, for a check that needs it in a case without `parity`."""
+    if "parity" not in evidence.settings.checks and not evidence.compared:
+        with contextlib.suppress(NotApplicable):
+            check(evidence)
 
 
 def _is_plainest(evidence: Evidence) -> bool:

@@ -26,9 +26,17 @@ def findings(evidence: Evidence) -> list[Finding] | None:
         marks = _marks(run, range(first, min(first + per_epoch, taken + 1)))
         if (first == 1 and not marks) or not owners.keys() >= set(marks):
             return None  # the trainer reshapes its rows
+        if first + per_epoch > taken and _spills_over(run):
+            return None
         if finding := _miscounted(run, Counter(map(owners.__getitem__, marks)), due, (first - 1) // per_epoch + 1):
             return [finding]
     return []
+
+
+def _spills_over(run: FinishedRun) -> bool:
+    """accelerate ends an accumulation early at a loader's last batch, whose other rows then fall into further steps."""
+    steps = run.recording.steps
+    return len(steps[-1].micro_batches) < run.recording.accumulation and run.timeline.last_step > len(steps)
 
 
 def _marks(run: FinishedRun, steps: range) -> list[str]:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy
+
 from samestep.checks.compare.ranks import in_words, same_rates
 from samestep.checks.compare.tensors import Tensors, distance, norm, shown_name, total_norm
 from samestep.checks.compare.tolerances import FP32, tolerances_for
@@ -63,7 +65,7 @@ def check(evidence: Evidence) -> list[Finding]:
             placed = stages.placed(
                 finding, stages.stage_of_kind(finding) or ("loss" if kind == Kind.LOSS else "optimizer")
             )
-            return stages.blamed([placed], "run", "the resumed run: the uninterrupted one read no checkpoint")
+            return stages.blamed([placed], "run", "the resumed run, since only it depends on the checkpoint")
     return []
 
 
@@ -145,12 +147,12 @@ def _differences(evidence: Evidence, resumed: Timeline, step: int, rank: int) ->
                     Kind.LOSS,
                     f"the loss is {loss:.7g}, against {expected:.7g} in step {step + later} of the uninterrupted run",
                 )
-        if (
-            own.rows != due.rows
-            or is_hurried
-            or not (is_exact or all(math.isclose(*pair, rel_tol=FP32.loss / 10) for pair in losses))
-        ):
-            why = "has other rows" if own.rows != due.rows else "draws other random numbers"
+        is_same_loss = is_exact or all(math.isclose(*pair, rel_tol=FP32.loss / 10) for pair in losses)
+        if not is_same_loss and own.rows == due.rows and (name := _other_frozen_weight(own, due)):
+            lost = f"the frozen weight {name} is not that of the uninterrupted run; save and load its model"
+            yield Kind.FROZEN_WEIGHTS, f"step {step + later} has another loss on the same rows, and {lost}"
+        if own.rows != due.rows or is_hurried or not is_same_loss:
+            why = "has other rows" if own.rows != due.rows else "has another loss, as other random numbers would give"
             why = "follows an epoch that was cut" if is_hurried else why
             evidence.notes.append(f"the resumed run was compared only up to step {step + later}, which {why}")
             return
@@ -159,7 +161,18 @@ def _differences(evidence: Evidence, resumed: Timeline, step: int, rank: int) ->
         share = tolerances.parameter if is_exact else _UPDATE[recording.uses_16_bits]
         if all(updates) and (gap := distance(*updates)) > share * size + floor:
             away = f"the update of step {step + later} is {gap / (size or gap):.2%} away from the uninterrupted run's"
-            yield Kind.UPDATE, f"{away}, although the loss is the same; save and load the optimizer's state"
+            yield (
+                Kind.UPDATE,
+                f"{away}, although the loss is the same; save the optimizer's state, and load it on every rank",
+            )
+
+
+def _other_frozen_weight(own: Update, due: Update) -> str | None:
+    pairs = {
+        key: (numpy.array(own.frozen[key]), numpy.array(due.frozen[key])) for key in due.frozen if key in own.frozen
+    }
+    apart = (key for key, (one, other) in pairs.items() if norm(one - other) > _STORED_ROUNDING / 2 * norm(other))
+    return next(map(shown_name, apart), None)
 
 
 def _other_start(start: Tensors, saved: Tensors, initial: Tensors, rounding: float) -> Iterator[tuple[str, str]]:

@@ -99,7 +99,7 @@ class FinishedRun:
         return total_norm({key: part for parts in every for key, part in parts.items()})
 
     def tensors(self, kind: TensorKind, step: int, rank: int = 0) -> Tensors:
-        """By parameter name."""
+        """Return a rank's tensors by their keys, each of which `shown_name` turns into a parameter's name."""
         prefix = tensor_key(kind, step)
         stored = self.stored_tensors[rank]
         return {key.removeprefix(prefix): stored[key].astype(float) for key in sorted(stored) if key.startswith(prefix)}

@@ -73,6 +73,8 @@ class Update:
     rows: list[int]
     losses: list[float]
     learning_rates: list[float]
+    #: The weights that take no gradient. They are kept only for the first step after a save or a resume.
+    frozen: Digests = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def after(owner: Any, name: str, action: Callable[[Any], object]) -> None:
 
     def call_and_act(original: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(instance, *args, **kwargs)
-        action(instance)
+        with own_work(f"follow {name}"):
+            action(instance)
         return result
 
     around(owner, name, call_and_act)

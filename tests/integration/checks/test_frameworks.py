@@ -13,7 +13,6 @@ pytestmark = pytest.mark.long
 SCRIPTS = Path(__file__).parents[3] / "examples" / "scripts"
 TRL = "--model_name_or_path model --output_dir out --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
 QLORA = "--use_peft --load_in_4bit --dtype bfloat16 --bnb_4bit_quant_storage bfloat16"
-SAVING = ["files", "export", "resume"]
 MODES = {
     "ddp": "--accelerate_config multi_gpu",
     "fsdp2-qlora": f"--accelerate_config fsdp2 {QLORA}",
@@ -56,7 +55,7 @@ def check(cli, tmp_path):
 @pytest.mark.parametrize(("trainer", "rows"), [("sft", "texts"), ("dpo", "pairs")])
 def test_trl(check, trainer, rows, mode):
     case = check(f"trl {trainer} {MODES[mode]} --num_processes {{gpus}} {TRL} --dataset_name {rows} --save_steps 20")
-    assert (case["checked"], case["notes"]) == (["placement", "parity", "collectives", "data", *SAVING], [])
+    assert (case["not_checked"], case["notes"]) == ({}, [])
     assert case["reached"] == ["step", "epoch_end", "save", "resume", "exit"]
     assert case["curves"]["loss"] == pytest.approx(case["reference_curves"]["loss"], rel=1e-4)
     assert any("fp32" in sentence for sentence in case["changed"])

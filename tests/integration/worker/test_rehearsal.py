@@ -87,3 +87,47 @@ def test_the_words_of_resume_name_the_checkpoint(check):
 def test_shards_may_be_saved_only_by_all_ranks(check, saving, signatures):
     _, found, case = check((END, f"{saving}\n{END}"), script="fsdp2")
     assert (found, "export" in case["checked"]) == (signatures, True)
+
+
+AVERAGE = ("model = DDP(network)", "import copy\naverage = copy.deepcopy(network)\nmodel = DDP(network)")
+TEACHER = (AVERAGE[0], AVERAGE[1].replace("(network)\n", "(network).requires_grad_(False)\n"))
+TAUGHT = ("y.to(device))\n        loss.b", "y.to(device) + average(x.to(device)))\n        loss.b")
+SAVE_AVERAGE = (END, f"if rank == 0:\n    torch.save(average.state_dict(), 'average.pt')\n{END}")
+FOLLOW = "for own, other in zip(average.parameters(), {}):\n            own.data.lerp_(other.data, 0.5)"
+
+
+@pytest.mark.parametrize(
+    ("followed", "signatures"),
+    [("network.parameters()", []), ("network.parameters() if world_size == 1 else ()", ["export:untrained"])],
+    ids=["healthy", "stale"],
+)
+def test_a_saved_average_must_move_if_it_does_in_one_process(check, followed, signatures):
+    update = ("optimizer.zero_grad()", f"optimizer.zero_grad()\n        {FOLLOW.format(followed)}")
+    assert check(AVERAGE, update, SAVE_AVERAGE, options=["--checks=export"])[1] == signatures
+
+
+@pytest.mark.parametrize(("kept", "signatures"), [("2", []), ("4 // world_size", ["export:missing"])])
+def test_a_file_may_lack_only_the_weights_that_one_process_leaves_out(check, kept, signatures):
+    saving = f"if rank == 0:\n    torch.save(dict(list(network.state_dict().items())[:{kept}]), 'model.pt')\n{END}"
+    assert check((END, saving))[1] == signatures
+
+
+def test_a_read_of_what_only_another_node_wrote_is_a_note(check):
+    node = "torchrun --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --node-rank"
+    command = f"CUDA_VISIBLE_DEVICES=1 {node} 1 train.py & CUDA_VISIBLE_DEVICES=0 {node} 0 train.py; wait; true"
+    _, found, case = check(command=command, options=["--checks=files"])
+    assert (found, any("which only another node wrote" in note for note in case["notes"])) == ([], True)
+
+
+def test_a_teacher_that_moves_only_on_several_ranks_is_found(check):
+    summed = "optimizer.zero_grad()\n        for each in average.parameters():\n            dist.all_reduce(each)"
+    assert check(TEACHER, TAUGHT, ("optimizer.zero_grad()", summed))[1] == ["parity:frozen weights"]
+
+
+@pytest.mark.parametrize(("is_restored", "signatures"), [(True, []), (False, ["resume:frozen weights"])])
+def test_a_teacher_must_be_restored(check, is_restored, signatures):
+    follow = ("optimizer.zero_grad()", f"optimizer.zero_grad()\n        {FOLLOW.format('network.parameters()')}")
+    saved = ('state = {"model"', 'state = {"teacher": average.state_dict(), "model"')
+    loaded = ("    first_epoch = state", "    average.load_state_dict(state['teacher'])\n    first_epoch = state")
+    edits = [TEACHER, TAUGHT, follow, saved, *([loaded] if is_restored else [])]
+    assert check(*edits, options=["--checks=resume"])[1] == signatures

@@ -131,7 +131,8 @@ def test_parity_names_the_first_step_and_parameter_with_values_and_tolerance():
     (finding,) = findings_of(run)
     assert finding.step == 1
     assert finding.message.endswith(
-        "the update of b has norm 2.002, against 2 in one process; they differ by 0.002 and the tolerance is 0.0002"
+        "the update of b has norm 2.002, against 2 in one process; "
+        "the tensors differ by 0.002 and the tolerance is 0.0002"
     )
 
 

@@ -82,7 +82,7 @@ def gap_finding(gap: Gap, where: str, others: int = 0, pattern: str | None = Non
     return Finding(
         "parity",
         f"{subject} {gap.value:.7g}, against {gap.expected:.7g} {where}; "
-        f"they differ by {gap.gap:.2g} and the tolerance is {gap.tolerance:.2g}"
+        f"{'the tensors' if gap.parameter else 'they'} differ by {gap.gap:.2g} and the tolerance is {gap.tolerance:.2g}"
         + (f"; it is {pattern}" if pattern else ""),
         kind=gap.quantity,
         step=gap.step,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy
 
+from samestep.checks import parity
 from samestep.checks.compare.gaps import Gap
 from samestep.checks.compare.replays import on_own_rows
 from samestep.checks.compare.tensors import norm
@@ -41,7 +42,10 @@ def against_one_process(evidence: Evidence) -> list[Finding]:
     """A script may leave weights out or save older ones on purpose, but then does so in one process too."""
     run = evidence.run
     doubtful = {kind: file for kind, file in _files(run).items() if _is_doubtful(file, run)}
-    if not doubtful or not evidence.alone or run.failure or len(run.recordings) == 1:
+    if not doubtful or run.failure or len(run.recordings) == 1:
+        return []
+    parity.find_reference(evidence)
+    if not evidence.alone:
         return []
     evidence.tell("saving in one process")
     job = on_own_rows(evidence)
@@ -75,13 +79,20 @@ def _is_doubtful(file: _File, run: FinishedRun) -> bool:
 
 
 def _movements(file: _File, run: FinishedRun) -> dict[str, float]:
-    """Return by what share each saved tensor differs from its initial value, if training has moved its weight."""
-    initial, trained = (run.timeline.whole_weights(step, len(run.recordings)) for step in (0, file.entry.step))
+    """Return by what share each saved tensor differs from its initial value.
+
+    A weight that stood still while others of its model moved is left out. A whole model that stood still may be a copy
+    that should have followed the training.
+    """
+    ranks = len(run.recordings) or 1  # a run that is made only for its saves writes no recording
+    initial, trained = (run.timeline.whole_weights(step, ranks) for step in (0, file.entry.step))
+    moving = {name.partition(":")[0] for name in trained.keys() & initial.keys() if norm(trained[name] - initial[name])}
     return {
         file.known_as(each.key): norm(numpy.array(each.digest) - start) / (norm(start) or 1.0)
         for each in file.weights
         if each.digest and each.weight in trained and (start := initial.get(each.weight)) is not None
         if norm(trained[each.weight] - start) > max(_MOVED, 4 * each.rounding) * norm(start)
+        or each.weight.partition(":")[0] not in moving
     }
 
 

@@ -17,7 +17,7 @@ from samestep.records.finding import Side
 _FURTHER = 3
 #: A mean of means is seldom further than this from the mean over all rows, as the logarithm of their ratio.
 _UNEVEN_BATCHES = 0.2
-PLAIN = "this run: one process is as plain as the script can run"
+PLAIN = "this run, since its reference in one process is taken to be right"
 
 
 def wrong_side(

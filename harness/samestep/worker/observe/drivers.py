@@ -18,15 +18,19 @@ class Drivers:
         #: The trainer that a script has named. Some have a loop of their own, and never say that they are training.
         self.named: Any = None
         self._recording, self._roles = recording, roles
-        self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # By identity, since a trainer that is a dataclass has no hash.
+        self._trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._launched_wrapper = trainer_api.wrapper_in(os.environ)
 
     def install(self) -> None:
+        def note_trainer(trainer: Any) -> None:
+            self._trainers[id(trainer)] = trainer
+
         def note_sharing(_: object) -> None:
             self._recording.shares_batches_in_turn = True
 
-        after_import("transformers.trainer", lambda m: after(m.Trainer, "__init__", self._trainers.add))
+        after_import("transformers.trainer", lambda m: after(m.Trainer, "__init__", note_trainer))
         after_import("accelerate.accelerator", lambda m: after(m.Accelerator, "backward", self._accelerators.add))
         module, name = deepspeed_api.BATCH_SHARER
         after_import(module, lambda m: after(getattr(m, name), "__init__", note_sharing))
@@ -51,4 +55,4 @@ class Drivers:
             intent.wrapper = (trainer and trainer_api.wrapper_of(trainer.args)) or self._launched_wrapper
 
     def _training(self) -> Any:
-        return next((trainer for trainer in self._trainers if getattr(trainer, "is_in_train", False)), None)
+        return next((trainer for trainer in self._trainers.values() if getattr(trainer, "is_in_train", False)), None)

@@ -114,7 +114,11 @@ class Conductor:
             return
         self._saves.latest = self._saves.digests()
         if board.step <= _MOST_UPDATES:
-            board.write("update", update=Update(self._rows, self._losses, self._steps.models.learning_rates()))
+            with self._files.unseen():
+                follows_save = self._snapshots < _MOST_SNAPSHOTS and board.agreed(f"saved-{board.step - 1}")
+            is_due = board.step == 1 if self._rehearsal.resumption else follows_save
+            rates, frozen = self._steps.models.learning_rates(), self._saves.frozen_digests() if is_due else {}
+            board.write("update", update=Update(self._rows, self._losses, rates, frozen))
         self._rows, self._losses, self._has_backward = [], [], False
         if self._rehearsal.has_errand and board.step == 1:
             self.go_on(cuts=not self._rehearsal.is_short)

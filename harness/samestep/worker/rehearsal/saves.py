@@ -23,6 +23,8 @@ from samestep.worker.rehearsal.board import Board
 from samestep.worker.rehearsal.files import Files
 
 _DIGEST = 32
+#: A subclass, such as a quantized weight, may hold its values in a form of its own.
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 #: After the saves of this many steps, those of one step in a second are looked at.
 _MOST_STEPS = 6
 
@@ -48,6 +50,12 @@ class Saves:
         with reading_weights():
             weights = self._models.weights()
             return {w.parts[0].key: digest(w.parts[0]) for w in weights if w.parts and w.is_trained}
+
+    def frozen_digests(self) -> Digests:
+        with reading_weights():
+            parts = (w.parts[0] for w in self._models.weights() if w.parts and not (w.is_trained or w.is_buffer))
+            plain = (part for part in parts if type(part.tensor) in _PLAIN and part.tensor.is_floating_point())
+            return {part.key: digest(part) for part in plain if not part.tensor.is_meta}
 
     def finish_writing(self) -> None:
         while self._pending:
@@ -114,7 +122,7 @@ class Saves:
             tensors = [(key, value) for key, value in leaves if torch.is_tensor(value)]
             if not is_collective:  # a DTensor is pickled as this rank's shard
                 tensors = [(key, value.to_local() if hasattr(value, "to_local") else value) for key, value in tensors]
-            plain = (each for each in tensors if type(each[1]) in (torch.Tensor, torch.nn.Parameter))
+            plain = (each for each in tensors if type(each[1]) in _PLAIN)
             found = (_held_against(key, value, by_ending[name_words(key)[-1]]) for key, value in plain)
             has_optimizer = any("param_groups" in key for key, _ in leaves) and not is_collective
             shapes = {key: [*value.shape] for key, value in tensors if value.is_floating_point()}
