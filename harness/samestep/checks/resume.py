@@ -156,7 +156,9 @@ def _differences(evidence: Evidence, resumed: Timeline, step: int, rank: int) ->
             why = "follows an epoch that was cut" if is_hurried else why
             evidence.notes.append(f"the resumed run was compared only up to step {step + later}, which {why}")
             return
-        updates = (_update(resumed, later, rank), _update(first, step + later, rank))
+        both = (_update(resumed, later, rank), _update(first, step + later, rank))
+        # A first pass without gradients leaves some of FSDP's weights gathered, and their start is not known by shard.
+        updates = [{key: side[key] for key in both[0].keys() & both[1].keys()} for side in both]
         size, floor = total_norm(updates[1]), 1e-6 * total_norm(first.weights(step, rank))
         share = tolerances.parameter if is_exact else _UPDATE[recording.uses_16_bits]
         if all(updates) and (gap := distance(*updates)) > share * size + floor:
