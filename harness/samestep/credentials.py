@@ -169,7 +169,7 @@ def hide_in_files(files: Iterable[Path], mask: Callable[[str], str] = hide_in_ur
 
 
 def remove_if_secret(files: Iterable[Path]) -> None:
-    """For binary files, which a mask would corrupt."""
+    """Remove each file that holds a secret. This is for binary files, which a mask would corrupt."""
     for file in files:
         with contextlib.suppress(OSError):
             if hide(text := file.read_bytes().decode(errors="surrogateescape")) != text:

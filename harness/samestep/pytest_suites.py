@@ -62,7 +62,7 @@ def needs_supervising(option: argparse.Namespace) -> bool:
 
 
 class SupervisingPlugin:
-    """Takes the place of this process's session."""
+    """Runs the test session in a supervised process, in place of this one."""
 
     def __init__(self, option: argparse.Namespace, options: Options) -> None:
         self._gpus, self._memory = option.samestep_gpus, option.samestep_gpu_memory

@@ -76,7 +76,7 @@ class FinishedRun:
 
     @property
     def recording(self) -> Recording:
-        """That of the first rank."""
+        """The first rank's recording."""
         return self.recordings[0]
 
     @property

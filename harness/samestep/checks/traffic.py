@@ -50,5 +50,5 @@ def _growth(own: StepUsage, base: StepUsage) -> Finding | None:
 
 
 def _describe(share: Share) -> str:
-    calls = f" and {share.count} call{'s' * (share.count != 1)}" if share.count > 0 else ""
+    calls = f" and {share.count} call{'s' if share.count != 1 else ''}" if share.count > 0 else ""
     return f"{readable_bytes(share.bytes)}{calls} of {share.kind}"

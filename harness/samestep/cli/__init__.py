@@ -45,7 +45,10 @@ class _Commands(click.Group):
         return name, command, arguments
 
     def invoke(self, ctx: click.Context) -> Any:
-        stops = [signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]  # nohup
+        stops = [
+            signal.SIGTERM,
+            *([signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []),
+        ]  # nohup
         previous = {stop: signal.signal(stop, signal.default_int_handler) for stop in stops}
         try:
             return super().invoke(ctx)

@@ -45,7 +45,7 @@ def command(gpus: int, keep_going: bool, timeout: float | None, words: tuple[str
         target = session.target(case, session.options.stack)
         if keep_going and target.devices == "cuda":
             _say("--keep-going has no effect on real GPUs, where a broken rule is CUDA's own error")
-        hardware = f"{gpus} {'virtual' if target.devices == 'virtual' else 'real'} GPU{'s' * (gpus > 1)}"
+        hardware = f"{gpus} {'virtual' if target.devices == 'virtual' else 'real'} GPU{'s' if gpus > 1 else ''}"
         hardware += f" of {arguments.gpu_memory}" if arguments.gpu_memory else ""
         _say(f"running on {hardware}")
         result = session.run_case(case)
@@ -79,7 +79,7 @@ def _last_line(result: CaseResult, hardware: str) -> str:
     if "placement" in result.not_checked and not result.findings:
         return f"the command {ended}{pythons}; its collectives agreed, but none of its processes used a GPU"
     count = len(result.findings)
-    found = f"{count or 'no'} finding{'s' * (count != 1)}"
+    found = f"{count or 'no'} finding{'s' if count != 1 else ''}"
     if result.crash and not count:
         found = "until then, nothing was wrong"
     looked_at = f"{' and '.join(result.checked) or 'time'} on {hardware}{pythons}"

@@ -183,7 +183,9 @@ class Session:
     def _run(self, case: Case, target: Target, cleanup: contextlib.ExitStack) -> Evidence:
         settings, execute, job = case.settings, self._executing_on(target, case, cleanup), target.job(case)
         if job.is_observed and not job.rehearsal.is_short:
-            self.notify(Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' * (settings.gpus > 1)}"))
+            self.notify(
+                Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' if settings.gpus > 1 else ''}")
+            )
         return Evidence(rehearsals.rehearse(job, execute, self.notify), execute, settings, self.notify)
 
     def _check(self, result: CaseResult, target: Target, evidence: Evidence) -> CaseResult:

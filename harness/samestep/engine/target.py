@@ -43,7 +43,7 @@ def why_not_on_real_gpus(case: Case, available: int) -> str | None:
     can_share = available > 0 and settings.mode.distributed and not settings.first_gpu
     if available >= needed or can_share:
         return None
-    return f"the case needs {needed} {'distinct ' * bool(available)}GPU(s), and this machine offers {available}"
+    return f"the case needs {needed} {'distinct ' if available else ''}GPU(s), and this machine offers {available}"
 
 
 def choose_target(case: Case, choice: StackChoice, stacks: StackProvider, devices: str, launcher: str) -> Target:

@@ -39,7 +39,7 @@ def remote_object(address: str, revision: str, *, to_commit: bool) -> str:
     listing = git(None, "ls-remote", "--", address, revision, f"{revision}^{{}}", timeout=120)
     ids = {name: sha for sha, name in map(str.split, listing.splitlines())}
     tag = f"refs/tags/{revision}"
-    for name in (f"refs/heads/{revision}", tag + "^{}" * to_commit, tag, revision, f"refs/{revision}"):
+    for name in (f"refs/heads/{revision}", tag + ("^{}" if to_commit else ""), tag, revision, f"refs/{revision}"):
         if name in ids:
             return ids[name]
     raise CannotRun(f"{address} has no branch or tag {revision!r}")

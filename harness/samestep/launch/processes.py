@@ -60,7 +60,7 @@ class Process:
 
     @property
     def has_vanished(self) -> bool:
-        """The process ended without a word."""
+        """Whether the process ended without reporting how."""
         return self.last_event is None and (self.status is not None or not self.is_running)
 
     @property

@@ -80,7 +80,7 @@ def bug_report(known: Explanation, script: Reproduction, scenario: str) -> str:
     if script.path and script.shows_the_bug:
         text = script.path.read_text(encoding="utf-8")
         blocks += [code_block(text, "python" if script.path.suffix == ".py" else "sh", len(text))]
-        blocks += [code_block("\n".join(script.output))] * bool(script.output)
+        blocks += [code_block("\n".join(script.output))] if script.output else []
     else:
         blocks += ["Save this scenario, and give it to `samestep run`:", code_block(scenario, "yaml")]
     where = f"It was seen on {device_words(result.devices or '')} with samestep"

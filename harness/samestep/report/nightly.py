@@ -104,7 +104,7 @@ def _bisect_command(failure: Failure, head: Options) -> str:
     package, (good, bad) = search.line.package or "", search.ends
     others = tuple(item for item in search.stack.packages if package_name(item) != package)
     words = ["samestep", "bisect", *([str(case.file), "--case", case.id] if case.file else ["--check"])]
-    words += ["--signature", failure.finding.signature, *["--numbers"] * failure.is_change_of_numbers]
+    words += ["--signature", failure.finding.signature, *(["--numbers"] if failure.is_change_of_numbers else [])]
     words += ["--package", package, *(["--repo", search.repository] if search.repository else [])]
     words += ["--good", good, "--bad", bad, *replace(head, stack=replace(search.stack, packages=others)).as_arguments()]
     return shell_line(words if case.file else [*words, *command_arguments(case)])

@@ -67,7 +67,7 @@ def _chart(title: str, timeline: Timeline) -> MemoryChart:
     borders, names, start = [], [], 0
     for phase, moments in itertools.groupby(timeline.phases):
         end = start + len(list(moments))
-        borders += [x(start)] * bool(start)
+        borders += [x(start)] if start else []
         if x(end) - x(start) >= _LETTER * len(phase):
             names.append(Point(x((start + end) / 2), HEIGHT - 8, phase))
         start = end

@@ -35,7 +35,7 @@ def status_counts(cases: Iterable[StoredCase]) -> list[tuple[Status, int]]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'s' if count != 1 else ''}"
 
 
 def run_title(report: RunReport) -> str:
@@ -47,8 +47,8 @@ def shortfalls(report: RunReport) -> list[str]:
     """Return a sentence for each way in which the report is incomplete."""
     sentences = []
     if missing := report.missing_shards:
-        named = ", ".join(map(str, missing[:_NAMED_SHARDS])) + ", …" * (len(missing) > _NAMED_SHARDS)
-        subject = f"Shard{'s' * (len(missing) > 1)} {named} of {report.merged_shards[0][1]}"
+        named = ", ".join(map(str, missing[:_NAMED_SHARDS])) + (", …" if len(missing) > _NAMED_SHARDS else "")
+        subject = f"Shard{'s' if len(missing) > 1 else ''} {named} of {report.merged_shards[0][1]}"
         sentences.append(f"{subject} {'are' if len(missing) > 1 else 'is'} missing.")
     if report.unfinished:
         sentences.append(f"The run was cut short: {report.unfinished} of {report.selected} cases did not finish.")

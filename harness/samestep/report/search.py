@@ -34,7 +34,7 @@ def bisection_text(result: Bisection) -> str:
             f"{short(older.version)} is the last {older.verdict} one."
         )
     assert bad.finding
-    verdict += " This release fixes it." * (line.is_backwards and line.unit == "release" and not unknown)
+    verdict += " This release fixes it." if line.is_backwards and line.unit == "release" and (not unknown) else ""
     subject = next(candidate.remark for candidate in line.candidates if candidate.name == newer.version)
     blamed = {name: result.changes[name] for name in result.blamed}
     others = {name: change for name, change in result.changes.items() if name != line.package and name not in blamed}
@@ -74,7 +74,7 @@ def scan_text(scan: Scan) -> str:
     lines = []
     before = [None, *(probe.verdict for probe, *_ in scan.stretches)]
     for span, (first, *rest), earlier in zip(spans, scan.stretches, before, strict=False):
-        fix = f"{first.version}: this release fixes it" * ((earlier, first.verdict) == ("bad", "good"))
+        fix = f"{first.version}: this release fixes it" if (earlier, first.verdict) == ("bad", "good") else ""
         lines.append(f"{first.verdict:<7} {span:<{width}}  {'; '.join(filter(None, [fix, first.story]))}".rstrip())
         unlike = (probe for probe in rest if probe.cause != first.cause)
         lines += [f"{'':<7} {'':<{width}}  but {probe.version}: {probe.story}" for probe in unlike]

@@ -73,7 +73,7 @@ class Explainer:
         try:
             for name in sorted(known.settings.keys() - set(_NO_CAUSE)):
                 self._shrink(name)
-            self._try({**known.settings, "checks": [known.finding.check] * (known.finding.check in CHECKS)})
+            self._try({**known.settings, "checks": ([known.finding.check] if known.finding.check in CHECKS else [])})
         except _OutOfTime:
             known.notes.append("The time ran out before every setting had been tried without.")
 
@@ -163,7 +163,9 @@ class Explainer:
         pins = [name for name in map(package_name, chosen) if name in LIBRARIES]
         at_fault = (finding.location or "").partition("/")[0]
         outermost = "trl" if settings.trainer != "causal_lm" and not settings.command else "transformers"
-        by_mode = ["deepspeed"] * ("parallelism" in self.explanation.needs and settings.mode.zero_stage is not None)
+        by_mode = (
+            ["deepspeed"] if "parallelism" in self.explanation.needs and settings.mode.zero_stage is not None else []
+        )
         names = [*pins[:1] * (len(pins) == 1), at_fault, *by_mode, outermost, "torch"]
         return next(name for name in names if name in result.packages)
 

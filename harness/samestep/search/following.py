@@ -29,8 +29,8 @@ def _following(case: Case, signature: str | None, numbers: bool) -> Case:
     check = usage_check_of(signature)
     if signature is None or check is None:
         named = () if signature else tuple(name for name in USAGE_CHECKS if name in case.settings.checks)
-        return replace(case, compares=("parity",) * numbers + named)
+        return replace(case, compares=(("parity",) if numbers else ()) + named)
     # A release that has a wrong gradient still has a verdict on its memory, so the other checks are left out.
     is_leak = signature != "memory:" and signature.startswith("memory:") and _LEAK.startswith(signature)
-    settings = case.settings.model_copy(update={"checks": ("memory",) * is_leak})
+    settings = case.settings.model_copy(update={"checks": (("memory",) if is_leak else ())})
     return replace(case, settings=settings, compares=() if is_leak else (check,))

@@ -36,7 +36,7 @@ class StackChoice:
 
     @property
     def loose_packages(self) -> list[str]:
-        """Those that no file lists."""
+        """The requirements that no requirements file lists."""
         listed = overlay((), (requirement for file in self.files for requirement in file.packages))
         return [requirement for requirement in self.packages if requirement not in listed]
 

@@ -65,7 +65,7 @@ class Suite:
 
     def pytest_report_header(self) -> str:
         gpus, kind = self._layout.gpus, "virtual" if self._layout.devices == "virtual" else "real"
-        return f"samestep: {gpus} {kind} GPU{'s' * (gpus > 1)}"
+        return f"samestep: {gpus} {kind} GPU{'s' if gpus > 1 else ''}"
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, Any, None]:

@@ -72,7 +72,9 @@ def check(cli, name, case):
 
 @pytest.mark.parametrize("case", commands("mistakes"))
 def test_a_mistake_is_caught(cli, case):
-    (finding,) = check(cli, "mistakes", case)["findings"]
+    finding, *others = check(cli, "mistakes", case)["findings"]
+    # A race that strikes also crashes the run.
+    assert [each["check"] for each in others] in ([], ["crash"] if finding["check"] == "files" else [])
     assert finding["signature"].startswith(SIGNATURES[case.id])
 
 

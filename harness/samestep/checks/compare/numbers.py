@@ -30,7 +30,7 @@ class StepNumbers:
 
     @property
     def losses(self) -> list[float]:
-        """By rank. A loss that was not seen is NaN."""
+        """Each rank's loss. One that was not seen is NaN."""
         return [math.nan if step.loss is None else step.loss for step in self.ranks]
 
     @property

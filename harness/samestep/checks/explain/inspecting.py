@@ -46,7 +46,7 @@ def own_fault(evidence: Evidence, finding: Finding, again: Job) -> Finding:
 def between(
     evidence: Evidence, findings: Sequence[Finding], wrong: Named, right: Named, difference: Difference
 ) -> list[Finding]:
-    """Place the findings of one difference."""
+    """Inspect both sides, and give the findings of one difference their stage and their line."""
     if (stage := stages.stage_of_kind(findings[0])) and stage != "schedule":
         return [stages.placed(finding, stage) for finding in findings]
     return stages.between(findings, inspect(evidence, *wrong), inspect(evidence, *right), difference)

@@ -103,7 +103,7 @@ class Passes:
             self._depths[what] = depth
 
     def end_micro_batch(self) -> list[int]:
-        """Return its rows."""
+        """End the micro-batch, and return the fingerprints of its rows."""
         taken, self.rows = self.rows or [], None
         self.has_run_forward = self.has_exchanged = self.has_exchanged_objects = False
         return taken
