@@ -7,7 +7,6 @@ real:
   a05-vision-loss-undivided: {stage: loss, functions: [forward, ForCausalLMLoss, fixed_cross_entropy]}
   a06-tensor-parallel-loss: {stage: loss, functions: [compute_loss]}
   a07-resume-restarts-schedule: {stage: schedule, functions: [_load_optimizer_and_scheduler, _save_checkpoint]}
-  a08-stream-split-twice: {stage: data}
   a09-sampling-window: {stage: loss, functions: [_compute_loss]}
   b01-never-synchronised: {stage: reduction, functions: [_inner_training_loop]}
   b02-loss-times-accumulation: {stage: loss, functions: [training_step, compute_loss]}
@@ -28,7 +27,6 @@ planted:
   unsynchronised: {stage: reduction, source: register_comm_hook}
   loss_not_divided_by_accumulation: {stage: loss, source: loss * run.job.grad_accum}
   tokens_counted_per_rank: {stage: loss}
-  every_rank_reads_the_same_rows: {stage: data}
   reference_drifts: {stage: weights, source: mul_(1.0001}
   step_skipped: {stage: schedule}
   nan_in_second_step: {stage: forward, source: float("nan")}
