@@ -89,7 +89,8 @@ def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers:
         apart = [n for n in apart if changed.get(n.key, expected[n.key]) != expected[n.key] or expected[n.key] == rows]
     if apart and readers[1:]:  # a mean of means over batches, each of which holds the rows of all ranks
         together = [[row for batch in turn if batch for row in batch] for turn in turns]
-        apart = _unlike(evidence, apart, replace(plain, batches=_each_row_once(together)), share)
+        other = _numbers_of(evidence, replace(plain, batches=_each_row_once(together)))
+        apart = [n for n in apart if not _depends_on_batches(n, expected[n.key], other.get(n.key, math.nan), share)]
     if apart and is_exact:
         apart = _unlike(evidence, apart, replace(plain, batches=[]), share)
     elif apart:
@@ -103,6 +104,12 @@ def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers:
         return found
     whole = replace(run.job, rehearsal=replace(run.job.rehearsal, to_its_end=True))
     return logs.explained(found, evidence, whole, _job(evidence, plain))
+
+
+def _depends_on_batches(number: Reported, expected: float, other: float, share: float) -> bool:
+    """Whether the number is that of one process with other batches, or no further off than that one is."""
+    is_within_spread = abs(number.value - expected) <= abs(other - expected) <= logs.UNEVEN_BATCHES * abs(expected)
+    return is_within_spread or _is_near(number, other, share)
 
 
 def _not_meant(

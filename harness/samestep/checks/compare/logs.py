@@ -22,7 +22,7 @@ _ROUNDING = 2e-4
 _LOOSE = 0.03
 MOST_FINDINGS = 3
 #: One pair of runs shows only the size of such a spread. Beyond this share of the number, it is no longer the cause.
-_SPREADS, _UNEVEN_BATCHES = 10, 0.05
+_SPREADS, UNEVEN_BATCHES = 10, 0.05
 #: By name and step.
 _Logs = dict[tuple[str, int], float]
 
@@ -106,7 +106,7 @@ def _other_equals(evidence: Evidence, subject: FinishedRun, reference: FinishedR
 def _depends_on_batches(gap: Gap, other: _Logs) -> bool:
     """Whether two plain runs differ about as much, as they do in a mean of means over batches that are drawn anew."""
     spread = abs(other.get((gap.quantity, gap.step), math.nan) - gap.expected)
-    return gap.gap <= _SPREADS * spread <= _UNEVEN_BATCHES * abs(gap.expected)
+    return gap.gap <= _SPREADS * spread <= UNEVEN_BATCHES * abs(gap.expected)
 
 
 def _first_gap(own: _Logs, expected: _Logs, name: str, share: float) -> Gap | None:
