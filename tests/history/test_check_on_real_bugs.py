@@ -86,8 +86,8 @@ def test_a_norm_for_each_head_under_tensor_parallelism_is_found_with_accumulatio
 
 def test_compare_names_the_wrong_side_of_a_command(on_script):
     call = ["compare", "--base=transformers==4.47.0", "--head=transformers==4.47.1", "--checks=parity"]
-    (finding,) = on_script(call, f"sft.py model texts {ACCUMULATED}").report["cases"][0]["findings"]
-    assert finding["side"] == "base"
+    findings = on_script(call, f"sft.py model texts {ACCUMULATED}").report["cases"][0]["findings"]
+    assert {finding["side"] for finding in findings} == {"base"}
 
 
 def test_compare_takes_a_command(on_script):

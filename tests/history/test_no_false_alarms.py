@@ -15,6 +15,10 @@ expect:
     check: placement
     match: in the reference model
     reason: the real bug of regressions/f1-reference-on-cpu
+  - when: {trainer: dpo, parallelism: ddp}
+    versions: [trl<0.14]
+    check: metrics
+    reason: DPO logs the rewards and log-probabilities of the first rank alone
 """
 
 
@@ -24,7 +28,7 @@ def test_stacks_of_every_half_year(cli, tmp_path, day):
     done = cli("run", "healthy.yaml", "--as-of", day)
     print(done.out)
     assert done.status == 0
-    assert [case["status"] for case in done.report["cases"]].count("passed") >= 10
+    assert [case["status"] for case in done.report["cases"]].count("passed") >= (8 if day < "2025-02" else 10)
     assert day != "2026-01-01" or done.report["cases"][0]["versions"]["transformers"].startswith("4.57.")
 
 

@@ -64,11 +64,10 @@ class Recipe:
     def key(self) -> str:
         """Return the name of the stack's folder, which is equal for recipes that give the same environment."""
         packages = sorted((requirement, _revision(requirement)) for requirement in self.packages)
-        parts = [packages, str(self.as_of), self.cuda, DEFAULT_TORCH, sys.version, sys.base_prefix]
-        if self.cuda and driver_series():  # the nodes of a cluster may share a cache, and a driver may be upgraded
-            parts += [driver_series(), torch_backend()]
-        if self.constraints or self.sources != Sources():
-            parts += [self.constraints, repr(self.sources)]
+        # The nodes of a cluster may share a cache, and a driver may be upgraded.
+        build = [driver_series(), torch_backend()] if self.cuda else "cpu"
+        parts = [packages, str(self.as_of), self.constraints, repr(self.sources), build, DEFAULT_TORCH]
+        parts += [sys.version, sys.base_prefix]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -37,6 +38,7 @@ class Roles:
         self.router_coefficient: float | None = None
         self._recording = recording
         self._hooks: list[Any] = []
+        self._given_positions: Any = None
         self._given_shape: tuple[int, ...] = ()
 
     def assign(self, models: dict[str, Any]) -> None:
@@ -67,6 +69,7 @@ class Roles:
 
     def _note_shape(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._given_shape = tuple(getattr(kwargs.get("input_ids"), "shape", ()))
+        self._given_positions = kwargs.get("position_ids")
 
     def _note_batch(self, role: str, layer: Any, inputs: tuple[Any, ...]) -> None:
         if not inputs or not torch.is_tensor(tokens := inputs[0]):
@@ -79,7 +82,15 @@ class Roles:
             tokens = tokens.T  # the model puts the sequence first
         # Seen at the embeddings and without padding, rows look the same under every collator and release.
         for row in local_part(tokens).reshape(-1, tokens.shape[-1]).tolist() if self._recording.intent.rows else ():
-            self.given.tokens.append([token for token in row if token != PAD])
+            self.given.tokens += ([token for token in part if token != PAD] for part in self._unjoined(row))
+
+    def _unjoined(self, row: list[int]) -> list[list[int]]:
+        """A collator may join a batch into one row, in which the positions of each part start at 0."""
+        positions = self._given_positions
+        if not torch.is_tensor(positions) or not tuple(positions.shape) == self._given_shape == (1, len(row)):
+            return [row]
+        starts = [at for at, position in enumerate(positions[0].tolist()) if at and not position and row[at] != PAD]
+        return [row[start:end] for start, end in itertools.pairwise([0, *starts, len(row)])]
 
     def _note_router_loss(self, model: Any, inputs: Any, output: Any) -> None:
         balance = getattr(output, "aux_loss", None)
