@@ -22,7 +22,7 @@ from samestep.engine.conclusions import needed_checks, why_inconclusive
 from samestep.engine.expectations import judge
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
-from samestep.engine.store import RunStore, prune_runs
+from samestep.engine.store import RunStore
 from samestep.engine.target import Target, choose_target, require_usable, why_not_on_real_gpus
 from samestep.engine.upgrades import with_usage_and_defaults
 from samestep.errors import CannotRun, Misconfigured
@@ -69,8 +69,6 @@ class Session:
     def close(self) -> None:
         """End every process. Cases that other threads are running raise `Interrupted`."""
         self._executor.close()
-        with contextlib.suppress(CannotRun):  # the cases have reported it
-            prune_runs()
 
     def run(self, **settings: Any) -> CaseResult:
         """Run the case that a scenario's settings describe. Relative paths start at the working directory."""

@@ -19,7 +19,7 @@ import filelock
 
 import samestep
 from samestep.checks.run import FinishedRun
-from samestep.host.cache import cache_folder, keep_in_use
+from samestep.host.cache import cache_folder, keep_in_use, try_exclusive_use
 from samestep.launch.environment import environment_state
 from samestep.records import codec
 from samestep.records.events import Outcome
@@ -29,10 +29,11 @@ from samestep.records.source import file_state
 from samestep.stacks.stack import Stack
 
 _MAX_BYTES = 1 << 30
-#: Runs younger than this are never removed: another session may be reading them.
-_IN_USE_SECONDS = 6 * 3600
+#: Runs younger than this keep their logs, and another session may be reading them.
+_RECENT_SECONDS = 6 * 3600
 #: Sizing a full cache takes as long as a case.
-_PRUNE_SECONDS = 3600
+_PRUNE_SECONDS = 600
+_TENSOR_SUFFIXES = (".safetensors", ".pt", ".bin", ".distcp")
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,14 @@ class RunStore:
         """Run users' functions afresh from now on, because the caller may have changed what they read."""
         self._functions_since = time.time_ns()
 
+    @functools.cached_property
+    def _root(self) -> Path:
+        prune_runs()  # first, since the cache is not idle once this process uses it
+        keep_in_use(root := cache_folder("runs"))
+        return root
+
     def get(self, stack: Stack, job: Job, launcher: str, execute: Execute) -> FinishedRun:
-        root = cache_folder("runs")
-        keep_in_use(root)
+        root = self._root
         if not isinstance(job.workload, Script):
             return _make(root, job, execute)  # nobody knows all that a command reads
         key = _key(stack, job, launcher, self._tree_state)
@@ -115,18 +121,24 @@ def _make(root: Path, job: Job, execute: Execute) -> FinishedRun:
 
 
 def prune_runs() -> None:
-    """Remove the runs that were used longest ago, down to the size limit."""
+    """Bring the stored runs down to the size limit, starting with those that were used longest ago.
+
+    A recent run loses only its tensors, since a report points to its logs, and only while no process runs cases.
+    """
     root, used = cache_folder("runs"), 0
-    with contextlib.suppress(OSError):  # another session may be pruning too
+    with contextlib.suppress(OSError), try_exclusive_use(root) as is_idle:  # another session may be pruning too
         marker = root / "pruned"
         if marker.exists() and time.time() - marker.stat().st_mtime < _PRUNE_SECONDS:
             return
         marker.touch()
-        folders = [entry for entry in root.iterdir() if entry.is_dir()]
-        for folder in sorted(folders, key=lambda entry: entry.stat().st_mtime, reverse=True):
-            used += sum(file.stat().st_size for file in folder.rglob("*"))
-            if used > _MAX_BYTES and time.time() - folder.stat().st_mtime > _IN_USE_SECONDS:
-                shutil.rmtree(folder, ignore_errors=True)
+        for entry in sorted(root.iterdir(), key=lambda entry: entry.stat().st_mtime, reverse=True):
+            files, is_old = list(entry.rglob("*")), time.time() - entry.stat().st_mtime > _RECENT_SECONDS
+            used += sum(file.lstat().st_size for file in files)
+            if used > _MAX_BYTES and is_old:
+                (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
+            elif used > _MAX_BYTES and is_idle:
+                for file in (file for file in files if file.suffix in _TENSOR_SUFFIXES and file.is_file()):
+                    file.unlink()
 
 
 def _changed(path: str, state: str, since: float) -> bool:

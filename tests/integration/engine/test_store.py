@@ -112,6 +112,22 @@ def test_a_cache_that_cannot_be_written_is_named(own_cache, cli):
     assert "Set SAMESTEP_CACHE" in done.out
 
 
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_recent_runs_beyond_the_limit_lose_their_tensors_unless_cases_are_running(own_cache, monkeypatch, is_in_use):
+    monkeypatch.setattr(store, "_MAX_BYTES", 15)
+    for name, hours in (("newest", 1), ("recent", 2)):
+        (own_cache / "runs" / name).mkdir(parents=True)
+        (own_cache / "runs" / name / "rank-0.log").write_text("log")
+        (own_cache / "runs" / name / "rank-0.safetensors").write_text("ten bytes.")
+        os.utime(own_cache / "runs" / name, (time.time() - 3600 * hours,) * 2)
+    if is_in_use:
+        store.keep_in_use(own_cache / "runs")
+    store.prune_runs()
+    assert (own_cache / "runs/newest/rank-0.safetensors").exists()
+    assert (own_cache / "runs/recent/rank-0.log").exists()
+    assert (own_cache / "runs/recent/rank-0.safetensors").exists() == is_in_use
+
+
 def test_old_runs_are_pruned_beyond_the_limit_and_recent_ones_never(own_cache, monkeypatch):
     monkeypatch.setattr(store, "_MAX_BYTES", 15)
     for name, hours in (("recent", 1), ("also recent", 2), ("old", 30)):
