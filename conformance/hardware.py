@@ -146,6 +146,15 @@ def check(machine: Machine) -> Iterator[Row]:
     yield machine.compare(make_case({"command": command, "gpus": gpus}, machine.folder))
 
 
+def sandbox(machine: Machine) -> Iterator[Row]:
+    (kept := machine.folder / "kept").touch()
+    command = [str(machine.stack.python), str(HERE / "in_sandbox.py"), kept.name]
+    result = machine.sessions["cuda"].run_case(make_case({"command": command, "gpus": 1}, machine.folder))
+    verdict: Verdict = "agree" if result.status == "passed" and kept.exists() else "DIFFER"
+    detail = _story(result) if kept.exists() else "the command removed a real file"
+    yield "ERROR" if result.status == "error" else verdict, f"{result.sandbox}, in {result.seconds:.0f} s", detail
+
+
 def f1(machine: Machine) -> Iterator[Row]:
     if "trl" not in machine.stack.packages:
         yield "not checked", "F1", "the environment lacks trl"
@@ -159,7 +168,7 @@ def smoke(machine: Machine) -> Iterator[Row]:
 
 
 PARTS: dict[str, Callable[[Machine], Iterator[Row]]] = {
-    part.__name__: part for part in (rules, memory, check, f1, smoke)
+    part.__name__: part for part in (rules, memory, check, sandbox, f1, smoke)
 }
 
 

@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from samestep.stacks.recipe import CORE, DEFAULT_TORCH
+from samestep.stacks.recipe import CORE, DEFAULT_TORCH, OWN_NEEDS
 from samestep.stacks.releases import list_releases
 
 
@@ -35,14 +35,16 @@ class Index(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.wheels = {}
         self.pages = {}
+        #: The statuses with which the next requests for a page are answered.
+        self.faults = []
         #: While it is clear, downloads wait.
         self.serving = threading.Event()
         self.serving.set()
         self.asked_for_wheel = threading.Event()
 
     def publish(self, name, version, day, code="", requires=()):
-        file = f"{name}-{version}-py3-none-any.whl"
-        self.wheels[file] = make_wheel(name, version, code, requires)
+        file = f"{name.replace('-', '_')}-{version}-py3-none-any.whl"
+        self.wheels[file] = make_wheel(name.replace("-", "_"), version, code, requires)
         entry = {"filename": file, "url": f"/files/{file}", "hashes": {}, "upload-time": f"{day}T12:00:00Z"}
         self.pages.setdefault(name, []).append(entry)
 
@@ -57,6 +59,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.server.asked_for_wheel.set()
             self.server.serving.wait(60)
             return self.answer(200, "application/zip", self.server.wheels[name])
+        if folder == "forbidden" or self.server.faults:
+            return self.answer(403 if folder == "forbidden" else self.server.faults.pop(), "text/plain", b"")
         if name not in self.server.pages:
             return self.answer(404, "text/plain", b"")
         page = {"meta": {"api-version": "1.0"}, "name": name, "files": self.server.pages[name]}
@@ -82,7 +86,7 @@ def index(tmp_path, monkeypatch):
     server = Index()
     list_releases.cache_clear()  # an earlier test's index may have had the same port
     server.publish("torch", DEFAULT_TORCH, "2026-07-08")
-    for name in CORE:
+    for name in (*CORE, *OWN_NEEDS):
         server.publish(name, "0.1", "2026-03-01")
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)

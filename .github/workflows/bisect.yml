@@ -57,6 +57,7 @@ jobs:
           --good "$GOOD" --bad "$BAD" --devices "$DEVICES"
           --markdown "$GITHUB_STEP_SUMMARY" --json reports/report.json --html reports/report.html
       - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f  # v6.0.0
+        if: always()
         with:
           name: bisect
           path: reports

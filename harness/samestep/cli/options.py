@@ -120,6 +120,7 @@ class Arguments:
     gpu_memory: str | None = None
     checks: tuple[str, ...] = ()
     allow_host: tuple[str, ...] = ()
+    map: tuple[str, ...] = ()
     expect: tuple[str, ...] = ()
     reference: str | None = None
     resume: str | None = None
@@ -198,6 +199,9 @@ def command_options(*, gpus_required: bool = False) -> Callable[[Function], Func
         click.option("--resume", metavar="'WORDS'", help="The words that make the command resume from {checkpoint}."),
         click.option(
             "--expect", metavar="SIGNATURE", multiple=True, help="A known finding of the command. Repeatable."
+        ),
+        click.option(
+            "--map", metavar="PATH=LOCAL", multiple=True, help="Show the command LOCAL at a cluster's PATH. Repeatable."
         ),
         click.option(
             "--allow-host", metavar="HOST", multiple=True, help="Let the command reach this host. Repeatable."

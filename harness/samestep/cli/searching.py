@@ -63,7 +63,7 @@ class SearchArguments(Arguments):
         is_silent = (self.signature or "").startswith(
             ("parity", "data", "metrics", "files", "export", "resume", *USAGE_CHECKS)
         )
-        options = self.steps, self.full_size, self.checks, self.allow_host, self.reference, self.resume
+        options = self.steps, self.full_size, self.checks, self.allow_host, self.map, self.reference, self.resume
         is_checked = self.checks_command or any(options)
         return bool(self.words) and not (is_checked or is_silent)
 

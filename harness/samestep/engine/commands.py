@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
+from pathlib import Path
 
 from samestep.checks.run import FinishedRun
+from samestep.engine import projects
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
+from samestep.host.cache import cache_root
 from samestep.launch.supervisor import tail
 from samestep.records.events import Outcome
 from samestep.records.finding import Kind
+from samestep.records.job import Command
 from samestep.stacks.stack import Stack
 
-MISSING_PACKAGE_ADVICE = (
-    "add the package with --with NAME (or --with . for your own), or test your own environment with --python PATH"
-)
+_PATH = re.compile(r"(?<![\w:/.~*-])(/[\w.@+-]+(?:/[\w.@+-]+)*)")
 #: How torch and the libraries word an error that a tensor or a list of another size than expected can cause.
 _ABOUT_SIZE = re.compile(r"(?i)\b(shapes?|sizes?|dimensions?|divisible|out of range|out of bounds|heads?|layers?)\b")
 
@@ -26,7 +29,8 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
     if outcome.unsupported:
         raise CannotRun(outcome.unsupported)
     if failure and failure.is_import_error:
-        raise CannotRun(f"{failure.message} in {stack.description}; {MISSING_PACKAGE_ADVICE}")
+        command = run.job.command
+        raise CannotRun(projects.why_import_failed(failure, command.words, Path(command.folder), command.env, stack))
     if failure and failure.check == "crash" and not outcome.began_training and not _shows_a_fault(outcome):
         said = [line for line in tail(log, 20).splitlines() if line.strip("= ") and not line.startswith("+")]
         what = f"{failure.message} at {failure.location}" if failure.location else "".join(said[-1:]) or failure.message
@@ -53,6 +57,25 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
     return (
         [*notes, f"the command used {used} of the {run.job.layout.gpus} GPUs"] if used < run.job.layout.gpus else notes
     )
+
+
+def advice_on_paths(reason: str, command: Command, *, has_mounts: bool) -> str:
+    """Return advice for the path in an error's text that this machine lacks, or nothing if there is none."""
+    paths = (Path(found.rstrip(".")) for found in _PATH.findall(reason))
+    missing = next(
+        (path for path in paths if not os.path.lexists(path) and not path.is_relative_to(cache_root())), None
+    )
+    if not missing:
+        return ""
+    if any(missing.is_relative_to(Path(command.folder, path)) for path in command.mapped):
+        return (
+            ""
+            if has_mounts
+            else ". Without namespaces, --map replaces only the paths in a command's words and variables"
+        )
+    named = (Path(found) for word in (*command.words, *command.env.values()) for found in _PATH.findall(word))
+    path = next((each for each in named if missing.is_relative_to(each) and not os.path.lexists(each)), missing)
+    return f". {path} does not exist on this machine; show the command a local copy or sample with --map {path}=LOCAL"
 
 
 def _shows_a_fault(outcome: Outcome) -> bool:

@@ -35,6 +35,7 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
         # Training needs several times the bytes of its parameters, on every rank.
         parameter_bytes=memory_bytes() // (4 * settings.gpus),
         allowed_hosts=settings.allow_host,
+        mapped=dict(entry.split("=", 1) for entry in settings.map),
     )
     goes_on = bool({*settings.checks} - {*FIRST_STEPS_CHECKS})
     return Job(command, layout, settings.steps, rehearsal=Rehearsal(goes_on))

@@ -17,9 +17,10 @@ from samestep.checks.compare.stacks import Compared
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.checks.usage import Usage
-from samestep.engine import commands, rehearsals
+from samestep.engine import commands, projects, rehearsals
 from samestep.engine.conclusions import needed_checks, why_inconclusive
 from samestep.engine.expectations import judge
+from samestep.engine.jobs import job_for
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.engine.store import RunStore
@@ -37,7 +38,7 @@ from samestep.records.job import Command, Job
 from samestep.scenario.case import Case
 from samestep.scenario.load import make_case
 from samestep.scenario.vocabulary import COMMAND_CHECKS, DEFAULT_CHECKS
-from samestep.stacks.build import NoBuildHere
+from samestep.stacks.installer import NoBuildHere
 from samestep.stacks.provider import StackChoice, StackProvider
 from samestep.stacks.stack import Stack, package_changes
 
@@ -152,6 +153,10 @@ class Session:
             result = dataclasses.replace(result, status="error", reason=f"cannot run on this machine: {explain(error)}")
         finally:
             cleanup.close()
+        if result.status in ("error", "inconclusive") and result.reason and case.settings.command:
+            command, has_mounts = job_for(case, "virtual").command, result.sandbox == "namespaces" or not result.logs
+            advice = commands.advice_on_paths(result.reason, command, has_mounts=has_mounts)
+            result = dataclasses.replace(result, reason=result.reason + advice)
         if result.status in ("skipped", "error") and not result.checked:
             result = dataclasses.replace(
                 result, not_checked=dict.fromkeys(case.settings.checks, "the case did not run")
@@ -210,7 +215,7 @@ class Session:
         if (config := settings.user_config) and config.left_out:
             notes.append(f"these keys of {Path(settings.parallelism).name} were left out: {', '.join(config.left_out)}")
         if run.failure and run.failure.error_type == ModuleNotFoundError.__name__:
-            notes.append(commands.MISSING_PACKAGE_ADVICE)
+            notes.append(projects.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)
         return dataclasses.replace(
             result,

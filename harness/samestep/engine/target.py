@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 
+from samestep.engine import projects
 from samestep.engine.jobs import job_for, optional_libraries, required_libraries
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
@@ -53,12 +55,15 @@ def choose_target(case: Case, choice: StackChoice, stacks: StackProvider, device
     obstacle = why_not_on_real_gpus(case, available)
     if obstacle and devices == "cuda":
         raise CannotRun("; ".join(filter(None, [f"real GPUs were asked for: {obstacle}", driver_fault()])))
-    stack, note = stacks.for_trainer(
-        settings.trainer,
-        choice.over(settings.stack.packages, settings.stack.as_of),
-        optional_libraries(case, launcher),
-        cuda=available > 0,  # also for its virtual cases, so that a machine with GPUs needs one stack and not two
-    )
+    choice = choice.over(settings.stack.packages, settings.stack.as_of)
+    choice = dataclasses.replace(choice, is_for_command=bool(settings.command or case.unaltered))
+    # Also for its virtual cases, so that a machine with GPUs needs one stack and not two.
+    needs, cuda, note = optional_libraries(case, launcher), available > 0, None
+    if settings.command and not case.unaltered:
+        get = functools.partial(stacks.get, needs=needs, cuda=cuda)
+        choice, stack = projects.stack_for(settings.command, case.folder.resolve(), settings.env, choice, get)
+    else:
+        stack, note = stacks.for_trainer(settings.trainer, choice, needs, cuda=cuda)
     if missing := [name for name in required_libraries(case, launcher) if name not in stack.packages]:
         raise CannotRun(f"{stack.description} lacks {', '.join(missing)}")
     obstacle = obstacle or why_unreachable(stack)
@@ -66,6 +71,8 @@ def choose_target(case: Case, choice: StackChoice, stacks: StackProvider, device
         raise CannotRun(f"real GPUs were asked for: {obstacle}")
     shares_gpu = not obstacle and available < _gpus_needed(settings)
     notes = [note] if note else []
+    notes += stack.notes if choice.is_for_command else []
+    notes += [f"the stack is that of {choice.project.file.path}"] if choice.project and choice.project.file else []
     notes += [sentence for file in choice.files for sentence in file.notes(cuda=available > 0)]
     notes += [f"ran on virtual devices: {obstacle}"] if obstacle and available else []
     notes += [f"ran on virtual devices: {fault}"] if devices == "auto" and (fault := driver_fault()) else []

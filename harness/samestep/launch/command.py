@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -19,6 +20,8 @@ from samestep.launch.launcher import Launch
 from samestep.records.job import RUN_FOLDER_VARIABLE, Job, RunFolder
 from samestep.sandbox.plan import Program
 from samestep.stacks.stack import STARTUP, Stack
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class CommandLaunch(Launch):
@@ -62,10 +65,7 @@ def program_of(stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str], i
     search_path = [str(STARTUP), str(import_folder()), *environment["PYTHONPATH"].split(os.pathsep)]
     environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(search_path))
     environment[RUN_FOLDER_VARIABLE] = str(folder.path)
-    if job.layout.devices == "cuda":
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    elif not _chooses_virtual_devices(environment.get("CUDA_VISIBLE_DEVICES", ""), job.layout.gpus):
-        environment.pop("CUDA_VISIBLE_DEVICES", None)
+    _choose_gpus(environment, job, gpus)
     if not shutil.which(Path(command.folder, words[0]) if "/" in words[0] else words[0], path=environment["PATH"]):
         raise Misconfigured(
             f"cannot run {words[0]}: no such program in {stack.bin} or on PATH; if a package provides it, "
@@ -81,7 +81,12 @@ def _filled(text: str, job: Job) -> str:
     return text.replace("{gpus}", str(job.layout.gpus)) if job.is_observed else text
 
 
-def _chooses_virtual_devices(visible: str, gpus: int) -> bool:
-    """False where CUDA_VISIBLE_DEVICES speaks of the machine's real GPUs, or only hides them."""
-    first = visible.partition(",")[0].strip()
-    return first.isdecimal() and int(first) < gpus and not real_gpus()
+def _choose_gpus(environment: dict[str, str], job: Job, gpus: Sequence[str]) -> None:
+    """A command's own CUDA_VISIBLE_DEVICES counts among the job's GPUs, whether those are real or virtual."""
+    visible = environment.get(_VISIBLE)
+    entries = (entry.strip() for entry in (visible or "").split(","))
+    indices = list(itertools.takewhile(lambda entry: entry.isdecimal() and int(entry) < len(gpus), entries))
+    # On a machine with GPUs, the variable of the user's shell has chosen those that the job may have.
+    is_own = indices and (_VISIBLE in job.command.env or not real_gpus())
+    if visible is not None or job.layout.devices == "cuda":
+        environment[_VISIBLE] = ",".join([gpus[int(index)] for index in indices] if is_own else gpus)

@@ -51,7 +51,8 @@ class ConfinedLauncher:
             raise CannotRun(f"{confinement().why_none}; --unconfined runs it all the same")
         if command.allowed_hosts and mechanism == "namespaces" and not confinement().sees_connections:
             raise CannotRun("no host can be allowed here, since this machine does not let samestep use seccomp")
-        program = program_of(stack, job, folder, gpus, worker_environment(stack, job.layout.devices))
+        visible = {name: os.environ[name] for name in {"CUDA_VISIBLE_DEVICES"} & os.environ.keys()}
+        program = program_of(stack, job, folder, gpus, worker_environment(stack, job.layout.devices) | visible)
         janitor.watch(folder.recording)
         folder.recording.mkdir()
         with contextlib.ExitStack() as cleanup:
@@ -60,12 +61,15 @@ class ConfinedLauncher:
             ours |= {"TMPDIR": str(temporary), "SAMESTEP_BYTECODE": str(compiled / "bytecode")}
             recording = Path(job.source or folder.recording)
             writable = [os.path.realpath(path) for path in (folder.path, recording, compiled, temporary)]
-            named = places.named_by(program, command.env)
-            plan = Plan(mechanism, str(folder.scratch), writable, named, addresses_of(command.allowed_hosts))
+            mapped = {str(Path(command.folder, path)): local for path, local in command.mapped.items()}
+            if mechanism != "namespaces":
+                program = places.with_local_paths(program, command.mapped)
+            named = [*places.named_by(program, command.env), *mapped.values()]
+            plan = Plan(mechanism, str(folder.scratch), writable, named, addresses_of(command.allowed_hosts), mapped)
             kept_datasets = recording / f"datasets-{stack.key}"
             _fill(plan, stack, kept_datasets)
             if resumption := job.rehearsal.resumption:
-                places.restore_checkpoint(Path(resumption.files), plan.files)
+                places.restore_checkpoint(Path(resumption.files), plan.files, mapped)
             sandbox = Sandbox(plan, {RUN_FOLDER_VARIABLE: str(folder.path)})
             cleanup.callback(sandbox.stop)
             launch = _ConfinedLaunch(sandbox, plan, command, program, folder, cleanup)

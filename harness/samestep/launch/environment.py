@@ -50,7 +50,7 @@ def stack_environment(stack: Stack) -> dict[str, str]:
     return {
         **inherited,
         "PATH": os.pathsep.join([str(stack.bin), inherited.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join([str(import_folder()), *own_path]),
+        "PYTHONPATH": os.pathsep.join([str(import_folder()), *own_path, *map(str, stack.additions)]),
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     }
 

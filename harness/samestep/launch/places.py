@@ -77,12 +77,26 @@ def restore_datasets(kept: Path, tree: Path) -> None:
         shutil.copytree(kept, tree, copy_function=os.link, dirs_exist_ok=True)
 
 
-def restore_checkpoint(snapshot: Path, tree: Path) -> None:
+def restore_checkpoint(snapshot: Path, tree: Path, mapped: dict[str, str]) -> None:
     """Put the files that a run had at a checkpoint where a further run finds them among the real ones."""
-    for parent, _, _ in os.walk(snapshot):
-        if (real := Path("/", os.path.relpath(parent, snapshot))).is_dir():
-            make_folder(tree, real)
-    shutil.copytree(snapshot, tree, symlinks=True, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    for seen, actual in {"/": "/", **mapped}.items():
+        if (kept := inside(snapshot, seen)).is_dir():
+            for parent, _, _ in os.walk(kept):
+                if (real := Path(actual, os.path.relpath(parent, kept))).is_dir():
+                    make_folder(tree, real)
+            target = inside(tree, actual)
+            shutil.copytree(kept, target, symlinks=True, copy_function=shutil.copyfile, dirs_exist_ok=True)
+
+
+def with_local_paths(program: Program, mapped: dict[str, str]) -> Program:
+    """Without mounts, a mapped path can be replaced only where the command's words and variables name it."""
+    names = "|".join(map(re.escape, sorted(mapped, key=len, reverse=True)))
+
+    def local(text: str) -> str:
+        return re.sub(rf"(?<![\w./-])({names})(?![\w.-])", lambda found: mapped[found[1]], text) if mapped else text
+
+    variables = {name: local(value) for name, value in program.environment.items()}
+    return Program([*map(local, program.words)], program.folder, variables)
 
 
 def _hub_home(program: Program) -> Path:

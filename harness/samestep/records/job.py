@@ -38,6 +38,8 @@ class Command:
     parameter_bytes: int = 0
     #: The hosts that a checked command may reach.
     allowed_hosts: tuple[str, ...] = ()
+    #: By each path as the command knows it, the local file or folder that it finds there.
+    mapped: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,12 @@ def switch_root(plan: Plan) -> None:
     os.chdir(root)
     linux.call("pivot_root", ".", ".")
     linux.call("umount2", ".", _MNT_DETACH)
+    # Only now, when both ends lie in overlays, so that neither the new path nor a write through it lasts.
+    for path, local in sorted((Path(path), Path(local)) for path, local in plan.mapped.items()):
+        if not path.exists():
+            _made(path.parent)
+            path.mkdir() if local.is_dir() else path.touch()
+        linux.bind(local, path)
 
 
 class _Layers:

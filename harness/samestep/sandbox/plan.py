@@ -27,6 +27,8 @@ class Plan:
     places: list[str] = field(default_factory=list)
     #: The addresses of each host that the command may reach.
     hosts: dict[str, list[str]] = field(default_factory=dict)
+    #: By absolute path, the local file or folder that is shown there.
+    mapped: dict[str, str] = field(default_factory=dict)
 
     @property
     def files(self) -> Path:

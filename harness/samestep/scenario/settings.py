@@ -25,9 +25,20 @@ _MAX_STEPS = 1000
 #: A command imports its libraries and prepares its data within its time, unlike a trainer.
 _COMMAND_SECONDS = 1800.0
 #: The settings that only a command takes, and those that every workload does.
-_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory", "allow_host", "reference", "resume")
+_FOR_COMMANDS = ("command", "env", "full_size", "gpu_memory", "allow_host", "map", "reference", "resume")
 #: The settings of a command that are options of the same name too.
-COMMAND_OPTIONS = ("gpus", "steps", "full_size", "timeout", "gpu_memory", "checks", "allow_host", "reference", "resume")
+COMMAND_OPTIONS = (
+    "gpus",
+    "steps",
+    "full_size",
+    "timeout",
+    "gpu_memory",
+    "checks",
+    "allow_host",
+    "map",
+    "reference",
+    "resume",
+)
 #: The built-in trainers whose loss is that of the next token.
 _NEXT_TOKEN = ("causal_lm", "sft")
 _SHARED = ("gpus", "steps", "timeout", "checks", "stack")
@@ -194,6 +205,9 @@ class Settings(Section):
     )
     resume: Annotated[tuple[str, ...] | None, BeforeValidator(values.as_words)] = _setting(
         None, "The words that make a command resume. {checkpoint} is replaced by what it saved."
+    )
+    map: Annotated[tuple[values.MappedPath, ...], BeforeValidator(values.as_pairs)] = _setting(
+        (), "Each is PATH=LOCAL: the command finds a local file or folder at a path of the cluster.", "mapped", _VARYING
     )
     allow_host: Annotated[tuple[values.Host, ...], BeforeValidator(values.as_list)] = _setting(
         (), "The hosts that a command may reach, each with or without a port.", "online", _VARYING

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import os
 import re
 import shlex
 from collections import Counter
@@ -177,6 +178,25 @@ def _host(value: Any) -> str:
     return text
 
 
+def as_pairs(value: Any) -> Any:
+    return [f"{name}={text}" for name, text in value.items()] if isinstance(value, dict) else as_list(value)
+
+
+def _mapped_path(value: Any, info: ValidationInfo) -> str:
+    path, _, local = str(as_text(value)).partition("=")
+    if not path or not local:
+        raise ValueError(f"expected PATH=LOCAL, such as /mnt/data=./sample, not {value!r}")
+    path, found = os.path.normpath(typed_path(path)), (_folder(info) / typed_path(local)).resolve()
+    if not found.exists():
+        raise ValueError(f"{found}, which is to be found at {path}, does not exist")
+    if Path(path).parts[:2] in (("/",), ("/", "proc"), ("/", "sys")) or _folder(info).resolve().is_relative_to(
+        _folder(info).resolve() / path
+    ):
+        raise ValueError(f"{path} cannot be replaced, since the command runs in it")
+    return f"{path}={found}"
+
+
+MappedPath = Annotated[str, BeforeValidator(_mapped_path)]
 Host = Annotated[str, BeforeValidator(_host)]
 Requirements = Annotated[tuple[Annotated[str, BeforeValidator(_requirement)], ...], BeforeValidator(_requirements)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(as_number)]

@@ -7,28 +7,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from samestep.errors import UsageError
 from samestep.host.paths import typed_path
 from samestep.scenario.requirements import local_path
+from samestep.stacks.gpu_packages import PARTS_OF_TORCH, needs_gpu
 from samestep.stacks.index import Sources
-from samestep.stacks.listing import read_listing
+from samestep.stacks.listing import Listing, read_listing
 from samestep.stacks.recipe import CORE
 
 _SUFFIXES = (".txt", ".in", ".lock", ".toml")
 _ARCHIVES = (".whl", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst")
-#: What a CUDA build of torch brings along. Another build needs other releases of them, or none.
-_PARTS_OF_TORCH = re.compile(
-    r"nvidia-(cu(blas|da|dnn|fft|file|rand|solver|sparse)|nccl|nvjitlink|nvshmem|nvtx).*"
-    r"|cuda-(bindings|pathfinder|toolkit)|(pytorch-)?triton(-rocm)?"
-)
-_GPU_ONLY = re.compile(
-    r"(nvidia|cuda|cupy|flash-attn|flashinfer|transformer-engine|tensorrt|vllm|sglang|sgl-kernel)(-.*)?|.*-(gpu|cu1\d+)"
-    r"|apex|xformers|mamba-ssm|causal-conv1d|auto-gptq|autoawq(-kernels)?|exllamav2|grouped-gemm|deep-(ep|gemm)"
-)
 _BUILD_LABEL = re.compile(r"\+(cu\d+|rocm[\d.]+|cpu|xpu)\b")
 _GPU_INDEX = re.compile(r"/whl/(nightly/|test/)?(cu\d+|rocm[\d.]+)/?$")
 _PYTHONS = [{"python_version": f"3.{minor}", "python_full_version": f"3.{minor}.0"} for minor in range(10, 16)]
@@ -62,14 +54,17 @@ def names_a_file(text: str) -> bool:
 
 
 def read_requirements_file(path: Path) -> RequirementsFile:
-    listing = read_listing(path)
+    return from_listing(path, read_listing(path))
+
+
+def from_listing(path: Path, listing: Listing) -> RequirementsFile:
     wanted, limits = list(_applicable(listing.requirements)), list(_applicable(listing.constraints))
     named = {*CORE, "torch", *(each.name for each in wanted)}
     wanted = _merged([*wanted, *(each for each in limits if each.name in named)])
     if not wanted:
         raise UsageError(f"{path} lists no package")
-    parts = [each for each in wanted if _PARTS_OF_TORCH.fullmatch(each.name)]
-    gpu_only = [each for each in wanted if _GPU_ONLY.fullmatch(each.name) and each not in parts]
+    parts = [each for each in wanted if PARTS_OF_TORCH.fullmatch(each.name)]
+    gpu_only = [each for each in wanted if needs_gpu(each.name) and each not in parts]
     # conda's packages are frozen with the folder that they were built in.
     gone = [each for each in wanted if (place := local_path(str(each))) and not place.exists()]
     kept = [each for each in wanted if each not in (*parts, *gpu_only, *gone)]
@@ -82,7 +77,7 @@ def read_requirements_file(path: Path) -> RequirementsFile:
     return RequirementsFile(
         path,
         tuple(map(_plain, kept)),
-        tuple(_plain(each) for each in limits if each.name not in named and not _PARTS_OF_TORCH.fullmatch(each.name)),
+        tuple(_plain(each) for each in limits if each.name not in named and not PARTS_OF_TORCH.fullmatch(each.name)),
         Sources(next(iter(usable([listing.index])), None), usable(listing.extra_indexes), usable(listing.find_links)),
         tuple(_plain(each) for each in gpu_only if each not in gone),
         (
@@ -104,7 +99,11 @@ def _plain(requirement: Requirement) -> str:
 
 def _applicable(texts: Iterable[str]) -> Iterator[Requirement]:
     """Those that hold on this machine. A marker stays only if the stack's Python, which is not known yet, decides."""
-    for requirement in map(Requirement, texts):
+    for text in texts:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            raise UsageError(f"{text!r} is not a requirement") from None
         requirement.name, marker = canonicalize_name(requirement.name), requirement.marker
         holds = [not marker or marker.evaluate(python) for python in ([{}] if requirement.url else _PYTHONS)]
         if any(holds):

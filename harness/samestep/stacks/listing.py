@@ -72,6 +72,13 @@ def read_listing(path: Path) -> Listing:
     return listing
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, _MAX_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
 def _follow(text: str, chain: tuple[Path, ...], entries: list[str], listing: Listing) -> None:
     """`chain` leads from the first file to the one that holds `text`."""
     path, lines = chain[-1], []

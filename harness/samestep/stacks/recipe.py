@@ -6,7 +6,7 @@ import datetime
 import hashlib
 import json
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
@@ -18,15 +18,18 @@ from samestep.scenario.requirements import (
     COMMIT_SHA,
     GIT_URL,
     local_path,
-    overlay,
     package_name,
     requirement_url,
 )
 from samestep.stacks.index import Sources
 
 DEFAULT_TORCH = "2.13.0"
-#: The libraries of every stack. DeepSpeed and bitsandbytes come on demand: old ones break imports by being there.
-CORE = ("transformers", "trl", "accelerate", "peft", "datasets")
+#: The libraries that every stack gets where they fit. Where two exclude each other, the first wins.
+CORE = ("transformers", "accelerate", "datasets", "peft", "trl")
+#: The other libraries import these whenever they are installed, so a release that cannot be imported breaks them all.
+IMPORTED_IF_PRESENT = ("deepspeed", "bitsandbytes")
+#: What samestep's own code imports inside a stack, besides torch.
+OWN_NEEDS = ("numpy", "safetensors")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class Recipe:
     #: The limits on other packages, and the further sources, that requirements files give.
     constraints: tuple[str, ...] = ()
     sources: Sources = Sources()  # noqa: RUF009 - frozen
+    #: The libraries that nobody asked for, each with its preferred release if it has one. They give way to `packages`.
+    wishes: tuple[str, ...] = ()
+    #: The bare names among `packages` that come before any wish at their newest release.
+    newest: tuple[str, ...] = ()
+    #: The pins date the stack no earlier than this.
+    not_before: datetime.date | None = None
+    #: The folders of a project, which are put on Python's path.
+    import_paths: tuple[str, ...] = ()
 
     @property
     def names(self) -> set[str]:
@@ -53,10 +64,6 @@ class Recipe:
         from_index = (Requirement(requirement) for requirement in self.packages if not requirement_url(requirement))
         return [requirement for requirement in from_index if requirement.specifier]
 
-    def adding(self, *packages: str) -> Recipe:
-        """Return this recipe with further packages, except those that it names already."""
-        return replace(self, packages=overlay(packages, self.packages))
-
     def describe(self) -> str:
         chosen = [requirement for requirement in self.packages if requirement != package_name(requirement)]
         return " ".join([*chosen, *([f"as of {self.as_of}"] if self.as_of else [])])
@@ -67,7 +74,7 @@ class Recipe:
         # The nodes of a cluster may share a cache, and a driver may be upgraded.
         build = [driver_series(), torch_backend()] if self.cuda else "cpu"
         parts = [packages, str(self.as_of), self.constraints, repr(self.sources), build, DEFAULT_TORCH]
-        parts += [sys.version, sys.base_prefix]
+        parts += [self.wishes, self.newest, str(self.not_before), self.import_paths, sys.version, sys.base_prefix]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

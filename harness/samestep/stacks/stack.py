@@ -58,6 +58,13 @@ class Stack:
     sites: tuple[Path, ...] = ()
     #: Whether code can be imported from elsewhere too, as from a checkout or through PYTHONPATH.
     has_own_code: bool = False
+    #: The packages that the user named, besides the libraries.
+    named: tuple[str, ...] = ()
+    #: Each sentence names something that was left out.
+    notes: tuple[str, ...] = ()
+    #: The folders of the project whose requirements it has, and those with packages that samestep has brought.
+    import_paths: tuple[Path, ...] = ()
+    additions: tuple[Path, ...] = ()
 
     @property
     def bin(self) -> Path:
@@ -70,7 +77,7 @@ class Stack:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {name: self.packages[name] for name in (*LIBRARIES, "python") if name in self.packages}
+        return {name: self.packages[name] for name in (*LIBRARIES, *self.named, "python") if name in self.packages}
 
     @property
     def has_cuda_torch(self) -> bool:

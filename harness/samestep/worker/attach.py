@@ -143,6 +143,8 @@ def attach() -> None:
     _watch_exits(reporter)
     if job.layout.devices == "virtual":
         libraries.prepare()
+    else:
+        libraries.prepare_real_gpus()
     equip: list[Callable[[ModuleType], None]] = [functools.partial(_equip, reporter, job)]
     if job.is_observed:
         from samestep.worker.checking import Checking  # an unaltered command needs none of it

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 #: A checked process spends most of its short life importing, which makes no garbage but sets off many collections.
 _ALLOCATIONS_PER_COLLECTION = 200_000
 _HOOKED_LIBRARIES = (
-    *("transformers", "accelerate", "deepspeed", "torchdata", "datasets", "safetensors.torch"),
+    *("transformers", "accelerate", "deepspeed", "torchdata", "datasets", "safetensors.torch", "diffusers"),
     *("lightning", "pytorch_lightning", "lightning_fabric"),
 )
 

@@ -7,6 +7,7 @@ import os
 from samestep import virtual
 from samestep.records import changes
 from samestep.records.layout import Layout
+from samestep.virtual.stand_ins import libraries
 from samestep.worker import loopback
 from samestep.worker.failures import MachineFault
 
@@ -15,7 +16,9 @@ def prepare(layout: Layout) -> None:
     """Call before any library but torch is imported: they ask about CUDA as they load."""
     if layout.devices == "virtual":
         virtual.install(layout.gpus_per_node, gpu_memory=layout.gpu_memory)
-    elif os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+    else:
+        libraries.prepare_real_gpus()
+    if layout.devices == "cuda" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         changes.note("TF32 is off, so that fp32 keeps its precision.")
     loopback.confine_stores()
 

@@ -36,6 +36,7 @@ from samestep.worker.rehearsal.frameworks import Frameworks
 from samestep.worker.replay import plain
 from samestep.worker.replay.sides import Replaying, Storing
 from samestep.worker.reporter import Reporter
+from samestep.worker.shrink.token_rows import Thinning
 
 
 class Observer:
@@ -89,6 +90,10 @@ class Observer:
             sizes.shrink_thresholds()
         if rehearsal.cuts:
             sizes.cut_datasets(lambda: board.write_once("cut"))
+            steps.loaders.thinning, steps.loaders.on_thinned = (
+                Thinning.for_shrunk_models,
+                lambda: board.write_once("cut"),
+            )
         if not rehearsal.has_errand and (is_replay or job.inspection or job.is_measuring or not rehearsal.goes_on):
             steps.passes.on_pass = lambda _: self._stop_if_due()
             return None

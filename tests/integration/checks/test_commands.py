@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from support import large_model
+
 GALLERY = Path(__file__).parents[3] / "examples" / "gallery"
 TORCHRUN = ["torchrun", "--nproc-per-node", "{gpus}"]
 OWN_BATCHES = """
@@ -122,13 +124,14 @@ def test_the_fixture_takes_a_command(samestep):
     ("command", "status", "words"),
     [
         (["torchrum", "train.py"], 2, "torchrum"),
-        (["python", "-c", "import a_package_of_ours"], 3, "add the package with --with"),
+        (["python", "-c", "import a_package_of_ours"], 3, "add --with a-package-of-ours"),
         (["python", "-c", "print('hello')"], 3, "ended without an optimizer step"),
         (["python", "-c", "open('data.jsonl')"], 3, "failed before it began to train"),
+        (["python", "-c", "open('/no/such/rows')"], 3, "--map /no/such/rows=LOCAL"),
         (["torchrun", "--nproc-per-node=3", "idle.py"], 2, "starts 3 ranks on 2 GPU(s); give --gpus 3"),
         (["python", "-c", "import transformers as t; t.AutoConfig.from_pretrained('no/model')"], 3, "no/model"),
     ],
-    ids=["program", "package", "step", "file", "ranks", "config"],
+    ids=["program", "package", "step", "file", "path", "ranks", "config"],
 )
 def test_a_command_that_cannot_be_checked_gets_one_line_and_no_finding(cli, tmp_path, command, status, words):
     (tmp_path / "idle.py").write_text("import time; time.sleep(60)")
@@ -171,3 +174,18 @@ def test_an_error_of_samesteps_own_is_no_finding_even_if_the_script_catches_it(c
     done = cli("check", "--gpus=1", "--", "python", "own.py")
     (case,) = done.report["cases"]
     assert (done.status, case["findings"], "samestep failed to" in case["reason"]) == (3, [], True)
+
+
+@pytest.mark.long
+def test_a_real_batch_of_long_rows_is_thinned_out(cli, tmp_path):
+    large_model.write(tmp_path)
+    config = large_model.CONFIG | {"vocab_size": 128_256}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    rows = (json.dumps({"text": " ".join(large_model.WORDS[n % 400 :] * 12)}) + "\n" for n in range(256))
+    (tmp_path / "texts/train.jsonl").write_text("".join(rows))
+    options = "--model_name_or_path model --dataset_name texts --output_dir out --max_length 4096 --num_processes 2"
+    command = f"trl sft --accelerate_config multi_gpu --per_device_train_batch_size 4 {options}"
+    done = cli("check", "--gpus=2", "--", *command.split(), env=large_model.OFFLINE)
+    (case,) = done.report["cases"]
+    assert (done.status, "exit" in case["reached"], case["seconds"] < 300) == (0, True, True), done.out
+    assert any("thinned out" in sentence for sentence in case["changed"])

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -185,6 +186,24 @@ def test_ranks_run_on_the_gpus_that_were_leased(session_on, tmp_path, monkeypatc
         with lease_gpus(1, threading.Event()):
             result = session.run_case(make_case({"trainer": "driver.py:go", "parallelism": "ddp"}, tmp_path))
     assert result.findings[0].message == "KeyError: '1,2'"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "own", "seen"), [(2, {}, "3,1"), (2, {"CUDA_VISIBLE_DEVICES": "1"}, "1"), (4, {}, "0,1,2,3")]
+)
+def test_a_command_counts_its_devices_among_those_of_its_job(session_on, tmp_path, monkeypatch, gpus, own, seen):
+    with session_on(4, "auto") as session:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,2")
+        command = ["sh", "-c", "echo sees $CUDA_VISIBLE_DEVICES."]
+        result = session.run_case(make_case({"command": command, "gpus": gpus, "env": own}, tmp_path))
+    assert f"sees {seen}." in (result.logs / "launcher.log").read_text()
+
+
+def test_packages_that_a_laptop_makes_up_are_there_on_real_gpus_too(default_stack):
+    script = "from samestep.virtual.stand_ins import libraries; libraries.prepare_real_gpus()\n"
+    script += "import flash_attn.bert_padding, liger_kernel.transformers"
+    done = subprocess.run([default_stack.python, "-c", script], env=worker_environment(default_stack, "cuda"))
+    assert done.returncode == 0
 
 
 def test_verdicts_that_differ_between_the_kinds_are_a_finding():

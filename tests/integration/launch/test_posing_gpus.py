@@ -41,7 +41,9 @@ def test_scenarios_give_the_same_verdicts(cli, install_gpus, selection):
     assert verdicts(done) == on_virtual
 
 
-@pytest.mark.parametrize(("part", "agreeing"), [("rules", 4), ("memory", 1), ("check", 1), ("f1", 1), ("smoke", 8)])
+@pytest.mark.parametrize(
+    ("part", "agreeing"), [("rules", 4), ("memory", 1), ("check", 1), ("sandbox", 1), ("f1", 1), ("smoke", 8)]
+)
 def test_the_check_of_hardware(default_stack, install_gpus, part, agreeing):
     install_gpus(2)
     command = [sys.executable, ROOT / "dev.py", "gpu", "--python", default_stack.python, "--only", part]

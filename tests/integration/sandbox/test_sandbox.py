@@ -185,6 +185,15 @@ def test_a_wrapper_is_checked_with_the_files_that_it_prepares(machine):
     assert ("cannot confine" in done.out) == (machine.mechanism == "landlock")
 
 
+@on(["root", "user", "fallback"])
+def test_a_mapped_path_shows_a_local_folder_or_file_and_writes_through_it_do_not_last(machine):
+    machine.write("sample/rows", "words")
+    options = ["--map=/cluster/data=sample", "--map=/usr/share/no-words=words"]
+    wrapper = "echo SEES $(cat /cluster/data/rows /usr/share/no-words); rm /cluster/data/rows && echo REMOVED"
+    assert "SEES real real\nREMOVED" in machine.check("sh", "-c", wrapper, options=options).log
+    assert not Path("/cluster").exists()
+
+
 @pytest.mark.long
 @on(["user", "fallback"])
 def test_a_resumed_run_finds_the_first_runs_checkpoint(machine):

@@ -19,7 +19,7 @@ from samestep.search.nightly import Investigator, distinct_failures
 from samestep.search.nightly_git import at_current_commit
 from samestep.search.nightly_stacks import base_stack, head_stack
 from samestep.search.probe import Observation
-from samestep.stacks.build import BuildFailed
+from samestep.stacks.installer import BuildFailed
 from samestep.stacks.provider import StackChoice, StackProvider
 from support.toy_package import BACKEND, PYPROJECT
 

@@ -21,6 +21,7 @@ from samestep.launch.environment import stack_environment
 from samestep.progress import ignore
 from samestep.scenario.requirements import normalize_requirement, overlay, package_name
 from samestep.stacks import build as stack_building
+from samestep.stacks import fitting, installer
 from samestep.stacks.build import MANIFEST
 from samestep.stacks.index import Sources, pip_sources
 from samestep.stacks.provider import StackChoice, StackProvider
@@ -65,7 +66,7 @@ def test_an_unpinned_library_is_not_taken_from_years_ago_unless_a_pin_needs_it(h
     for minor in range(12):
         history.publish("datasets", f"2.{minor}", "2025-01-01", requires=["fsspec<1.3"])
     history.publish("trl", "0.3", "2026-03-10", requires=["fsspec"])
-    assert build("trl==0.3", "fsspec").versions["datasets"] == "2.11"
+    assert build("trl==0.3").versions["datasets"] == "2.11"
     assert build("trl==0.3", "fsspec==1.3").versions["datasets"] == "1.0"
 
 
@@ -209,8 +210,8 @@ def test_uv_chooses_the_python_where_samesteps_own_does_not_suit(index, monkeypa
     monkeypatch.setenv("PATH", os.pathsep.join([sysconfig.get_config_var("BINDIR"), os.environ["PATH"]]))
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     monkeypatch.setattr(platform, "python_version", lambda: own)
-    requests, run_uv = [], stack_building._uv
-    monkeypatch.setattr(stack_building, "_uv", lambda words, *rest: requests.append(words) or run_uv(words, *rest))
+    requests, run_uv = [], stack_building.run_uv
+    monkeypatch.setattr(stack_building, "run_uv", lambda words, *rest: requests.append(words) or run_uv(words, *rest))
     assert build("trl==0.1").versions["python"] in SpecifierSet(">=3.11,<3.15")
     assert [words[2] for words in requests if words[0] == "venv"] == ["--python=>=3.11,<3.15"]
 
@@ -242,7 +243,8 @@ def test_the_build_of_torch_follows_the_machine(install_gpus, monkeypatch, tmp_p
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path))
     monkeypatch.setenv("UV_TORCH_BACKEND", chosen)
     monkeypatch.setattr(sys, "platform", "linux")
-    monkeypatch.setattr(stack_building, "_uv", refuse)
+    monkeypatch.setattr(stack_building, "run_uv", refuse)
+    monkeypatch.setattr(fitting, "run_uv", refuse)
     monkeypatch.setattr(stack_building, "pip_sources", Sources)
     with pytest.raises(stack_building.BuildFailed):
         stack_building.ensure_built(Recipe(("numpy",), cuda=True), "a stack", ignore)
@@ -271,6 +273,6 @@ def test_a_case_is_skipped_where_a_package_has_no_build_for_a_mac(index, monkeyp
     entry = index.pages["bitsandbytes"][0]
     entry.update({key: entry[key].replace("any", "win_amd64") for key in ("filename", "url")})
     index.wheels[entry["filename"]] = index.wheels[entry["filename"].replace("win_amd64", "any")]
-    monkeypatch.setattr(stack_building, "sys", types.SimpleNamespace(platform=system, executable=sys.executable))
+    monkeypatch.setattr(installer, "sys", types.SimpleNamespace(platform=system))
     result = samestep.run(quantization="nf4", stack={"packages": ["trl==0.1"]})
     assert (result.status, "bitsandbytes" in result.reason) == (status, True), result.reason

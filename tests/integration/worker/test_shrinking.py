@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from samestep.worker.shrink.fields import shrunk_fields
+from support import cluster
 
 SUPPORT = Path(__file__).with_name("shrinking_support")
 CASES = re.findall(r"^def case_(\w+)", (SUPPORT / "cases.py").read_text(), re.MULTILINE)
@@ -104,3 +105,10 @@ def test_nine_in_ten_causal_architectures_shrink_and_train(tmp_path):
 def test_fields_keep_their_relations(fields, expected):
     small = shrunk_fields({"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, **fields}, {})
     assert {name: small[name] for name in expected} == expected
+
+
+@pytest.mark.long
+def test_the_models_and_pipelines_of_diffusers_need_only_their_configs(tmp_path):
+    cluster.write_diffusion(tmp_path / "sd")
+    run(tmp_path, "python", SUPPORT / "diffusion.py", "sd", stack=["diffusers==0.44.0"])
+    assert (tmp_path / "saved/unet/diffusion_pytorch_model.safetensors").stat().st_size < 20e6

@@ -14,7 +14,10 @@ from samestep.recipes.support import data
 from samestep.records.tokens import EOS, PAD
 from samestep.worker.compat import transformers_api
 from samestep.worker.refusals import CannotShrink, Misconfigured
-from samestep.worker.shrink import architecture, trial
+from samestep.worker.shrink.stored import (
+    one_line,
+    plain_torch,
+)
 
 #: The side of an image that is cut into a list of patches, in patches.
 _GRID = 4
@@ -59,12 +62,12 @@ def find_form(model: Any) -> ImageForm:
     if not transformers_api.takes_images(model.config):
         raise Misconfigured(f"data: {model.config.model_type} takes no images; set `model` to one such as qwen2_5_vl")
     reason = "its config names no image token"
-    with trial.plain_torch():
+    with plain_torch():
         for shape, descriptions in _pixel_forms(model):
             try:
                 return _tried(model, shape, descriptions)
             except Exception as error:
-                reason = architecture.one_line(error)
+                reason = one_line(error)
     raise CannotShrink(model.config.model_type, f"with an image, {reason}")
 
 

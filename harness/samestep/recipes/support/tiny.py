@@ -19,6 +19,10 @@ from samestep.records.tokens import BOS, EOS, PAD
 from samestep.worker.compat import loading_api, transformers_api
 from samestep.worker.refusals import CannotShrink, Misconfigured
 from samestep.worker.shrink import architecture, trial
+from samestep.worker.shrink.stored import (
+    one_line,
+    plain_torch,
+)
 from samestep.worker.shrink.weights import weight
 
 #: Whether each built-in architecture ties its head to its embeddings.
@@ -55,7 +59,7 @@ def tiny_config(job: Training, *, completed: bool = False) -> Any:
             text["num_key_value_heads"] = text["num_attention_heads"]
         return type(config).from_dict(values)
     except Exception as error:
-        raise CannotShrink(job.model, architecture.one_line(error)) from error
+        raise CannotShrink(job.model, one_line(error)) from error
 
 
 def _full_config(model: str) -> Any:
@@ -69,7 +73,7 @@ def _full_config(model: str) -> Any:
         try:
             return default_configs.default_config(model)
         except Exception as error:  # some classes have no valid defaults
-            raise CannotShrink(model, architecture.one_line(error)) from error
+            raise CannotShrink(model, one_line(error)) from error
     try:
         return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
@@ -113,7 +117,7 @@ def skeleton(config: Any, model_class: Any) -> Any:
 def tried_model(name: str, config: Any, model_class: Any, seed: int) -> Any:
     """Build the model in plain torch and train it once, so that a fault of the shrinking is blamed on no library."""
     try:
-        with trial.plain_torch():
+        with plain_torch():
             if (size := skeleton(config, model_class).num_parameters()) > _MAX_PARAMETERS:
                 raise MemoryError(f"it would still have {size:,} parameters")
             model = model_class.from_config(trial.plain_config(config))
@@ -122,7 +126,7 @@ def tried_model(name: str, config: Any, model_class: Any, seed: int) -> Any:
             trial.try_model(model, None)
             trial.try_loss(model)
     except Exception as error:
-        raise CannotShrink(name, architecture.one_line(error)) from error
+        raise CannotShrink(name, one_line(error)) from error
     return model
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,6 +34,10 @@ class Call:
     alibi_slopes: Tensor | None = None
     #: The first token of each row and then the end of the last row, for the queries and for the keys.
     starts: tuple[Tensor, Tensor] | None = None
+    #: How many of each row's tokens count, for the queries and for the keys. None means all.
+    used: tuple[Tensor | None, Tensor | None] = (None, None)
+    #: FlashAttention-3 takes some things that its predecessor refuses.
+    generation: int = 2
 
 
 def dropout_rate(asked: float) -> float:
@@ -47,10 +50,14 @@ def _validate(call: Call, query: Tensor, key: Tensor, value: Tensor) -> None:
     require(key.dtype is query.dtype, "query and key must have the same dtype")
     require(value.dtype is query.dtype, "query and value must have the same dtype")
     slopes = [] if call.alibi_slopes is None else [call.alibi_slopes]
-    require_one_gpu("flash attention", [query, key, value, *(call.starts or ()), *slopes])
+    used = [counts for counts in call.used if counts is not None]
+    require_one_gpu("flash attention", [query, key, value, *(call.starts or ()), *used, *slopes])
     dimensions = 3 if call.starts else 4
     require(query.dim() == key.dim() == dimensions, f"q, k and v must have {dimensions} dimensions")
-    fits = key.shape == value.shape and key.size(-1) == query.size(-1) and key.shape[:-3] == query.shape[:-3]
+    widths = query.size(-1), value.size(-1)
+    may_differ = call.generation == 3 and (widths[0] <= 64 or (128 < widths[0] <= 192 and 96 < widths[1] <= 128))
+    require(widths[0] == widths[1] or may_differ, f"the head dimensions of q and v, {widths}, may not differ so")
+    fits = key.shape[:-1] == value.shape[:-1] and key.size(-1) == query.size(-1) and key.shape[:-3] == query.shape[:-3]
     require(fits, f"the shapes of q, k and v do not fit: {[tuple(part.shape) for part in (query, key, value)]}")
     require(query.size(-1) <= _MAX_WIDTH, f"FlashAttention forward only supports head dimension at most {_MAX_WIDTH}")
     require(query.size(-2) % key.size(-2) == 0, "Number of heads in key/value must divide number of heads in query")
@@ -58,6 +65,7 @@ def _validate(call: Call, query: Tensor, key: Tensor, value: Tensor) -> None:
     require(all(part.dtype is torch.float32 for part in slopes), "ALiBi slopes must have dtype fp32")
     for name, starts, part in zip("qk", call.starts or (), (query, key), strict=False):
         require(starts.dtype is torch.int32, f"cu_seqlens_{name} must have dtype int32")
+        require(starts.is_contiguous() or call.generation == 3, f"cu_seqlens_{name} must be contiguous")
         require(starts.dim() == 1 and len(starts) > 1, "batch size must be positive")
         require(int(starts[-1]) <= len(part), f"cu_seqlens_{name} ends beyond the {len(part)} tokens of {name}")
     require(not call.starts or len(call.starts[0]) == len(call.starts[1]), "cu_seqlens_q and _k differ in their rows")
@@ -93,10 +101,16 @@ class _Rows:
         return tensor if self.of_queries is None else tensor[None, :, self.of_queries]
 
 
+def _spans(starts: Tensor, used: Tensor | None) -> list[slice]:
+    bounds = starts.tolist()
+    ends = bounds[1:] if used is None else [start + size for start, size in zip(bounds, used.tolist(), strict=False)]
+    return list(map(slice, bounds, ends))
+
+
 def _split(call: Call, query: Tensor, key: Tensor, value: Tensor, seed: Tensor) -> Iterator[tuple[_Rows, Attention]]:
     groups = [_Rows(None, None)]
     if call.starts:
-        spans = [itertools.starmap(slice, itertools.pairwise(starts.tolist())) for starts in call.starts]
+        spans = map(_spans, call.starts, call.used)
         groups = list(map(_Rows, *spans))
     for index, rows in enumerate(groups):
         parts = [part.contiguous() for part in (rows.queries(query), rows.keys(key), rows.keys(value))]
@@ -118,7 +132,7 @@ def forward(call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tens
     _validate(call, query, key, value)
     changes.note("Flash attention was computed with plain torch operators.")
     call = replace(call, dropout=dropout_rate(call.dropout))
-    output = query.new_zeros(query.shape)
+    output = query.new_zeros(*query.shape[:-1], value.size(-1))
     sums = query.new_zeros(_by_head(call, query[..., 0]).shape, dtype=torch.float32)
     # The draw comes from the GPU's generator, whose state checkpointing restores.
     seed = torch.randint(2**62, (), device=query.device).cpu() if call.dropout else new_seed(0)

@@ -117,11 +117,17 @@ def explain(error: BaseException) -> str | None:
     chain = violations.chain(error)
     if refused := next((link for link in chain if isinstance(link, Refused)), None):
         return str(refused)
-    if not prepare.cache_info().currsize:
-        return None  # the GPUs are real
     if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in packages.provided:
         return sentence(f"This part of {error.name} ({error})", "Turn off the option that needs it.")
-    return sentence(*_VLLM) if any(map(_comes_from_vllm, chain)) else None
+    are_virtual = prepare.cache_info().currsize
+    return sentence(*_VLLM) if are_virtual and any(map(_comes_from_vllm, chain)) else None
+
+
+@functools.cache
+def prepare_real_gpus() -> None:
+    """What is made up on a laptop is made up here too unless it is installed, so that a command gets one verdict."""
+    flash_packages.provide_if_missing()
+    liger_package.provide()
 
 
 @functools.cache

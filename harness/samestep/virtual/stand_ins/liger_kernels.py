@@ -78,7 +78,9 @@ def _prefer(plain: Callable[..., Any], function: Any) -> None:
             if name not in _TUNING and (torch.is_tensor(value) or value != signature.parameters[name].default)
         }
         tensors = filter(torch.is_tensor, chosen.values())
-        is_usual = chosen.keys() <= known.keys() and all(type(each) in ORDINARY and each.is_cuda for each in tensors)
+        is_usual = chosen.keys() <= known.keys() and all(
+            type(each) in ORDINARY and each.get_device() == torch.cuda.current_device() for each in tensors
+        )
         if is_usual and (result := plain(**chosen)) is not None:
             changes.note(_NOTE)
             return result

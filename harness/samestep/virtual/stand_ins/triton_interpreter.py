@@ -68,6 +68,14 @@ def _require_gpu_pointers(kernel: str, arguments: dict[str, Any]) -> None:
             position = list(arguments).index(name)
             error = ValueError(f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)")
             violations.report(error, kernel, f"the Triton kernel {kernel} got {name} on the CPU", [tensor])
+        elif (
+            tensor.numel()
+            and tensor.is_cuda
+            and tensor.device.index != (current := launches.torch.cuda.current_device())
+        ):
+            # Triton launches on the current device, whatever its pointers are.
+            summary = f"the Triton kernel {kernel} ran on cuda:{current}, and got {name} on {tensor.device}"
+            violations.report(RuntimeError(summary), kernel, summary, [tensor])
 
 
 def _guard_launches(executor: Any) -> None:

@@ -15,7 +15,7 @@ from samestep.virtual.core.known_devices import META, Device
 from samestep.virtual.core.labels import Tensor, TensorBase
 from samestep.virtual.core.operators import Operand
 
-_grad = TensorBase.grad
+_grad, _data = TensorBase.grad, TensorBase.data
 
 
 def move(tensor: Tensor, device: Device, dtype: Any = None, **options: Any) -> Tensor:
@@ -85,6 +85,24 @@ def _set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
     _grad.__set__(tensor, gradient)
 
 
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    """On another device, a leaf gets a new gradient accumulator, without the hooks that DDP has put on the old one.
+
+    C++ sees no change of device here, but does the same for a change of type.
+    """
+    if type(tensor) in labels.ORDINARY and type(data) in labels.ORDINARY and tensor.requires_grad:
+        own, theirs = labels.label_of(tensor).device, labels.label_of(data).device
+        if (
+            own is not theirs
+            and None not in (own, theirs)
+            and META not in (own, theirs)
+            and data.layout is torch.strided
+        ):
+            with torch._C._DisableTorchDispatch():
+                _data.__set__(tensor, TensorBase.new_empty(data, 0, dtype=torch.complex128))
+    _data.__set__(tensor, data)
+
+
 def _validated(gradient: Any, source: Tensor | None, device: Device | None, message: str) -> Any:
     """Treat a gradient that is not on `device` as autograd does: move it if it is 0-dim, or else refuse it."""
     actual = labels.label_of(gradient).device if isinstance(gradient, torch.Tensor) else None
@@ -140,5 +158,6 @@ def _validate_returned(name: str, due: list[Device | None], gradients: tuple[Any
 
 def install() -> None:
     torch.Tensor.grad = labels.TensorProperty("grad", _grad.__get__, _set_grad, _grad.__delete__)
+    torch.Tensor.data = labels.TensorProperty("data", _data.__get__, _set_data)
     _check_initial_gradients()
     _check_custom_functions()

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import os
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -72,7 +73,9 @@ def in_checkpoint_format(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def without_zero3() -> Iterator[None]:
     """Keep ZeRO-3 from sharding new models, whether transformers or the script itself has turned it on."""
-    integration: Any = importlib.import_module("transformers.integrations.deepspeed")
+    name = "transformers.integrations.deepspeed"
+    unused = types.SimpleNamespace(_hf_deepspeed_config_weak_ref=None)
+    integration: Any = importlib.import_module(name) if "transformers" in sys.modules else unused
     partitioning = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
     context = getattr(partitioning, "top_level_context", None)
     patched = context is not None and getattr(context, "patched", True)

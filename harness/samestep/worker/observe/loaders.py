@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from torch.utils.data import dataloader
 
+from samestep.records import changes
 from samestep.records.recording import LoaderPass
 from samestep.records.replay import Feed, Replay, batch_name
 from samestep.virtual.core import patching, sites
@@ -65,6 +66,9 @@ class Loaders:
         self.on_start: Callable[[Iteration], object] = lambda _: None
         self.on_exhausted: Callable[[Iteration], object] = lambda _: None
         self.left_out: Callable[[Any], int] = lambda _: 0
+        #: Returns what thins out long rows, if anything does. The rehearsal is told when it has.
+        self.thinning: Callable[[], Callable[[Any], Any] | None] = lambda: None
+        self.on_thinned: Callable[[], object] = lambda: None
         self._starting: Iteration | None = None
         self._replay = replay
         self._rank = rank
@@ -160,7 +164,7 @@ class Loaders:
         if torch.utils.data.get_worker_info() or (outer and outer.base is not None):
             return original(loader)  # a loader inside a dataset
         iteration = outer or self._begin(loader)
-        collate, loader.collate_fn = loader.collate_fn, rows.RecordingCollator(loader)
+        collate, loader.collate_fn = loader.collate_fn, rows.RecordingCollator(loader, self.thinning())
         try:
             iteration.base, self._starting = loader, iteration  # workers are given their first indices at once
             self.on_start(iteration)
@@ -179,6 +183,9 @@ class Loaders:
             collated = next(iteration.iterator)
             if not isinstance(collated, rows.Collated):  # the iterator was made before, with the script's collator
                 collated = rows.Collated(collated, None, [])
+            if collated.was_thinned:
+                changes.note("Long rows of tokens were thinned out evenly, to at most a few hundred tokens.")
+                self.on_thinned()
             iteration.fetched.append(collated.rows)
             iteration.fingerprints += collated.fingerprints
             return collated.batch

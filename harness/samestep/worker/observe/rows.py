@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import operator
 import pickle
 import random
 import sys
@@ -23,20 +24,25 @@ class Collated(NamedTuple):
     #: None if the rows cannot be pickled.
     rows: bytes | None
     fingerprints: list[int]
+    was_thinned: bool = False
 
 
 class RecordingCollator:
     """Stands in for a loader's collator. It sees the rows first, since collators pad them and may change them."""
 
-    def __init__(self, loader: Any) -> None:
-        self._collate = loader.collate_fn
+    def __init__(self, loader: Any, thin: Callable[[Any], Any] | None) -> None:
+        self._collate, self._thin = loader.collate_fn, thin
         self._is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self._is_batched = loader.batch_sampler is not None
 
     def __call__(self, rows: Any) -> Collated:
         each = rows if self._is_batched else [rows]
-        stored, fingerprints = pack(rows), [fingerprint(row) for row in each] if self._is_stream else []
-        return Collated(self._collate(rows), stored, fingerprints)
+        fingerprints = [fingerprint(row) for row in each] if self._is_stream else []
+        thinned = list(map(self._thin, each)) if self._thin and isinstance(each, list) else []
+        if was_thinned := any(map(operator.is_not, thinned, each)):
+            rows = thinned if self._is_batched else thinned[0]
+        stored = pack(rows)
+        return Collated(self._collate(rows), stored, fingerprints, was_thinned)
 
 
 class _Packer(pickle.Pickler):

@@ -13,8 +13,14 @@ import safetensors.torch
 import torch
 import transformers
 
-from samestep.worker.shrink import configs, trial
-from samestep.worker.shrink.checkpoints import Blueprint, refusing, save, written_once
+from samestep.worker.shrink import configs
+from samestep.worker.shrink.checkpoints import Blueprint
+from samestep.worker.shrink.stored import (
+    plain_torch,
+    refusing,
+    save,
+    written_once,
+)
 from samestep.worker.shrink.weights import weight
 
 #: The settings of prompt learning that PEFT copies from the base model when they are empty.
@@ -37,7 +43,7 @@ def load_adapter(folder: Path, load: Callable[..., Any], *args: Any, **kwargs: A
     hub = configs.hub_arguments({**given, **given.get("kwargs", {}), **(given.get("adapter_kwargs") or {})})
     setting = "config" if "config" in given else "peft_config"
     settings = copy.deepcopy(given.get(setting)) or _read_settings(name, hub)
-    with refusing(f"the adapter {name}"), trial.plain_torch():
+    with refusing(f"the adapter {name}"), plain_torch():
         # The model itself may be quantized or sharded, so a plain twin shows what fits.
         twin = Blueprint(type(base)).build(base.config)
         fitting = {tuple(parameter.shape) for parameter in twin.parameters()}

@@ -8,7 +8,6 @@ from typing import Any
 
 import transformers
 
-from samestep.credentials import hide
 from samestep.worker.shrink.fields import WIDTH, are_tiny, shrunk_fields
 from samestep.worker.shrink.layers import without_spare_layers
 
@@ -64,7 +63,3 @@ def copy_changes(before: Any, after: Any, config: Any) -> None:
             vars(config)[name] = value
     for name in vars(before).keys() - vars(after).keys():
         vars(config).pop(name, None)
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {hide(' '.join(str(error).split()))[:200]}"

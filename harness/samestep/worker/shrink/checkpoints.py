@@ -1,69 +1,21 @@
-"""The tiny checkpoints of one check, which all its ranks and runs share."""
+"""Building a transformers model at any size, and making up the tensors of its checkpoint."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import fcntl
-import hashlib
-import shutil
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import safetensors.torch
 import torch
 
-from samestep.records import changes
 from samestep.worker.compat import loading_api
-from samestep.worker.refusals import Misconfigured
-from samestep.worker.shrink import architecture, trial
+from samestep.worker.shrink import trial
+from samestep.worker.shrink.stored import count
 from samestep.worker.shrink.weights import weight
 
 #: A shrunk model may have this many parameters. Two tables for the largest vocabularies take a quarter of them.
 _MOST_PARAMETERS = 150_000_000
-#: The file in a checkpoint that says, in one sentence, what the checkpoint stands in for.
-_NOTE = "change.txt"
-
-
-def written_once(folder: Path, key: str, write: Callable[[Path], str]) -> Path:
-    """Return the checkpoint that `key` describes, and note the change that it makes.
-
-    The first process to ask has `write` fill the checkpoint and word the note. The others wait for it.
-    """
-    target = folder / f"tiny-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with target.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():
-            draft = target.with_suffix(".draft")
-            shutil.rmtree(draft, ignore_errors=True)  # its writer failed or was stopped
-            draft.mkdir()
-            with trial.plain_torch():
-                (draft / _NOTE).write_text(write(draft))
-            draft.rename(target)
-    changes.note((target / _NOTE).read_text())
-    return target
-
-
-@contextlib.contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """Turn any failure into a refusal to shrink `what`."""
-    try:
-        yield
-    except (Misconfigured, ImportError):  # a missing package would be missing at any size
-        raise
-    except Exception as error:
-        advice = "give the script a small model, or pass --full-size if this one fits in memory"
-        raise Misconfigured(f"cannot shrink {what} ({architecture.one_line(error)}); {advice}") from error
-
-
-def save(tensors: dict[str, Any], file: Path) -> None:
-    safetensors.torch.save_file(tensors, file, metadata={"format": "pt"})
-
-
-def count(model: Any) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
 
 
 @dataclasses.dataclass

@@ -85,8 +85,12 @@ def shrink_and_mark(config: Any, name: str) -> None:
 
 def sizes(name: str) -> tuple[int, int]:
     """Return the largest value of a field among the configs that this process has shrunk, before and after."""
+    return max(all_sizes(name), default=(1, 1))
+
+
+def all_sizes(name: str) -> list[tuple[int, int]]:
     pairs = ((getattr(full, name, None), getattr(small, name, None)) for full, small in _shrunk.values())
-    return max(((full, small) for full, small in pairs if isinstance(full, int) and small), default=(1, 1))
+    return [(full, small) for full, small in pairs if isinstance(full, int) and small]
 
 
 def source_name(config: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,8 @@ _DIVERSIONS = (
     ("transformers.trainer", "Trainer", "__init__", "quantized.make_trainer"),
     ("peft.peft_model", "PeftModel", "from_pretrained", "adapters.load_adapter"),
     ("peft.peft_model", "PeftModel", "load_adapter", "adapters.load_adapter"),
+    ("diffusers.models.modeling_utils", "ModelMixin", "from_pretrained", "diffusion.load_model"),
+    ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline", "from_pretrained", "diffusion.load_pipeline"),
     *((module, "PreTrainedModelWrapper", "from_pretrained", "loading.load_with_head") for module in VALUE_HEAD_MODULES),
 )
 
@@ -36,6 +39,7 @@ def install(folder: Path, *, enlarged: bool = False) -> None:
         after_import(f"{__package__}.configs", lambda configs: setattr(configs, "is_enlarged", True))
     for module in dict.fromkeys(row[0] for row in _DIVERSIONS):
         after_import(module, functools.partial(_divert_all, folder.absolute()))
+    after_import("diffusers.configuration_utils", functools.partial(_divert_constructors, folder.absolute()))
 
 
 def guard_memory(limit_bytes: int) -> None:
@@ -51,7 +55,17 @@ def _divert_all(folder: Path, module: ModuleType) -> None:
 
 def _divert(folder: Path, owner: Any, method: str, handler: str) -> None:
     original = vars(owner)[method]
-    function = getattr(original, "__func__", original)
+    diverted = _diverted(folder, getattr(original, "__func__", original), handler)
+    setattr(owner, method, classmethod(diverted) if isinstance(original, classmethod) else diverted)
+
+
+def _divert_constructors(folder: Path, module: ModuleType) -> None:
+    """Every model of diffusers decorates its constructor with this function, which notes its arguments."""
+    register = module.register_to_config
+    vars(module)["register_to_config"] = lambda init: _diverted(folder, register(init), "diffusion.build_model")
+
+
+def _diverted(folder: Path, function: Callable[..., Any], handler: str) -> Callable[..., Any]:
     module, name = handler.split(".")
 
     @functools.wraps(function)
@@ -60,4 +74,4 @@ def _divert(folder: Path, owner: Any, method: str, handler: str) -> None:
         handle = getattr(importlib.import_module(f"{__package__}.{module}"), name)
         return handle(folder, function, *args, **kwargs)
 
-    setattr(owner, method, classmethod(diverted) if isinstance(original, classmethod) else diverted)
+    return diverted

@@ -17,11 +17,18 @@ import transformers
 
 from samestep.worker.compat import loading_api
 from samestep.worker.refusals import Misconfigured
-from samestep.worker.shrink import architecture, configs, fields, quantized, trial
-from samestep.worker.shrink.checkpoints import Blueprint, count, refusing, save, written_once
+from samestep.worker.shrink import architecture, configs, fields, quantized
+from samestep.worker.shrink.checkpoints import Blueprint
+from samestep.worker.shrink.stored import (
+    MOST_UNSHRUNK,
+    count,
+    is_running,
+    plain_torch,
+    refusing,
+    save,
+    written_once,
+)
 
-#: A model whose sizes the script itself spells out is left alone up to this many parameters.
-_MOST_UNSHRUNK = 50_000_000
 #: The name that the script gave, by the path of the checkpoint that is loaded for it.
 _names: dict[str, str] = {}
 
@@ -113,7 +120,7 @@ def build_model(folder: Path, initialize: Callable[..., None], model: Any, *args
     if isinstance(config, transformers.PretrainedConfig):
         if config.name_or_path in _names:
             config.name_or_path = _names[config.name_or_path]
-        elif not trial.is_running() and not _is_part_of_another(model):
+        elif not is_running() and not _is_part_of_another(model):
             _shrink_in_place(folder, type(model), config)
     initialize(model, *args, **kwargs)
 
@@ -124,9 +131,9 @@ def _shrink_in_place(folder: Path, model_class: Any, config: Any) -> None:
     if configs.is_settled(full):
         return
     name = configs.source_name(config)
-    with trial.plain_torch():
+    with plain_torch():
         can_build = (skeleton := blueprint.on_meta(config if name else full)) is not None
-    if not name and full == config and (not can_build or count(skeleton) <= _MOST_UNSHRUNK):
+    if not name and full == config and (not can_build or count(skeleton) <= MOST_UNSHRUNK):
         vars(config)[configs.MARK] = ""
         return
     what = f"{model_class.__name__} built from {f'the config of {name}' if name else 'a config in the script'}"

@@ -5,65 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import io
-import logging
-import random
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import numpy
 import torch
 import transformers
 
-from samestep.worker.compat import loading_api
 from samestep.worker.shrink import architecture
 
 _TOKENS = 8
-_state = threading.local()
-
-
-def is_running() -> bool:
-    """Say whether the models that this thread builds and runs just now are samestep's own."""
-    return getattr(_state, "running", False)
-
-
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Set aside what the script and its libraries have set up, and leave no trace in the random generators."""
-    register = loading_api.plain_register_parameter(torch.nn.Module.register_parameter)
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.callback(logging.disable, logging.root.manager.disable)
-        contexts: tuple[Any, ...] = (
-            mock.patch.object(_state, "running", True, create=True),
-            loading_api.without_zero3(),
-            mock.patch.object(torch.nn.Module, "register_parameter", register),
-            mock.patch.object(torch.distributed, "is_initialized", lambda: False),
-            *(mock.patch.dict(hooks, clear=True) for hooks in _global_hooks()),
-            warnings.catch_warnings(),
-            contextlib.redirect_stderr(io.StringIO()),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.device("cpu"),
-        )
-        for context in contexts:
-            stack.enter_context(context)
-        torch.default_generator.manual_seed(0)
-        torch.set_default_dtype(torch.float32)
-        warnings.simplefilter("ignore")
-        logging.disable(logging.ERROR)
-        yield
-
-
-def _global_hooks() -> list[dict[int, Any]]:
-    found = vars(torch.nn.modules.module).items()
-    return [hooks for name, hooks in found if name.startswith("_global_") and name.endswith("_hooks")]
 
 
 def plain_config(config: Any) -> Any:

@@ -126,3 +126,19 @@ def check_a_bound_device_is_kept_and_meshes_are_split_from_it(rank):
         with raises(RuntimeError, "No backend type associated with device type cpu"):
             dist.all_reduce(torch.ones(1), group=group)
     dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
+
+
+def check_ddp_loses_its_hooks_on_a_model_that_goes_to_the_cpu_and_back(rank):
+    for leaves_the_gpu, gradient in ((False, 1.5), (True, rank + 1)):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False).cuda())
+        (model.cpu() if leaves_the_gpu else model).cuda()
+        model(on_gpu([rank + 1])).sum().backward()
+        assert model.module.weight.grad.item() == gradient
+
+
+def check_the_collectives_of_flash_attn_carry_gradients(rank):
+    from flash_attn.utils.distributed import all_gather
+
+    mine = on_gpu([rank + 1]).requires_grad_()
+    (both := all_gather(mine, None)).square().sum().backward()
+    assert (both.tolist(), mine.grad.item()) == ([1, 2], 4 * (rank + 1))

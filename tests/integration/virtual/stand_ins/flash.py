@@ -181,3 +181,27 @@ def check_the_package_looks_installed():
     assert importlib.metadata.version("flash-attn") == flash_attn.__version__
     with raises(ModuleNotFoundError, "flash_attn.cute"):
         importlib.import_module("flash_attn.cute")
+
+
+def check_the_third_generation_takes_its_own_arguments():
+    kernel = flash_packages.hub_kernel("kernels-community/flash-attn3")
+    q, k, v = parts = inputs(6)
+    rows, options = starts(0, 3, 6), {"seqused_k": starts(2, 3), "num_splits": 1, "pack_gqa": None}
+    output = kernel.flash_attn_varlen_func(q, k, v[..., :4], rows, rows, 3, 3, **options)
+    expected = torch.cat([one_row(q[:3], k[:2], v[:2]), one_row(q[3:], k[3:], v[3:])])[..., :4]
+    assert_same_with_gradients(output, expected, parts)
+    with raises(TypeError, "s_aux"):
+        kernel.flash_attn_func(*inputs(1, 4), s_aux=torch.ones(4, device=GPU))
+    with raises(RuntimeError, "head dimensions of q and v"):
+        flash_attn_varlen_func(q, k, v[..., :4], rows, rows, 3, 3)
+    with raises(RuntimeError, "cu_seqlens_q must be contiguous"):
+        flash_attn_varlen_func(q, k, v, starts(0, 9, 6)[::2], starts(0, 6), 6, 6)
+
+
+def check_the_cross_entropy_is_torchs():
+    logits, labels = torch.randn(3, 5, device=GPU), torch.tensor([1, -100, 4], device=GPU)
+    loss = importlib.import_module("flash_attn.losses.cross_entropy").CrossEntropyLoss(label_smoothing=0.1)
+    torch.testing.assert_close(
+        loss(logits, labels), torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
+    )
+    assert importlib.import_module("flash_attn.bert_padding").rearrange(logits, "a b -> b a").shape == (5, 3)

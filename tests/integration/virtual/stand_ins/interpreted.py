@@ -134,3 +134,14 @@ def check_the_losses_for_stacks_without_liger_equal_liger_s():
             plain = module.LigerCrossEntropyLoss(classes, **options)(F.linear(hidden, weight), target)
             results.append([[loss, torch.autograd.grad(loss, [hidden, weight])] for loss in (fused, plain)])
         torch.testing.assert_close(*results)
+
+
+def check_a_kernel_runs_on_the_current_gpu_whatever_its_pointers_are():
+    parts = [torch.ones(4, device="cuda:1") for _ in range(3)]
+    with raises(RuntimeError, "ran on cuda:0, and got first on cuda:1"):
+        multiply_and_add[(1,)](*parts, 4)
+    with torch.cuda.device(1):
+        multiply_and_add[(1,)](*parts, 4)
+    assert not parts[2].any()
+    with raises(RuntimeError, "ran on cuda:0"):
+        liger.LigerRMSNorm(4).to("cuda:1")(parts[0][None])
