@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from samestep.stacks.recipe import CORE, DEFAULT_TORCH, OWN_NEEDS
+from samestep.stacks.recipe import BROUGHT_BY_VLLM, CORE, DEFAULT_TORCH, OWN_NEEDS
 from samestep.stacks.releases import list_releases
 
 
@@ -86,7 +86,7 @@ def index(tmp_path, monkeypatch):
     server = Index()
     list_releases.cache_clear()  # an earlier test's index may have had the same port
     server.publish("torch", DEFAULT_TORCH, "2026-07-08")
-    for name in (*CORE, *OWN_NEEDS):
+    for name in (*CORE, *OWN_NEEDS, *BROUGHT_BY_VLLM):
         server.publish(name, "0.1", "2026-03-01")
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)

@@ -1,4 +1,4 @@
-"""The models and the data of a made-up cluster, in the forms that training frameworks read. No large model has weights."""
+"""The models and the data of a made-up cluster, as training frameworks read them. No large model has weights."""
 
 import base64
 import json
@@ -22,10 +22,19 @@ AXOLOTL = {
     "base_model": "/models/8b",
     "datasets": [{"path": "/data/texts/train.jsonl", "ds_type": "json", "type": "completion"}],
     "output_dir": "/scratch/out",
-    **{"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True},
-    **{"sequence_len": 64, "sample_packing": True, "attn_implementation": "flash_attention_2"},
-    **{"micro_batch_size": 2, "gradient_accumulation_steps": 2, "num_epochs": 1, "learning_rate": 2e-4},
-    **{"bf16": "auto", "gradient_checkpointing": True},
+    "adapter": "lora",
+    "lora_r": 8,
+    "lora_alpha": 16,
+    "lora_target_linear": True,
+    "sequence_len": 64,
+    "sample_packing": True,
+    "attn_implementation": "flash_attention_2",
+    "micro_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "num_epochs": 1,
+    "learning_rate": 2e-4,
+    "bf16": "auto",
+    "gradient_checkpointing": True,
 }
 #: Stable Diffusion 1.5. Its UNet has the default sizes of its class.
 DIFFUSION = {
@@ -38,8 +47,13 @@ DIFFUSION = {
         "layers_per_block": 2,
     },
     "text_encoder": {
-        **{"architectures": ["CLIPTextModel"], "model_type": "clip_text_model", "projection_dim": 768},
-        **{"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12},
+        "architectures": ["CLIPTextModel"],
+        "model_type": "clip_text_model",
+        "projection_dim": 768,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_attention_heads": 12,
+        "num_hidden_layers": 12,
     },
 }
 
@@ -91,7 +105,8 @@ def _write_chats(data):
     ]
     (data / "chats").mkdir()
     (data / "chats/train.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
-    convert = "import pyarrow.json as j, pyarrow.parquet as p; p.write_table(j.read_json('chats/train.jsonl'), 'chats.parquet')"
+    convert = "import pyarrow.json as j, pyarrow.parquet as p\n"
+    convert += "p.write_table(j.read_json('chats/train.jsonl'), 'chats.parquet')"
     run = [
         uv.find_uv_bin(),
         "run",

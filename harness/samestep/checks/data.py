@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -15,16 +14,12 @@ from samestep.records.recording import Epoch, Recording
 
 #: Two shuffles of fewer rows are too often the same by chance.
 _LEAST_SHUFFLED_ROWS = 8
-#: Ranks with generators of their own draw the same with a chance of e to the minus this.
-_NO_CHANCE = 20.0
 
 
 def check(evidence: Evidence) -> list[Finding]:
     run = evidence.run
     # Ranks that compute one forward pass together are meant to read the same rows, so one of them speaks for all.
     recordings = [run.recordings[ranks[0]] for ranks in readers_of(run)]
-    if findings := list(_same_samples(recordings)):
-        return findings
     counted = promised_rows.findings(evidence)
     # accelerate may read on the first rank alone, and send the others their share.
     epochs = [recording.epoch for recording in recordings if recording.epoch and recording.epoch.rows]
@@ -77,19 +72,6 @@ def _same_stream(recordings: list[Recording]) -> list[Finding]:
                     Finding("data", message, recording.batch_location, recording.batch_source, "same rows", details=why)
                 ]
     return []
-
-
-def _same_samples(recordings: list[Recording]) -> Iterator[Finding]:
-    for one, other in itertools.combinations(recordings, 2):
-        same = [
-            own
-            for own, theirs in zip(one.samples, other.samples, strict=False)
-            if (own.prompts, own.drawn) == (theirs.prompts, theirs.drawn)
-        ]
-        if sum(each.surprise for each in same) > _NO_CHANCE:
-            message = "the ranks sample the same completions for the same prompts; seed each rank's generator apart"
-            yield Finding("data", message, same[0].location, same[0].source, "same samples")
-            return
 
 
 def _split_differently(epochs: list[Epoch]) -> Iterator[Finding]:

@@ -7,9 +7,9 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
+from samestep.checks.run import Evidence, NoSubject, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
-from samestep.scenario.vocabulary import CHECKS
+from samestep.scenario.vocabulary import CHECKS, OCCASIONAL_CHECKS
 
 #: A name without its module, or a module without its `check`, is an error here, at import.
 _CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
@@ -33,8 +33,9 @@ def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
         if evidence.run.outcome.has_compared_steps:
             return _after_late_failure(wanted, evidence, verdicts)
         verdicts.checked = [name for name in wanted if name == failure.check]
+        unasked = () if evidence.settings.names_its_checks else OCCASIONAL_CHECKS
         verdicts.not_checked = {
-            name: NothingToCompare("the run ended early") for name in wanted if name != failure.check
+            name: NothingToCompare("the run ended early") for name in wanted if name not in (failure.check, *unasked)
         }
         return verdicts
     return _applied(wanted, evidence, verdicts)
@@ -67,6 +68,8 @@ def _applied(wanted: list[str], evidence: Evidence, verdicts: Verdicts) -> Verdi
         try:
             verdicts.findings += _CHECKS[name](evidence)
             verdicts.checked.append(name)
+        except NoSubject as reason:
+            verdicts.not_checked |= {name: reason} if evidence.settings.names_its_checks else {}
         except NotApplicable as reason:
             verdicts.not_checked[name] = reason
     return verdicts

@@ -113,6 +113,10 @@ class NothingToCompare(NotApplicable):
     """The check applies to such a case, but this run offers nothing to compare. The case is not skipped for it."""
 
 
+class NoSubject(NothingToCompare):
+    """The check is about something that most workloads never do. It is listed only if it was asked for."""
+
+
 @dataclass
 class Evidence:
     """What a check is given: the run under test, and a way to make further runs."""

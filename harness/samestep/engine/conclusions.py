@@ -11,8 +11,9 @@ from samestep.scenario.settings import Settings
 def needed_checks(settings: Settings, refused: Collection[str]) -> list[str]:
     """Return the checks without which a case cannot pass. Those that are `refused` had something to look at."""
     if not settings.command:
-        return ["parity"] if "parity" in refused else []
-    return list(settings.checks) if settings.names_its_checks else ["parity", *(["resume"] if settings.resume else [])]
+        return [name for name in ("parity", "rollouts") if name in refused]
+    by_default = ["parity", *(["resume"] if settings.resume else []), *({"rollouts"} & {*refused})]
+    return list(settings.checks) if settings.names_its_checks else by_default
 
 
 def why_inconclusive(result: CaseResult) -> str | None:

@@ -64,6 +64,7 @@ def program_of(stack: Stack, job: Job, folder: RunFolder, gpus: Sequence[str], i
     environment = inherited | {name: _filled(value, job) for name, value in command.env.items()}
     search_path = [str(STARTUP), str(import_folder()), *environment["PYTHONPATH"].split(os.pathsep)]
     environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(search_path))
+    environment["PATH"] += os.pathsep + str(STARTUP.with_name("vllm") / "bin")
     environment[RUN_FOLDER_VARIABLE] = str(folder.path)
     _choose_gpus(environment, job, gpus)
     if not shutil.which(Path(command.folder, words[0]) if "/" in words[0] else words[0], path=environment["PATH"]):

@@ -11,6 +11,13 @@ from samestep.worker.refusals import Unsupported
 
 GENERATIONS = 2
 COMPLETION_LENGTH = 5
+#: The engine ends most completions before this.
+ENGINE_LENGTH = 12
+_ENGINES: dict[str, dict[str, Any]] = {
+    "transformers": {},
+    "vllm": {"use_vllm": True, "vllm_mode": "colocate"},
+    "vllm-server": {"use_vllm": True, "vllm_mode": "server"},
+}
 
 
 def build(run: Run, name: str) -> Any:
@@ -22,12 +29,15 @@ def build(run: Run, name: str) -> Any:
     arguments = run.arguments(
         config_class,
         num_generations=GENERATIONS,
-        max_completion_length=COMPLETION_LENGTH,
+        max_completion_length=COMPLETION_LENGTH if run.job.generation == "transformers" else ENGINE_LENGTH,
         beta=0.04,  # above zero, so that there is a reference model
         top_k=0,
+        **_ENGINES[run.job.generation],
     )
     run.tokenizer.padding_side = "left"
     run.use_keyed_sampling()
+    if run.job.generation != "transformers":
+        run.model_folder()  # the engine reads the tokenizer beside the checkpoint
     # A router's balance is defined per micro-batch.
     is_per_step = trl_api.samples_per_step(arguments) and trl_api.is_mean_over_step(arguments) and not run.has_router
     # Samples that outlast a step are shuffled within each rank, so other ranks would put them into other steps.

@@ -48,6 +48,8 @@ def _decode(kind: Any, value: Any) -> Any:
         # Records hold no unions but `X | None`, and those of records that their fields tell apart.
         records = (member for member in members if hasattr(member, "__dataclass_fields__"))
         return _decode(next((one for one in records if value.keys() == _field_types(one).keys()), members[0]), value)
+    if origin is tuple and Ellipsis not in members:
+        return tuple(map(_decode, members, value))
     if origin in (list, tuple):
         return origin(_decode(members[0], item) for item in value)
     if origin is dict:

@@ -34,6 +34,7 @@ class Script:
     tie_embeddings: bool | None
     load_by: str
     ref_model: str
+    generation: str
     grad_accum: int
     batch_size: int
     steps: int

@@ -142,6 +142,9 @@ class Settings(Section):
     ref_model: str = _choice(
         "ref_model", vocabulary.REF_MODELS, "auto", "Whether a separate reference model is passed.", "{}_ref"
     )
+    generation: str = _choice(
+        "generation", vocabulary.GENERATIONS, "transformers", "What GRPO and RLOO sample their completions with."
+    )
     gpus: _Ranks = _setting(2, "The number of GPUs on one node.", _gpus_label)
     nodes: _Ranks = _setting(1, "The number of nodes, each of which is a torchrun agent.", "nodes{}")
     first_gpu: Annotated[int, Field(ge=0, lt=MAX_RANKS), _NUMBER] = _setting(
@@ -343,6 +346,8 @@ class Settings(Section):
     def _why_no_data(self) -> str | None:
         if self.data != "rows" and self.trainer in vocabulary.TRAINERS and self.trainer not in _NEXT_TOKEN:
             return f"only {' and '.join(_NEXT_TOKEN)} are given data other than rows"
+        if self.generation != "transformers" and self.trainer in {*vocabulary.TRAINERS} - {"grpo", "rloo"}:
+            return "only grpo and rloo generate with vLLM"
         if self.rows and (self.trainer in ("ppo", "grpo", "rloo") or self.trainer_args.get("packing")):
             return "a trainer that samples or packs decides the length of an epoch itself; set steps instead"
         if self.rows and not 1 <= self.steps <= _MAX_STEPS:

@@ -14,13 +14,16 @@ MODELS = ("llama", "qwen2", "gpt2", "gemma")
 REF_MODELS = ("auto", "separate", "implicit")
 GPU_CHOICES = ("visible_devices", "index")
 #: Each check is the module of that name in `checks`.
-DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives", "data", "metrics")
+DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives", "data", "metrics", "rollouts")
+#: These default checks are about something that most workloads never do.
+OCCASIONAL_CHECKS = ("rollouts",)
 COMMAND_CHECKS = (*DEFAULT_CHECKS, "files", "export", "resume")
 #: These checks of a command need only its first steps.
 FIRST_STEPS_CHECKS = ("parity", "engagement", "memory", "traffic")
 #: These checks are also on by default where two stacks are compared.
 USAGE_CHECKS = ("memory", "traffic")
 CHECKS = (*DEFAULT_CHECKS, "oracle", "files", "export", "resume", *USAGE_CHECKS)
+GENERATIONS = ("transformers", "vllm", "vllm-server")
 LOADERS = ("instance", "path")
 COVERAGES = ("full", "pairwise")
 LAUNCHERS = ("warm", "accelerate", "torchrun", "deepspeed")

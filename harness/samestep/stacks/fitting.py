@@ -26,7 +26,7 @@ from samestep.scenario.requirements import local_path, package_name, url_extras
 from samestep.stacks.gpu_packages import BUILT_AGAINST_TORCH, GPU_DEPENDENCIES
 from samestep.stacks.index import Sources
 from samestep.stacks.installer import BuildFailed, NoBuildHere, Unfit, run_uv
-from samestep.stacks.recipe import DEFAULT_TORCH, IMPORTED_IF_PRESENT, OWN_NEEDS, Recipe
+from samestep.stacks.recipe import BROUGHT_BY_VLLM, DEFAULT_TORCH, IMPORTED_IF_PRESENT, OWN_NEEDS, Recipe
 from samestep.stacks.releases import newest_release
 
 #: A torch that is newer than the stack's date needs newer releases of these.
@@ -81,6 +81,7 @@ class _Fitting:
         self._wishes = {name: [bound] for name in recipe.newest if (bound := self._at_least(name, day))}
         self._wishes |= {} if "torch" in recipe.names else {"torch": [self._default_torch, "torch"]}
         self._wishes |= {package_name(wish): self._forms(wish) for wish in recipe.wishes}
+        self._wishes |= {name: [name] for name in BROUGHT_BY_VLLM if name not in recipe.names}
         self._reasons: dict[str, str] = {}
         self._tried: set[str] = set()
         self._cuda_packages: dict[str, list[str]] = {}

@@ -19,8 +19,10 @@ from samestep.records.job import RUN_FOLDER_VARIABLE, Job, RunFolder
 from samestep.virtual.core import patching, sites, violations
 from samestep.virtual.stand_ins import libraries
 from samestep.worker import confined, devices
+from samestep.worker.compat import vllm_clients
 from samestep.worker.failures import cause_of, describe_failure
 from samestep.worker.reporter import Reporter
+from samestep.worker.vllm import package as vllm
 
 #: Told whether the process is ending without an error. Under `check`, they may keep it from ending.
 _before_exit: list[Callable[[bool], None]] = []
@@ -145,6 +147,8 @@ def attach() -> None:
         libraries.prepare()
     else:
         libraries.prepare_real_gpus()
+    vllm.provide(hides_installed=job.layout.devices == "virtual" or (job.is_observed and not job.command.full_size))
+    vllm_clients.note_server(folder.scratch)
     equip: list[Callable[[ModuleType], None]] = [functools.partial(_equip, reporter, job)]
     if job.is_observed:
         from samestep.worker.checking import Checking  # an unaltered command needs none of it

@@ -6,10 +6,12 @@ import os
 
 from samestep import virtual
 from samestep.records import changes
+from samestep.records.job import RUN_FOLDER_VARIABLE
 from samestep.records.layout import Layout
-from samestep.virtual.stand_ins import libraries
+from samestep.virtual.stand_ins import libraries, packages
 from samestep.worker import loopback
 from samestep.worker.failures import MachineFault
+from samestep.worker.vllm import package as vllm
 
 
 def prepare(layout: Layout) -> None:
@@ -20,6 +22,8 @@ def prepare(layout: Layout) -> None:
         libraries.prepare_real_gpus()
     if layout.devices == "cuda" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         changes.note("TF32 is off, so that fp32 keeps its precision.")
+    if "vllm" not in packages.provided and RUN_FOLDER_VARIABLE not in os.environ:  # a command has decided that
+        vllm.provide(hides_installed=True)
     loopback.confine_stores()
 
 

@@ -19,10 +19,14 @@ from samestep.records.finding import Finding
 from samestep.records.job import Job
 from samestep.records.recording import Recording
 from samestep.worker import failures
+from samestep.worker.compat import vllm_clients
 from samestep.worker.observe import epochs
 from samestep.worker.observe.audit import module_devices
+from samestep.worker.observe.generations import Generations
 from samestep.worker.observe.inspector import Inspector
 from samestep.worker.observe.meter import meter
+from samestep.worker.observe.policy import Policy
+from samestep.worker.observe.rewards import Rewards
 from samestep.worker.observe.steps import Steps
 from samestep.worker.probe import Probe
 from samestep.worker.refusals import own_work
@@ -37,6 +41,7 @@ from samestep.worker.replay import plain
 from samestep.worker.replay.sides import Replaying, Storing
 from samestep.worker.reporter import Reporter
 from samestep.worker.shrink.token_rows import Thinning
+from samestep.worker.vllm import transfer
 
 
 class Observer:
@@ -62,6 +67,7 @@ class Observer:
         self._steps.on_forward = lambda: reporter.send("training")
         self._steps.on_batch = lambda: reporter.send("fetching")
         self._steps.install()
+        self._follow_rollouts()
         failures.annotators.append(self._annotated)
         plain.watch_randomness(recording, without_dropout=replay is not None)
         plain.watch_reductions(recording, without_compression=replay is not None)
@@ -75,6 +81,16 @@ class Observer:
         """Wait for the script to say that its training begins."""
         Probe.current = Probe(self._steps, self._recording)
         self._recording.rank = int(os.environ.get("RANK", 0))
+
+    def _follow_rollouts(self) -> None:
+        job, folder = self._job, self._reporter.folder
+        Generations.current = generations = Generations(job, folder.recording)
+        policy = Policy(self._steps, self._recording, generations)
+        if generations.is_storing:
+            policy.install()
+        Rewards(policy.log, varies_them=generations.has_made_up_models and not job.rehearsal.is_short).install()
+        transfer.meeting_place = folder.scratch
+        vllm_clients.redirect(folder.scratch, _serve_in_thread, transfer.get_open_port)
 
     def _rehearse(self) -> Conductor | None:
         """Every run of a command is shrunk alike, so that all take the same first steps. Only some go on after them."""
@@ -196,3 +212,9 @@ class Observer:
         self._finish(has_workers=True)
         self._reporter.finished(self._steps.rank, self._recording.world_size)
         self._reporter.wait_to_be_stopped()
+
+
+def _serve_in_thread(model: str) -> int:
+    from samestep.worker.vllm import server  # few runs need an HTTP server
+
+    return server.serve_in_thread(model)

@@ -37,7 +37,7 @@ SIGNATURES = {
     "parameter_outside_ddp": "parity:ranks",
     "pipeline_clips_each_stage": "parity:clipped gradient",
     "resumed_epoch_repeats": "resume:data",
-    "same_completions": "data:same samples",
+    "same_completions": "rollouts:same samples",
     "same_stream_of_batches": "data:same rows",
     "sampler_seed_by_rank": "data:same rows",
     "scheduler_on_rank_zero": "parity:learning rate",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,9 @@ def _properties(device: Any = None) -> DeviceProperties:
     index = devices.index_of(device)
     if not 0 <= index < devices.count():
         raise AssertionError("Invalid device id")
-    return DeviceProperties(uuid.UUID(int=index + 1), ledger.accounts[CUDA[index]].capacity, pci_bus_id=index)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[index : index + 1]
+    number = int(visible[0]) if visible and visible[0].strip().isdecimal() else index  # as the machine counts them
+    return DeviceProperties(uuid.UUID(int=number + 1), ledger.accounts[CUDA[index]].capacity, pci_bus_id=index)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -8,7 +8,6 @@ import importlib
 import logging
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +24,6 @@ _ENVIRONMENT = {
     "DS_ACCELERATOR": "cuda",  # DeepSpeed would otherwise ask the driver
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
-_VLLM = ("vLLM", "Generate with transformers instead; in TRL, that is use_vllm=False.")
 
 
 @functools.cache
@@ -101,17 +99,6 @@ def _importing_bitsandbytes(package: ModuleType) -> Iterator[None]:
     _later("paged_memory", "stand_in")(package.functional)
 
 
-def _refuse_vllm(entry_points: ModuleType) -> None:
-    entry_points.LLM.__init__ = refuse(*_VLLM)
-
-
-def _comes_from_vllm(error: BaseException) -> bool:
-    """Return whether vLLM raised the error, or a library did because it misses vLLM."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-    is_missed = isinstance(error, ImportError) and "vllm" in str(error).lower()
-    return is_missed or any(module.partition(".")[0] == "vllm" for module in modules)
-
-
 def explain(error: BaseException) -> str | None:
     """Return the refusal behind an error, in whatever a library has wrapped it, or None if there is none."""
     chain = violations.chain(error)
@@ -119,8 +106,7 @@ def explain(error: BaseException) -> str | None:
         return str(refused)
     if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in packages.provided:
         return sentence(f"This part of {error.name} ({error})", "Turn off the option that needs it.")
-    are_virtual = prepare.cache_info().currsize
-    return sentence(*_VLLM) if are_virtual and any(map(_comes_from_vllm, chain)) else None
+    return None
 
 
 @functools.cache
@@ -151,7 +137,6 @@ def prepare() -> None:
     patching.around_import("bitsandbytes", _importing_bitsandbytes)
     patching.after_import("deepspeed.ops.op_builder.builder", _later("deepspeed_ops", "stand_in"))
     patching.after_import("kernels", hub_kernels.stand_in)
-    patching.after_import("vllm.entrypoints.llm", _refuse_vllm)
 
 
 def install() -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.abc
 import importlib.metadata
+import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 
@@ -27,6 +29,10 @@ class Package:
     submodules: Sequence[str] | None = None
     #: Whether `importlib.metadata` lists the package as installed.
     is_listed: bool = True
+    #: For each submodule that `python -m` can run, the module of samestep's that runs in its place.
+    programs: Mapping[str, str] = field(default_factory=dict)
+    #: Says whether the code that asks for the package just now is to find it.
+    exists: Callable[[], bool] | None = None
 
 
 provided: dict[str, Package] = {}
@@ -36,6 +42,19 @@ def provide(package: Package) -> None:
     if not provided:
         sys.meta_path.insert(0, _Finder())
     provided[package.name] = package
+    if package.exists:
+        hide_from_searches(package.name, package.exists)
+
+
+def hide_from_searches(hidden: str, unless: Callable[[], bool] = lambda: False) -> None:
+    """Tell libraries that ask whether a package is installed that it is not, even once it has been imported."""
+    find_spec = importlib.util.find_spec
+
+    @functools.wraps(find_spec)
+    def find_others(name: str, package: str | None = None) -> ModuleSpec | None:
+        return None if name == hidden and not unless() else find_spec(name, package)
+
+    importlib.util.find_spec = find_others
 
 
 def is_installed(name: str) -> bool:
@@ -81,7 +100,15 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         package = provided.get(top)
         if package is None or (rest and package.submodules is not None and rest not in package.submodules):
             return None
-        return ModuleSpec(name, self, is_package=True)
+        if not rest and package.exists and not package.exists():
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return ModuleSpec(name, self, is_package=rest not in package.programs)
+
+    def get_code(self, name: str) -> CodeType:
+        top, _, rest = name.partition(".")
+        return compile(
+            f"__import__('runpy').run_module({provided[top].programs[rest]!r}, None, '__main__')", "<program>", "exec"
+        )
 
     def exec_module(self, module: ModuleType) -> None:
         package = provided[module.__name__.partition(".")[0]]
@@ -92,5 +119,5 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         wanted = re.sub(r"[-.]", "_", getattr(context, "name", None) or "").lower()
         if "path" not in getattr(context, "__dict__", ()):  # otherwise the caller asks about certain folders
             for package in provided.values():
-                if package.is_listed and wanted in ("", package.name):
+                if package.is_listed and wanted in ("", package.name) and (not package.exists or package.exists()):
                     yield _Distribution(package)

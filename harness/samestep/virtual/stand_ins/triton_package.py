@@ -7,10 +7,8 @@ installed, a made-up package lets kernels be defined, and refuses to launch them
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -72,21 +70,11 @@ def _fill(module: ModuleType) -> None:
     )
 
 
-def _hide_from_searches() -> None:
-    find_spec = importlib.util.find_spec
-
-    @functools.wraps(find_spec)
-    def find_all_but_triton(name: str, package: str | None = None) -> ModuleSpec | None:
-        return None if name == "triton" else find_spec(name, package)
-
-    importlib.util.find_spec = find_all_but_triton
-
-
 def provide() -> bool:
     """Return whether Triton itself is installed."""
     is_installed = packages.is_installed("triton")
     if not is_installed:
         packages.provide(packages.Package("triton", _VERSION, _fill, is_listed=False))
     if not is_installed or os.environ.get(SHOW_VARIABLE) != "1":
-        _hide_from_searches()
+        packages.hide_from_searches("triton")
     return is_installed

@@ -41,3 +41,15 @@ def has_lora(layer: Any) -> bool:
 
 def has_dora(layer: Any) -> bool:
     return bool(layer._modules.get("lora_magnitude_vector"))
+
+
+def has_adapter(layer: Any) -> bool:
+    return "base_layer" in layer._modules
+
+
+def lora_form(layer: Any) -> tuple[float, int, bool] | None:
+    """Return the factor, the rank and the transposition with which a plain LoRA adapter is merged into its weight."""
+    is_plain = has_lora(layer) and list(layer.lora_A) == ["default"] and is_linear(layer.base_layer)
+    if not is_plain or has_dora(layer) or getattr(layer, "lora_variant", None):
+        return None
+    return float(layer.scaling["default"]), int(layer.r["default"]), bool(layer.fan_in_fan_out)

@@ -24,6 +24,22 @@ def models_by_role(trainer: Any) -> dict[str, Any]:
     }
 
 
+def reward_functions(trainer: Any) -> tuple[list[Any], list[float]]:
+    """Return the trainer's own list of them, and their weights."""
+    functions, weights = getattr(trainer, "reward_funcs", None), getattr(trainer, "reward_weights", None)
+    if not isinstance(functions, list):
+        return [], []
+    return functions, [1.0] * len(functions) if weights is None else [float(weight) for weight in weights]
+
+
+def advantages_in(batch: Mapping[str, Any]) -> list[tuple[list[int], float]]:
+    """Return each completion of a batch with its advantage, where it has one for all its tokens."""
+    tokens, advantages = batch.get("completion_ids"), batch.get("advantages")
+    if tokens is None or advantages is None or getattr(advantages, "shape", None) != (len(tokens),):
+        return []
+    return list(zip(tokens.tolist(), advantages.tolist(), strict=True))
+
+
 def wrapper_in(variables: Mapping[str, str]) -> str | None:
     """Return the kind of sharding that `accelerate launch` has asked for."""
     asked = {"fsdp": "ACCELERATE_USE_FSDP", "zero": "ACCELERATE_USE_DEEPSPEED"}

@@ -35,9 +35,13 @@ class Drivers:
         module, name = deepspeed_api.BATCH_SHARER
         after_import(module, lambda m: after(getattr(m, name), "__init__", note_sharing))
 
+    @property
+    def trainer(self) -> Any:
+        return self.named or self._training()
+
     def note_roles(self) -> None:
         """Call when training begins."""
-        if trainer := self.named or self._training():
+        if trainer := self.trainer:
             self._roles.assign(trainer_api.models_by_role(trainer))
             self._roles.router_coefficient = getattr(trainer, "router_aux_loss_coef", None)
 

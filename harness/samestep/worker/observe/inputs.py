@@ -28,6 +28,7 @@ from samestep.worker.observe.meter import meter
 from samestep.worker.observe.passes import Passes
 from samestep.worker.refusals import own_work
 from samestep.worker.replay.tape import Key, Kind, TapeReader, TapeWriter, Unjoinable
+from samestep.worker.shrink.stored import is_running
 
 _DRAWS = "rand randn randint rand_like randn_like randint_like randperm multinomial bernoulli normal poisson"
 _DRAWS_IN_PLACE = "bernoulli_ uniform_ normal_ exponential_ random_"
@@ -63,6 +64,11 @@ class Inputs(TorchFunctionMode):  # type: ignore[misc]
     ) -> None:
         """`moment` gives the step in progress, and the number of backward passes that it has had."""
         super().__init__()
+        #: Told of each Python value that becomes a tensor, of each draw of a token or an action, and of what `generate`
+        #: was given and has made.
+        self.on_numbers: Callable[[Any], None] = lambda _: None
+        self.on_draw: Callable[[], None] = lambda: None
+        self.on_generated: Callable[[Any, Any, Any], None] = lambda *_: None
         self._tape = tape
         self._recording, self._passes, self._loaders, self._moment = recording, passes, loaders, moment
         #: The storages of the data that lay on a GPU before training, if the script picks rows from any.
@@ -103,20 +109,30 @@ class Inputs(TorchFunctionMode):  # type: ignore[misc]
         result = original(*args, **kwargs)
         if not args or torch.is_tensor(args[0]) or torch.compiler.is_compiling():
             return result
+        self.on_numbers(args[0])
         return self._entering("move", "tensor", None, result)
 
     def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Ranks end their completions at different lengths, so the draws of each call are counted apart."""
+        if is_running():
+            return original(*args, **kwargs)
         self._generations[call := (self._moment(), _stack(sys._getframe()))] += 1
         outer, self._generation = self._generation, self._generations[call]
         try:
-            return original(*args, **kwargs)
+            made = original(*args, **kwargs)
         finally:
             self._generation = outer
+        prompts = args[1] if args[1:] else kwargs.get("input_ids", kwargs.get("inputs"))
+        self.on_generated(prompts, kwargs.get("attention_mask"), getattr(made, "sequences", made))
+        return made
 
     def _entering(self, kind: Kind, name: str, source: Any, result: Any) -> Any:
         passes = self._passes
-        if passes.is_over or passes.is_inside("step") or passes.is_inside("backward") or self._loaders.is_fetching:
+        if is_running() or passes.is_inside("step") or passes.is_inside("backward") or self._loaders.is_fetching:
+            return result
+        if name == "multinomial" and passes.has_begun and self._recording.samples:
+            self.on_draw()
+        if passes.is_over:
             return result
         with torch._C.DisableTorchFunction():
             is_plain = type(result) is torch.Tensor and not torch._C._are_functorch_transforms_active()
@@ -170,6 +186,7 @@ class Inputs(TorchFunctionMode):  # type: ignore[misc]
             if self._sampling_step != key.step:
                 self._sampling_step, prompts = key.step, rows.fingerprint(self._passes.latest_rows)
                 recording.samples.append(Samples(prompts, 0, 0.0, sites.site_location(site), sites.site_source(site)))
+                self.on_draw()
             samples, chances = recording.samples[-1], source.detach().double()
             samples.drawn = rows.fingerprint([samples.drawn, result])
             samples.surprise -= float((chances.gather(-1, result) / chances.sum(-1, keepdim=True)).log().sum())

@@ -17,6 +17,7 @@ from samestep.worker.hooks import after
 from samestep.worker.observe.meter import meter
 from samestep.worker.observe.parts import Weight, offset_in, weight_of, weights_of
 from samestep.worker.refusals import own_work
+from samestep.worker.shrink.stored import is_running
 
 #: The classes that only wrap a model, with the attribute that holds it.
 _WRAPPERS = {
@@ -46,8 +47,12 @@ class Models:
 
     def install(self) -> None:
         for method in ("__init__", "__setstate__"):  # a deep copy is made without the first
-            after(torch.nn.Module, method, lambda module: self._modules.setdefault(next(self._count), module))
+            after(torch.nn.Module, method, self._note_module)
         after(torch.optim.Optimizer, "__init__", lambda made: self._optimizers.setdefault(next(self._count), made))
+
+    def _note_module(self, module: Any) -> None:
+        if not is_running():  # samestep's own models, such as an engine's copy, are none of the script's
+            self._modules[next(self._count)] = module
 
     def forget_modules(self) -> None:
         self._modules.clear()

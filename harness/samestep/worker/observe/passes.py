@@ -57,6 +57,10 @@ class Passes:
         #: The rows of the first forward pass with gradients since the last backward pass, and those of the latest.
         self.rows: list[int] | None = None
         self.latest_rows: list[int] = []
+        #: Told of the first tensor that each forward pass with gradients is given.
+        self.on_rows: Callable[[Any], None] = lambda _: None
+        #: Returns the outermost module of the latest pass.
+        self.latest_module: Callable[[], Any] = lambda: None
         self._recording, self._on_forward = recording, on_forward
         self._depths: collections.Counter[str] = collections.Counter()
         self._running: list[Any] = []
@@ -118,6 +122,7 @@ class Passes:
         if not self._running and next(module.parameters(), None) is not None:
             self.has_begun = self.has_run_forward = self._awaits_input = True
             self.has_trained |= torch.is_grad_enabled()
+            self.latest_module = weakref.ref(module)
             self.on_pass(module)
             if torch.is_grad_enabled():
                 self.trained_modules.add(module)
@@ -137,6 +142,8 @@ class Passes:
     @own_work("record an input")
     def _note_input(self, first: Any) -> None:
         self._awaits_input, self.latest_rows = False, rows.row_fingerprints(first)
+        if torch.is_grad_enabled():
+            self.on_rows(first)
         if self.rows is None and torch.is_grad_enabled():
             self.rows = self.latest_rows
             self._recording.stream += self.rows if len(self._recording.stream) < _MOST_STREAMED_ROWS else []

@@ -92,11 +92,12 @@ class Steps:
         #: Called for each loss and each optimizer step of the whole run, also after the recorded ones.
         self.on_backward: Callable[[Any], None] = lambda _: None
         self.on_update: Callable[[], None] = lambda: None
+        self.on_version: Callable[[], None] = lambda: None
         self.updates = 0
         self._recording, self._side, self._on_step = recording, side, on_step
         self._frozen, self._local = FrozenWeights(recording, self.models), LocalGradient(self._scale_in_backward)
         self._engagement: EngagementWatch | None = None
-        self._inputs = Inputs(lambda: side.tape(self.note_rank()), recording, self.passes, self.loaders, self._moment)
+        self.inputs = Inputs(lambda: side.tape(self.note_rank()), recording, self.passes, self.loaders, self._moment)
         self._replay = replay
         self._now = _StepSoFar()
         self._awaits_forward, self._has_backward = True, False
@@ -109,7 +110,7 @@ class Steps:
         self.loaders.install()
         self.passes.install()
         self.drivers.install()
-        self._inputs.install()
+        self.inputs.install()
         around(torch.autograd, "backward", self._backward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
@@ -212,7 +213,7 @@ class Steps:
             self._awaits_forward = False
             self.on_forward()
             with reading_weights():
-                self._inputs.note_forward()
+                self.inputs.note_forward()
                 self._begin_step()
 
     def _begin_step(self) -> None:
@@ -429,6 +430,7 @@ class Steps:
         if self.passes.is_inside("step"):
             return
         self.updates, self._has_backward = self.updates + self._has_backward, False
+        self.on_version()
         self.on_update()
         if self._now.before is None:
             return
@@ -448,7 +450,7 @@ class Steps:
         self._recording.is_sharded |= any(not key.endswith("@") for key in now.applied)
         self._awaits_forward, self._scheduler_steps, self.passes.has_reduced_in_step = True, 0, False
         self._counts[id(optimizer)] += 1
-        self._recording.is_synthetic = self._inputs.are_synthetic
+        self._recording.is_synthetic = self.inputs.are_synthetic
         self._recording.stored_steps += self._side.is_compared
         with reading_weights():
             self._side.end_step(step, self.rank, self._counts, self._stale_names(weights))

@@ -1,0 +1,1 @@
+"""A stand-in for vLLM, as trainers use it: in their own process, and as a server. It generates with transformers."""
