@@ -76,7 +76,16 @@ class Recipe:
         # The nodes of a cluster may share a cache, and a driver may be upgraded.
         build = [driver_series(), torch_backend()] if self.cuda else "cpu"
         parts = [packages, str(self.as_of), self.constraints, repr(self.sources), build, DEFAULT_TORCH]
-        parts += [OWN_NEEDS, BROUGHT_BY_VLLM, self.wishes, self.newest, str(self.not_before), self.import_paths, sys.version, sys.base_prefix]
+        parts += [
+            OWN_NEEDS,
+            BROUGHT_BY_VLLM,
+            self.wishes,
+            self.newest,
+            str(self.not_before),
+            self.import_paths,
+            sys.version,
+            sys.base_prefix,
+        ]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

@@ -11,7 +11,11 @@ SLEEPING, COOL = {"trainer_args": {"vllm_enable_sleep_mode": True}}, {"trainer_a
 #: Each fault, with the settings that it needs, its kind of finding, and words of its message.
 PLANTED = {
     "never_sent": ({}, "stale weights", "loaded from disk"),
-    "one_layer_not_sent": ({"precision": "bf16"}, "stale weights", "1 of its 21 tensors, such as model.layers.1.mlp.up"),
+    "one_layer_not_sent": (
+        {"precision": "bf16"},
+        "stale weights",
+        "1 of its 21 tensors, such as model.layers.1.mlp.up",
+    ),
     "lost_in_deep_sleep": (SLEEPING, "wrong weights", "discarded in deep sleep"),
     "adapter_not_merged": ({"adapter": "lora"}, "stale weights", "14 of its 21"),
     "raw_log_probabilities": (COOL, "log-probabilities", "processed_logprobs"),
@@ -20,6 +24,7 @@ PLANTED = {
     "completions_reversed": ({}, "wrong prompt", "after another prompt"),
     "rewards_shifted": ({}, "wrong reward", "the lower advantage"),
 }
+IN_CI = ("never_sent",)
 OWN_LOOP = """
 import copy, os, torch
 
@@ -46,13 +51,16 @@ def run(samestep, fault, **settings):
     return samestep.run(trainer=f"{FAULTS}:build", **given | settings)
 
 
-@pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.long) for name in PLANTED]
+)
 def test_a_planted_fault_is_found(samestep, fault):
     settings, kind, words = PLANTED[fault]
     finding = run(samestep, fault, **settings).findings[0]
     assert (finding.signature, words in finding.message) == (f"rollouts:{kind}", True), finding
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "settings"),
     [("none", {"generation": "vllm-server", **COOL}), ("none", {"adapter": "lora", "precision": "bf16", **SLEEPING})],
@@ -63,17 +71,21 @@ def test_healthy_rollouts_pass(samestep, fault, settings):
     assert (result.status, result.checked) == ("passed", ["parity", "rollouts"]), (result.findings, result.reason)
 
 
+@pytest.mark.long
 def test_a_setting_may_allow_a_lag(samestep):
     assert run(samestep, "allowed_to_lag").status == "passed"
 
 
+@pytest.mark.long
 def test_a_policy_that_never_changes_proves_nothing(samestep):
     result = run(samestep, "never_sent", trainer_args={"learning_rate": 0.0})
     assert (result.status, "stale weights would not show" in result.reason) == ("inconclusive", True)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("fault", "words"), [("none", None), ("periodic", None), ("never", "before update 1"), ("buffers", "running_")])
+@pytest.mark.parametrize(
+    ("fault", "words"), [("none", None), ("periodic", None), ("never", "before update 1"), ("buffers", "running_")]
+)
 def test_a_copy_of_the_policy_is_followed_without_an_engine(cli, tmp_path, fault, words):
     (tmp_path / "own.py").write_text(OWN_LOOP)
     done = cli("check", "--gpus=1", "--checks=rollouts", "--", "python", "own.py", env={"FAULT": fault})

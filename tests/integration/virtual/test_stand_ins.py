@@ -69,23 +69,9 @@ def test_without_triton_a_kernel_is_defined_and_its_launch_is_refused(run_exec, 
     assert last_words.endswith("Add --with triton to interpret it, or turn off the option that launches it.")
 
 
-@pytest.mark.parametrize(
-    ("script", "files"),
-    [
-        ("import vllm", {}),
-        ("raise ImportError('vLLM is not available and `use_vllm` is set to True')", {}),
-        ("import vllm", {"vllm.py": "raise OSError('libcuda.so.1: cannot open shared object file')"}),
-        ("from vllm.entrypoints.llm import LLM; LLM('model')", {"vllm/entrypoints/llm.py": "class LLM: pass"}),
-    ],
-    ids=["missing", "missed by a library", "broken", "installed"],
-)
-def test_vllm_is_refused(run_exec, tmp_path, script, files):
-    for name, text in {**files, "train.py": script}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    done = run_exec("python", tmp_path / "train.py")
-    assert done.status == 3, done.err
-    assert done.err.rstrip().endswith("use_vllm=False.")
+def test_vllm_refuses_by_name_what_its_stand_in_lacks(run_exec):
+    done = run_exec("python", "train.py", files={"train.py": "from vllm import AsyncLLMEngine; AsyncLLMEngine()"})
+    assert (done.status, "AsyncLLMEngine" in done.err.splitlines()[-1]) == (3, True), done.err
 
 
 def test_a_refusal_that_the_program_recovers_from_changes_nothing(run_exec):

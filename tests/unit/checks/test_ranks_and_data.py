@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from samestep.checks import data
+from samestep.checks import data, rollouts
 from samestep.checks.compare import ranks
 from samestep.checks.compare.differences import differences
 from samestep.checks.compare.numbers import numbers_of
@@ -177,7 +177,8 @@ def test_ranks_that_sample_alike_are_found_unless_chance_explains_it(other, surp
     run = without_loader(
         stream=[range(40), range(100, 140)], samples=[[Samples(*s, surprise)] for s in ((1, 5), other)]
     )
-    assert [kind for kind, _ in data_findings(run)] == (["same samples"] if is_found else [])
+    findings = rollouts.check(Evidence(run, execute=None))
+    assert [finding.kind for finding in findings] == (["same samples"] if is_found else [])
 
 
 @pytest.mark.parametrize(("other", "is_found"), [(range(16, 32), False), (range(4, 20), True)])

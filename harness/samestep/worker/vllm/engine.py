@@ -118,7 +118,9 @@ class LLM(_Part):
         self._longest = max_model_len or positions
         bases = (_Worker, *([pkgutil.resolve_name(worker_extension_cls)] if worker_extension_cls else []))
         self._worker = type("Worker", bases, {})(device=device, model_runner=_Part(model=self._model))
-        self.model_config = _Part(max_model_len=self._longest, model=str(model), hf_config=self._model.config, logprobs_mode=logprobs_mode)
+        self.model_config = _Part(
+            max_model_len=self._longest, model=str(model), hf_config=self._model.config, logprobs_mode=logprobs_mode
+        )
         caches = dict.fromkeys(("reset_prefix_cache", "reset_encoder_cache", "reset_mm_cache"), lambda *_, **__: True)
         vars(self).update(caches)
         executor = _Part(driver_worker=self._worker)
