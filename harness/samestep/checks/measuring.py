@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from samestep.checks.compare.replays import Replays
-from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
+from samestep.checks.run import FinishedRun, NothingToCompare
 from samestep.errors import Misconfigured
 from samestep.records.finding import Finding
 from samestep.records.job import Job
 from samestep.records.script import Script
-from samestep.records.usage import MEASURED_LAYERS, MEASURED_WIDTH, RankUsage, Share, readable_bytes
+from samestep.records.usage import REAL_LAYERS, REAL_VOCABULARY, REAL_WIDTH, RankUsage, Share, readable_bytes
 
 Execute = Callable[[Job], FinishedRun]
 
@@ -20,8 +20,6 @@ Execute = Callable[[Job], FinishedRun]
 TOLERANCE = 0.15
 #: Optimizers make their state in the first step, and DDP rebuilds its buckets in the second.
 STEPS = 3
-_ROWS_PER_MICRO_BATCH = 2
-_REAL_VOCABULARY = 1 << 15
 _LINES_SHOWN = 3
 
 
@@ -60,37 +58,18 @@ def for_steps(job: Job, steps: int, *, even_rows: bool = False) -> Job:
     return replace(job.with_workload(steps=steps, exports=False, ragged_rows=ragged, **plain), steps=steps)
 
 
-def enlarged(job: Job) -> Job:
-    """Return the job with models that are large enough for a layer's bytes to show."""
-    if isinstance(script := job.workload, Script):
-        return job.with_workload(width=max(script.width, MEASURED_WIDTH), layers=max(script.layers, MEASURED_LAYERS))
-    # A limit on memory was meant for the size that the command is checked at.
-    return replace(job.with_workload(is_enlarged=True), layout=replace(job.layout, gpu_memory=None))
+def at_full_size(job: Job) -> Job:
+    """Return the job with hollow tensors: a command with its own models, and a script with models of a real size."""
+    if not isinstance(job.workload, Script):
+        full = job.at_full_size()
+        layout, rehearsal = replace(full.layout, gpu_memory=None), replace(full.rehearsal, goes_on=False)
+        return replace(full, steps=STEPS, layout=layout, rehearsal=rehearsal)
+    sizes = {"width": max(job.workload.width, REAL_WIDTH), "layers": max(job.workload.layers, REAL_LAYERS)}
+    return replace(for_steps(job, STEPS).with_workload(**sizes, least_vocabulary=REAL_VOCABULARY), is_hollow=True)
 
 
-def with_few_rows(job: Job) -> Job:
-    """Return a script's job with small micro-batches, whose activations cannot hide the weights."""
-    rows = min(job.training.micro_batch_size, _ROWS_PER_MICRO_BATCH)
-    batch = rows * job.layout.data_parallel_size * job.training.grad_accum
-    return job.with_workload(micro_batch_size=rows, batch_size=batch, rows_per_step=batch)
-
-
-def with_real_vocabulary(job: Job) -> Job:
-    """Return a script's job with as many logits for each token as a real model has. Its rows stay the same."""
-    return job.with_workload(least_vocabulary=_REAL_VOCABULARY)
-
-
-def on_recorded_rows(evidence: Evidence) -> Iterator[Job]:
-    """Yield the jobs that give a command the rows of its run: collated by each stack, and then as they were."""
-    replays = Replays(evidence, in_fp32=False)
-    for collates in (True, False):
-        yield enlarged(replays.same_ranks(collates=collates))
-
-
-def read_same_rows(head: FinishedRun, base: FinishedRun) -> bool:
-    """Whether a command began each step with the same input on both stacks."""
-    own, other = ([step.rows for rank in run.recordings for step in rank.steps] for run in (head, base))
-    return own == other
+def largest_inputs(run: FinishedRun) -> list[int]:
+    return max((each.fit.largest_input for each in run.recordings if each.fit), key=math.prod, default=[])
 
 
 def has_grown(value: int, base: int, least: int) -> bool:

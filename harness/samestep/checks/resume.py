@@ -20,6 +20,7 @@ from samestep.records.finding import Finding, Kind
 from samestep.records.job import Job
 from samestep.records.source import outside_copies
 from samestep.records.timeline import RESUMED_STEPS, Access, Entry, Resumption, Update
+from samestep.scenario.settings import Settings
 
 #: A checkpoint may store its weights in 16 bits.
 _STORED_ROUNDING = 2.0**-6
@@ -33,18 +34,14 @@ def check(evidence: Evidence) -> list[Finding]:
     timeline = run.timeline
     if run.failure or any(f.check in ("files", "export") or f.kind in _SPOILING for f in evidence.findings):
         raise NothingToCompare("the uninterrupted run has a finding that would spoil its checkpoint")
-    snapshots = [each for each in timeline.of("snapshot") if len(_updates(timeline, 0)) > each.step]
-    by_framework = [each for each in snapshots if any(c.step == each.step for c in timeline.of("checkpoint"))]
-    if not (candidates := snapshots if words or not timeline.of("checkpoint") else by_framework):
+    if not (snapshot := _snapshot(timeline, words)):
         raise evidence.lacking("the run saved no checkpoint that further steps followed")
-    # One with all the steps after it comes first, and of those the latest, which may lie in a later epoch.
-    snapshot = max(candidates, key=lambda each: (bool(timeline.weights(each.step + RESUMED_STEPS, 0)), each.step))
     if not (checkpoint := _checkpoint(timeline, snapshot.step)) or not Path(snapshot.text + checkpoint).exists():
         raise NotApplicable(f"the checkpoint of step {snapshot.step} was gone by the next step")
     evidence.tell(f"resuming from the checkpoint of step {snapshot.step}")
     resumed = evidence.execute(_job(run, snapshot, checkpoint, words))
     is_meant = bool(words or resumed.timeline.of("checkpoint") or _has_read_a_save(resumed.timeline, timeline))
-    if snapshot in by_framework and not is_meant:
+    if _is_by_framework(timeline, snapshot) and not is_meant:
         raise NotApplicable(f"the script does not get to train among its checkpoints; see {resumed.log}")
     if resumed.outcome.unsupported or not is_meant:
         why = resumed.outcome.unsupported or "the script does not resume by itself; --resume gives the words for that"
@@ -58,7 +55,7 @@ def check(evidence: Evidence) -> list[Finding]:
     if not resumed.timeline.of("update"):
         raise NotApplicable("the resumed run took no step")
     evidence.has_resumed = True
-    step = _step_resumed_from(timeline, resumed.timeline, [each.step for each in snapshots], snapshot.step)
+    step = _step_resumed_from(timeline, resumed.timeline, [each.step for each in _snapshots(timeline)], snapshot.step)
     for rank in range(len(run.recordings)):
         for kind, message in _differences(evidence, resumed.timeline, step, rank):
             finding = Finding("resume", f"after resuming from step {step}: {message}", kind=kind, rank=rank)
@@ -67,6 +64,30 @@ def check(evidence: Evidence) -> list[Finding]:
             )
             return stages.blamed([placed], "run", "the resumed run, since only it depends on the checkpoint")
     return []
+
+
+def job_from(run: FinishedRun, settings: Settings) -> Job | None:
+    """Return the job that resumes the run, if it has a checkpoint and is known to take one."""
+    snapshot = _snapshot(run.timeline, settings.resume)
+    if not snapshot or not (settings.resume or _is_by_framework(run.timeline, snapshot)):
+        return None
+    checkpoint = _checkpoint(run.timeline, snapshot.step)
+    return _job(run, snapshot, checkpoint, settings.resume) if Path(snapshot.text + checkpoint).exists() else None
+
+
+def _snapshots(timeline: Timeline) -> list[Entry]:
+    return [each for each in timeline.of("snapshot") if len(_updates(timeline, 0)) > each.step]
+
+
+def _is_by_framework(timeline: Timeline, snapshot: Entry) -> bool:
+    return any(entry.step == snapshot.step for entry in timeline.of("checkpoint"))
+
+
+def _snapshot(timeline: Timeline, words: tuple[str, ...] | None) -> Entry | None:
+    """One with all the steps after it comes first, and of those the latest, which may lie in a later epoch."""
+    takes_any = words or not timeline.of("checkpoint")
+    candidates = [each for each in _snapshots(timeline) if takes_any or _is_by_framework(timeline, each)]
+    return max(candidates, key=lambda s: (bool(timeline.weights(s.step + RESUMED_STEPS, 0)), s.step), default=None)
 
 
 def _job(run: FinishedRun, snapshot: Entry, checkpoint: str, words: tuple[str, ...] | None) -> Job:

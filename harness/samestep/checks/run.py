@@ -18,6 +18,7 @@ from samestep.progress import Notify, Progress, ignore
 from samestep.records import codec
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
+from samestep.records.fit import Fit
 from samestep.records.intent import Intent
 from samestep.records.job import Job, RunFolder
 from samestep.records.recording import Recording, TensorKind, tensor_key
@@ -138,6 +139,8 @@ class Evidence:
     alone: FinishedRun | None = None
     #: The run has been started again from a checkpoint, and has trained on.
     has_resumed: bool = False
+    #: The memory that the job needs at full size.
+    fit: Fit | None = None
     #: What the checks before this one have found.
     findings: list[Finding] = field(default_factory=list)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated
@@ -13,12 +13,9 @@ from samestep.checks import measuring, memory, traffic
 from samestep.checks.measuring import Difference, Execute, measure, usages
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
-from samestep.records.job import Command, Job
 from samestep.records.usage import Timeline
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
-Pair = tuple[FinishedRun, FinishedRun]
-OnBoth = Callable[[Job], Pair]
 _COMPARISONS: dict[str, Callable[[FinishedRun, FinishedRun], Difference]] = {
     "memory": memory.compare,
     "traffic": traffic.compare,
@@ -52,7 +49,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class MeasuredUsage:
-    """What the measuring runs of a comparison used. Their scale is larger than that of the case's own run."""
+    """What the measuring runs of a comparison used. They are made at full size, with hollow tensors."""
 
     base: Usage
     head: Usage
@@ -71,55 +68,21 @@ class ComparedUsage:
 
 
 def compare_usage(names: Sequence[str], evidence: Evidence, on_head: Execute, on_base: Execute) -> ComparedUsage:
-    """Apply the named checks to measuring runs of the evidence's job, on the head and on the base."""
-
-    def on_both(job: Job) -> Pair:
-        return measure(on_head, job), measure(on_base, job, " on the base stack")
+    """Apply the named checks to runs of the evidence's job at full size, on the head and on the base."""
 
     try:
         if not evidence.run.outcome.completed:
             raise NothingToCompare("the run ended early")
-        if isinstance(evidence.run.job.workload, Command):
-            return _of_command(names, evidence, on_both)
-        return _of_script(names, measuring.for_steps(evidence.run.job, measuring.STEPS), on_both)
+        job = measuring.at_full_size(evidence.run.job)
+        head, base = measure(on_head, job), measure(on_base, job, " on the base stack")
+        compared = _judge(names, head, base)
+        own, other = (math.prod(measuring.largest_inputs(run)) for run in (head, base))
+        # Longer rows take more memory on any stack.
+        if (compared.findings or compared.savings) and abs(own - other) > measuring.TOLERANCE / 3 * other:
+            raise NothingToCompare(f"the longest batch has {own:,} elements, and {other:,} on the base stack")
+        return compared
     except NotApplicable as reason:
         return ComparedUsage(not_checked=dict.fromkeys(names, str(reason)))
-
-
-def _of_script(names: Sequence[str], job: Job, on_both: OnBoth) -> ComparedUsage:
-    """Weights, logits and the layers' activations each dominate one run, so that none of them hides another."""
-    large = measuring.enlarged(job)
-    try:
-        compared = _judge(names, *on_both(measuring.with_few_rows(large)))
-    except NothingToCompare:  # a trainer may need its whole batch
-        compared = _judge(names, *on_both(large))
-    if "memory" not in names or _peak_finding(compared.findings):
-        return compared
-    with contextlib.suppress(NothingToCompare):
-        further = _judge(names, *on_both(measuring.with_real_vocabulary(job)))
-        # The case's own size is quick, and tells whether the large model is worth running on whole batches.
-        if not _peak_finding(further.findings) and _peak_finding(memory.compare(*on_both(job)).findings):
-            further = _judge(names, *on_both(large))
-        if finding := _peak_finding(further.findings):
-            return replace(compared, findings=[finding, *compared.findings], measured=further.measured)
-    return compared
-
-
-def _peak_finding(findings: Sequence[Finding]) -> Finding | None:
-    return next((finding for finding in findings if finding.signature == "memory:changed peak"), None)
-
-
-def _of_command(names: Sequence[str], evidence: Evidence, on_both: OnBoth) -> ComparedUsage:
-    pair = on_both(measuring.enlarged(evidence.run.job))
-    compared = _judge(names, *pair)
-    if not (compared.findings or compared.savings) or measuring.read_same_rows(*pair):
-        return compared
-    # Longer rows take more memory on any stack, so the difference counts only if it remains on the same rows.
-    for job in measuring.on_recorded_rows(evidence):
-        with contextlib.suppress(NothingToCompare):
-            if measuring.read_same_rows(*(pair := on_both(job))):
-                return _judge(names, *pair)
-    raise NothingToCompare("the stacks could not be given the same rows")
 
 
 def _judge(names: Sequence[str], head: FinishedRun, base: FinishedRun) -> ComparedUsage:

@@ -13,6 +13,7 @@ def needed_checks(settings: Settings, refused: Collection[str]) -> list[str]:
     if not settings.command:
         return [name for name in ("parity", "rollouts") if name in refused]
     by_default = ["parity", *(["resume"] if settings.resume else []), *({"rollouts"} & {*refused})]
+    by_default += ["fit"] if settings.gpu_memory else []
     return list(settings.checks) if settings.names_its_checks else by_default
 
 
@@ -21,11 +22,6 @@ def why_inconclusive(result: CaseResult) -> str | None:
     settings = result.case.settings
     lacking = [name for name in result.needed if name in result.not_checked]
     reasons = [f"{name} was not checked: {result.not_checked[name]}" for name in lacking]
-    if settings.gpu_memory and not settings.full_size and not result.case.unaltered:
-        reasons.append(
-            f"shrunk models cannot show whether the real ones fit in {settings.gpu_memory}; add --full-size, or leave "
-            "out --gpu-memory"
-        )
     if result.obstacle and not settings.names_its_checks:
         reasons.append(f"the run could not be rehearsed to its end: {result.obstacle}")
         lacking.append("exit")

@@ -38,7 +38,8 @@ def job_for(case: Case, devices: str, *, shares_gpu: bool = False) -> Job:
         mapped=dict(entry.split("=", 1) for entry in settings.map),
     )
     goes_on = bool({*settings.checks} - {*FIRST_STEPS_CHECKS})
-    return Job(command, layout, settings.steps, rehearsal=Rehearsal(goes_on))
+    job = Job(command, layout, settings.steps, rehearsal=Rehearsal(goes_on))
+    return job.at_full_size() if settings.checks == ("fit",) else job
 
 
 def _script(settings: Settings) -> Script:

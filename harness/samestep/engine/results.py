@@ -13,6 +13,7 @@ from samestep.checks.defaults import ConfigChanges
 from samestep.checks.run import Curves, Number
 from samestep.checks.usage import MeasuredUsage, Usage
 from samestep.records.finding import Finding
+from samestep.records.fit import Fit
 from samestep.scenario.case import Case
 from samestep.stacks.stack import PackageChanges
 
@@ -62,6 +63,7 @@ class Result:
     #: The memory and the collectives of each rank. Only a comparison of stacks has measuring runs.
     usage: Usage = field(default_factory=Usage)
     measured_usage: MeasuredUsage | None = None
+    fit: Fit | None = None
     #: The folder with each rank's log.
     logs: Path | None = None
     #: The run was made by an earlier session; its checks were not.

@@ -207,7 +207,11 @@ class Session:
         if refused and len(refused) == len(set(settings.checks)) and not needed:
             raise _Skip("; ".join(not_checked_note(name, str(why)) for name, why in refused.items()))
         # A default check that has nothing to compare, as in one process, is no news.
-        told = refused if settings.checks in (DEFAULT_CHECKS, COMMAND_CHECKS) or run.failure else verdicts.not_checked
+        told = (
+            refused
+            if settings.checks in (DEFAULT_CHECKS, COMMAND_CHECKS, (*COMMAND_CHECKS, "fit")) or run.failure
+            else verdicts.not_checked
+        )
         notes = [not_checked_note(name, str(why)) for name, why in told.items() if name not in needed]
         notes += dict.fromkeys(evidence.notes)
         if run.outcome.obstacle and settings.names_its_checks:
@@ -231,6 +235,7 @@ class Session:
             reference_curves=reference.curves if reference and reference is not subject else None,
             modules=[recording.modules for recording in run.recordings],
             usage=Usage.of(run),
+            fit=evidence.fit,
         )
 
     def _executing_on(self, target: Target, case: Case, cleanup: contextlib.ExitStack) -> Callable[[Job], FinishedRun]:
@@ -238,7 +243,8 @@ class Session:
         made: dict[str, FinishedRun] = {}
 
         def execute(job: Job) -> FinishedRun:
-            if job.layout.devices != target.devices:  # a job that was made for the other side of a comparison
+            # A job may have been made for the other side of a comparison. Only virtual devices have hollow tensors.
+            if job.layout.devices != target.devices and not job.is_hollow:
                 job = dataclasses.replace(
                     job, layout=dataclasses.replace(job.layout, devices=target.devices, shares_gpu=target.shares_gpu)
                 )

@@ -23,7 +23,9 @@ from samestep.scenario.vocabulary import COMMAND_CHECKS, DEFAULT_CHECKS, USAGE_C
 def usage_checks(case: Case) -> list[str]:
     """Return the checks of usage that a comparison applies to a case: all of them, unless it chooses its checks."""
     settings = case.settings
-    is_default = settings.checks == (COMMAND_CHECKS if settings.command else DEFAULT_CHECKS)
+    is_default = tuple(name for name in settings.checks if name != "fit") == (
+        COMMAND_CHECKS if settings.command else DEFAULT_CHECKS
+    )
     chosen = case.compares if case.compares is not None else USAGE_CHECKS if is_default else settings.checks
     return [name for name in USAGE_CHECKS if name in chosen]
 
@@ -39,11 +41,7 @@ def with_usage_and_defaults(
     on_head, on_base = (executing_on(Target(side.stack, "virtual", [])) for side in (head, base))
     if names := usage_checks(case):
         evidence.tell(f"measuring the {' and '.join(names)} of {case.id} on both stacks")
-        if case.settings.full_size and head.devices != "virtual":
-            obstacle = "it is measured on virtual devices, which cannot stand in for real GPUs at full size"
-            compared = ComparedUsage(not_checked=dict.fromkeys(names, obstacle))
-        else:
-            compared = compare_usage(names, evidence, on_head, on_base)
+        compared = compare_usage(names, evidence, on_head, on_base)
         if not (compared.checked or case.compares_numbers or result.findings):
             raise CannotRun(not_checked_note(names[0], compared.not_checked[names[0]]))
         result = _with_usage(result, compared, evidence.run)

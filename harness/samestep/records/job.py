@@ -14,6 +14,7 @@ from samestep.records.timeline import Rehearsal
 
 #: Tells every Python process of a command where its `RunFolder` is.
 RUN_FOLDER_VARIABLE = "SAMESTEP_EXEC"
+_STEPS_AT_FULL_SIZE = 2
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,6 @@ class Command:
     keeps_variables: bool = False
     #: Models are not shrunk as they load.
     full_size: bool = False
-    #: Models are shrunk less, to the size at which memory is measured.
-    is_enlarged: bool = False
     #: The most memory that the parameters of one process may take.
     parameter_bytes: int = 0
     #: The hosts that a checked command may reach.
@@ -56,6 +55,8 @@ class Job:
     inspection: Purpose | None = None
     #: The run is made for `memory` and `traffic`, and so records lines instead of weights.
     is_measuring: bool = False
+    #: Models have their full size, and large tensors no values. Such a run only shows how much memory it needs.
+    is_hollow: bool = False
 
     @property
     def is_observed(self) -> bool:
@@ -88,6 +89,11 @@ class Job:
             "batch_size": rows * accumulation,
         }
         return replace(training, epochs=None, trainer_args=arguments, **sizes)
+
+    def at_full_size(self) -> Job:
+        """A command's job with hollow tensors. Its second step is the first with an optimizer's state."""
+        layout = replace(self.layout, devices="virtual")
+        return Job(replace(self.command, full_size=False), layout, _STEPS_AT_FULL_SIZE, is_hollow=True)
 
     def with_workload(self, **changes: Any) -> Job:
         return replace(self, workload=replace(self.workload, **changes))

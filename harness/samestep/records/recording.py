@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from samestep.records.fit import RankFit
 from samestep.records.inspection import InspectedStep
 from samestep.records.intent import Intent
 from samestep.records.usage import Defaults, RankUsage
@@ -183,6 +184,8 @@ class Recording:
     #: The role of each model that has one, by the prefix of its weights' names.
     roles: dict[str, str] = field(default_factory=dict)
     usage: RankUsage = field(default_factory=RankUsage)
+    #: Only a run at full size has this.
+    fit: RankFit | None = None
     #: Only an inspected run has these. The last holds what followed the last step.
     inspection: list[InspectedStep] = field(default_factory=list)
     #: Only a run that is asked for the defaults of config classes has them.

@@ -14,8 +14,8 @@ BUFFERS = "buffers"
 #: The kinds of memory, in the order in which a drawing stacks them.
 KINDS = (PARAMETERS, BUFFERS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS)
 
-#: The size of the models in a measuring run. In a model of 2 layers of width 64, a layer's bytes do not show.
-MEASURED_WIDTH, MEASURED_LAYERS = 256, 8
+#: The size of a built-in model where memory is compared, which is about that of a model of a billion parameters.
+REAL_WIDTH, REAL_LAYERS, REAL_VOCABULARY = 2048, 16, 1 << 15
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class RankUsage:
     #: The peak before the first forward pass.
     loading: Level = field(default_factory=Level)
     steps: list[StepUsage] = field(default_factory=list)
+    #: In a run at full size, the peak after the last step.
+    ending: Level = field(default_factory=Level)
     #: The timeline of the last step.
     timeline: Timeline | None = None
     #: Each config class of the libraries that had an instance in the first step, as `module:name`.
@@ -86,7 +88,7 @@ class RankUsage:
 
     @property
     def peak_bytes(self) -> int:
-        return max([self.loading.bytes, *(step.peak.bytes for step in self.steps)])
+        return max([self.loading.bytes, self.ending.bytes, *(step.peak.bytes for step in self.steps)])
 
 
 #: By `module:name` of a config class, the default of each of its arguments.

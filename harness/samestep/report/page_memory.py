@@ -93,5 +93,5 @@ def usage_rows(case: StoredCase) -> list[tuple[str, str]]:
                 ("a step's traffic", measured.base.collective_bytes, measured.head.collective_bytes),
             )
         )
-        rows.append(("measured", f"at a larger scale, from base to head: {', '.join(changes)}"))
+        rows.append(("measured", f"at full size, from base to head: {', '.join(changes)}"))
     return rows

@@ -267,7 +267,10 @@ class Settings(Section):
             )
             own: dict[str, Any] = {"checks": vocabulary.COMMAND_CHECKS, "timeout": _COMMAND_SECONDS}
             given = self.model_fields_set
-            return Settings.model_construct(given, **vars(self) | {name: own[name] for name in own.keys() - given})
+            implied = vars(self) | {name: own[name] for name in own.keys() - given}
+            if self.gpu_memory and "fit" not in implied["checks"]:
+                implied["checks"] += ("fit",)
+            return Settings.model_construct(given, **implied)
         from_file = self.user_config.implied if self.user_config else {}
         implied = {name: value for name, value in from_file.items() if name not in self.model_fields_set}
         if self.quantization != "none" and self.adapter == "none":

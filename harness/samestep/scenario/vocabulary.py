@@ -19,10 +19,10 @@ DEFAULT_CHECKS = ("placement", "engagement", "parity", "collectives", "data", "m
 OCCASIONAL_CHECKS = ("rollouts",)
 COMMAND_CHECKS = (*DEFAULT_CHECKS, "files", "export", "resume")
 #: These checks of a command need only its first steps.
-FIRST_STEPS_CHECKS = ("parity", "engagement", "memory", "traffic")
+FIRST_STEPS_CHECKS = ("parity", "engagement", "memory", "traffic", "fit")
 #: These checks are also on by default where two stacks are compared.
 USAGE_CHECKS = ("memory", "traffic")
-CHECKS = (*DEFAULT_CHECKS, "oracle", "files", "export", "resume", *USAGE_CHECKS)
+CHECKS = (*DEFAULT_CHECKS, "oracle", "files", "export", "resume", *USAGE_CHECKS, "fit")
 GENERATIONS = ("transformers", "vllm", "vllm-server")
 LOADERS = ("instance", "path")
 COVERAGES = ("full", "pairwise")

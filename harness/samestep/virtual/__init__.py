@@ -15,11 +15,21 @@ Importing this package patches nothing and does not import torch.
 
 from __future__ import annotations
 
+import ctypes
 import importlib
+import sys
 
 from samestep.virtual.core.violations import finding_for, recorded_findings
 
-__all__ = ["finding_for", "install", "is_installed", "peak_bytes", "recorded_findings", "set_device_count"]
+__all__ = [
+    "finding_for",
+    "install",
+    "is_installed",
+    "make_hollow",
+    "peak_bytes",
+    "recorded_findings",
+    "set_device_count",
+]
 
 _PARTS = (
     "core.devices",
@@ -43,6 +53,7 @@ _PARTS = (
     "stand_ins.libraries",
     "ops.dispatch",
 )
+_PR_SET_THP_DISABLE = 41
 _installed = False
 
 
@@ -68,6 +79,26 @@ def install(count: int, *, keep_going: bool = False, gpu_memory: int | None = No
         # Every part is imported before any is applied, so that each sees torch's own functions.
         for part in [importlib.import_module(f"{__name__}.{name}") for name in _PARTS]:
             part.install()
+
+
+def make_hollow(allowance: int = 0) -> None:
+    """From now on, large tensors have no values and take no memory, and CUDA's caching allocator is modelled.
+
+    Each GPU loses `allowance` bytes to what lies outside torch's allocator.
+    """
+    from samestep.virtual.core import allocator, hollow, ledger
+    from samestep.virtual.ops import dispatch
+    from samestep.virtual.tensor import hollow_files
+
+    hollow.is_on, ledger.host = True, ledger.Account(-1)
+    ledger.host.start(sys.maxsize)
+    for account in ledger.accounts.values():
+        account.limit = max(account.capacity - allowance, 0)
+        account.allocator = allocator.CachingAllocator(account.limit)
+    dispatch.forget_operators()
+    hollow_files.install()
+    if sys.platform == "linux":  # or the few bytes that malloc writes before each tensor would take a huge page
+        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
 
 
 def is_installed() -> bool:

@@ -51,13 +51,12 @@ class Checking:
         loopback.use_private_ports(folder.scratch)
         if not job.command.full_size:
             # Another stack may not read the configs that this one writes.
-            diversions.install(
-                recording / f"models-{zlib.crc32(sys.prefix.encode())}", enlarged=job.command.is_enlarged
-            )
-        diversions.guard_memory(job.command.parameter_bytes)
+            diversions.install(recording / f"models-{zlib.crc32(sys.prefix.encode())}")
+        if not job.is_hollow:
+            diversions.guard_memory(job.command.parameter_bytes)
 
     def equip(self, torch: ModuleType) -> None:
-        from samestep.worker.observer import Observer
+        from samestep.worker.fit.observer import observer_for
 
         def join(original: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:
             self._refuse_more_ranks(size)
@@ -72,7 +71,7 @@ class Checking:
         around(torch.distributed.distributed_c10d, "_new_process_group_helper", join)
         around(torch.multiprocessing, "spawn", spawn)
         with refusals.own_work("attach to torch"):
-            self._observer = Observer(self._job, self._reporter, is_launched=self._is_launched)
+            self._observer = observer_for(self._job, self._reporter, is_launched=self._is_launched)
 
     def before_exit(self, is_clean: bool) -> None:
         if self._observer:

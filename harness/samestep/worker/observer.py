@@ -60,9 +60,11 @@ class Observer:
         #: The recording as the compared steps left it. The hooks go on writing to their own.
         self._compared: Recording | None = None
         self._is_finished = self._stops_soon = False
-        meter.start(recording.usage, is_measuring=job.is_measuring)
+        meter.start(recording.usage, is_measuring=job.is_measuring, is_hollow=job.is_hollow)
         replay, folder = job.replay, reporter.folder.recording
-        self._side = Replaying(replay) if replay else Storing(folder, is_compared=not job.is_measuring)
+        self._side = (
+            Replaying(replay) if replay else Storing(folder, is_compared=not (job.is_measuring or job.is_hollow))
+        )
         self._steps = Steps(recording, self._side, replay, self._after_step)
         self._steps.on_forward = lambda: reporter.send("training")
         self._steps.on_batch = lambda: reporter.send("fetching")
@@ -84,13 +86,15 @@ class Observer:
 
     def _follow_rollouts(self) -> None:
         job, folder = self._job, self._reporter.folder
+        transfer.meeting_place = folder.scratch
+        vllm_clients.redirect(folder.scratch, _serve_in_thread, transfer.get_open_port)
+        if job.is_hollow:
+            return
         Generations.current = generations = Generations(job, folder.recording)
         policy = Policy(self._steps, self._recording, generations)
         if generations.is_storing:
             policy.install()
         Rewards(policy.log, varies_them=generations.has_made_up_models and not job.rehearsal.is_short).install()
-        transfer.meeting_place = folder.scratch
-        vllm_clients.redirect(folder.scratch, _serve_in_thread, transfer.get_open_port)
 
     def _rehearse(self) -> Conductor | None:
         """Every run of a command is shrunk alike, so that all take the same first steps. Only some go on after them."""
@@ -103,9 +107,13 @@ class Observer:
         self._frameworks.install()
         if not rehearsal.is_short:
             self._frameworks.shrink(None if is_replay else cuts)
+        if job.is_hollow:
+            self._frameworks.hurry()
+        elif not rehearsal.is_short:
             sizes.shrink_thresholds()
         if rehearsal.cuts:
             sizes.cut_datasets(lambda: board.write_once("cut"))
+        if rehearsal.cuts and not job.is_hollow:
             steps.loaders.thinning, steps.loaders.on_thinned = (
                 Thinning.for_shrunk_models,
                 lambda: board.write_once("cut"),
@@ -115,7 +123,7 @@ class Observer:
             return None
         source = Path(job.source or folder.recording)
         evaluation = FirstEvaluation(board, steps.models, source, rehearsal.evaluation)
-        evaluation.is_over = bool(resumption) or rehearsal.to_its_end or not board.is_first_stage
+        evaluation.is_over = bool(resumption) or job.is_hollow or rehearsal.to_its_end or not board.is_first_stage
         files = Files(board, [folder.path, source], folder.output)
         conductor = Conductor(board, cuts, files, evaluation, steps, self._recording, self._stop)
         conductor.install(rehearsal)
@@ -179,7 +187,8 @@ class Observer:
     @own_work("save its recording")
     def _save(self) -> None:
         steps, recording, folder = self._steps, self._recording, self._reporter.folder
-        steps.end()
+        if not self._job.is_hollow:
+            steps.end()
         recording.passes, recording.lengths = steps.loaders.passes(), steps.loaders.lengths
         recording.is_launched &= os.getpid() == self._started_as
         if not self._replay:
@@ -201,7 +210,7 @@ class Observer:
             self._conductor.end()
         if recording and not self._is_finished:
             self._is_finished = recording.has_listed_epoch = True
-            if loaders.trained_on and (not self._replay or recording.world_size == 1):
+            if loaders.trained_on and not self._job.is_hollow and (not self._replay or recording.world_size == 1):
                 recording.epoch = epochs.list_epochs(loaders.trained_on, recording.world_size, has_workers)
         if recording or self._job.inspection:
             self.write_recording()

@@ -60,11 +60,11 @@ def run(folder: RunFolder, job: Job, *, configured: bool, forked: bool) -> NoRet
 def _observe(job: Job, reporter: Reporter) -> Observer:
     # These import torch, which must come after the devices.
     from samestep.virtual.distributed import journal
-    from samestep.worker.observer import Observer
+    from samestep.worker.fit.observer import observer_for
 
     devices.require_gpus(len(job.layout.visible_gpus))
     journal.start(reporter.folder.journals)
-    observer = Observer(job, reporter, is_launched=False)
+    observer = observer_for(job, reporter, is_launched=False)
     observer.make_probe()
     return observer
 

@@ -16,6 +16,7 @@ from samestep.recipes.support import data, default_configs
 from samestep.records import changes
 from samestep.records.script import Training
 from samestep.records.tokens import BOS, EOS, PAD
+from samestep.virtual.core import hollow
 from samestep.worker.compat import loading_api, transformers_api
 from samestep.worker.refusals import CannotShrink, Misconfigured
 from samestep.worker.shrink import architecture, trial
@@ -118,6 +119,8 @@ def tried_model(name: str, config: Any, model_class: Any, seed: int) -> Any:
     """Build the model in plain torch and train it once, so that a fault of the shrinking is blamed on no library."""
     try:
         with plain_torch():
+            if hollow.is_on:  # the case's own run has tried it
+                return skeleton(config, model_class)
             if (size := skeleton(config, model_class).num_parameters()) > _MAX_PARAMETERS:
                 raise MemoryError(f"it would still have {size:,} parameters")
             model = model_class.from_config(trial.plain_config(config))

@@ -63,6 +63,8 @@ def mark(storage: Storage, label: Label) -> None:
     """Label a storage, and move its memory to the account of that label's device."""
     storage.virtual_memory = None
     account = ledger.accounts.get(label.device or label.presumed)
+    if ledger.host and account is None and (label.device or label.presumed) is CPU:
+        account = ledger.host
     if account is not None:
         storage.virtual_memory = account.allocate(storage.nbytes(), label.site)
     storage.virtual_label = label

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
 from typing import ClassVar
 
 import torch
 
+from samestep.virtual.core.allocator import CachingAllocator, Span
 from samestep.virtual.core.known_devices import CUDA, Device
 from samestep.virtual.core.sites import Site
 
 DEFAULT_CAPACITY = 80 << 30
 _BLOCK = 512  # CUDA's allocator rounds every size up to a multiple of this
 _LARGEST_SMALL_BLOCK = 1 << 20
+#: torch's name for the error, and those of the functions by which accelerate and Lightning recognise it.
+_AWAITING = frozenset({"OutOfMemoryError", "should_reduce_batch_size", "is_oom_error"})
 
 
 class Tally:
@@ -51,11 +58,26 @@ class Block:
             self.booking.history.append(self.booking)
 
 
+class _CachedBlock(Block):
+    __slots__ = ("allocator", "span")
+    allocator: CachingAllocator
+    span: Span
+
+    def __del__(self) -> None:
+        self.allocator.released.append(self.span)
+        super().__del__()
+
+
 class Account:
     """The memory that this process uses on one GPU."""
 
     def __init__(self, index: int) -> None:
         self.index = index
+        #: Only a run at full size has one. Without it, reserved memory is allocated memory.
+        self.allocator: CachingAllocator | None = None
+        #: With an allocator, this is told of each block once it is taken.
+        self.on_allocation: Callable[[Account, Site | None], None] = lambda *_: None
+        self.peak_reserved = 0
         #: The tallies by the names that `torch.cuda.memory_stats` gives them.
         self.pools = {"all": Tally(), "small_pool": Tally(), "large_pool": Tally()}
         self.all, small, large = self.pools.values()
@@ -75,8 +97,17 @@ class Account:
         """The most bytes that were ever live, however often the program has reset its peaks."""
         return max(self._earlier_peak, self.all.peak_bytes)
 
+    @property
+    def reserved(self) -> int:
+        return self.allocator.reserved if self.allocator else self.all.bytes
+
+    def empty_cache(self) -> None:
+        with _lock:
+            if self.allocator:
+                self.allocator.empty_cache()
+
     def reset_peaks(self) -> None:
-        self._earlier_peak = self.highest_peak
+        self._earlier_peak, self.peak_reserved = self.highest_peak, self.reserved
         for tally in self.pools.values():
             tally.peak_bytes, tally.peak_blocks = tally.bytes, tally.blocks
 
@@ -94,9 +125,9 @@ class Account:
         size += -size % _BLOCK
         if self.all.bytes + size > self.limit:
             self.require(size)
-        block = Block()
+        block = self._cached_block(self.allocator, size) if self.allocator else Block()
         block.size, block.booking = size, None
-        if Booking.history is not None:
+        if Booking.history is not None and self is not host:
             block.booking = Booking(size, site, kind)
             Booking.history.append(block.booking)
         block.tallies = tallies = self._small if size <= _LARGEST_SMALL_BLOCK else self._large
@@ -109,12 +140,24 @@ class Account:
                 tally.peak_bytes = tally.bytes
             if tally.blocks > tally.peak_blocks:
                 tally.peak_blocks = tally.blocks
+        if self.allocator:
+            self.on_allocation(self, site)
+        return block
+
+    def _cached_block(self, allocator: CachingAllocator, size: int) -> Block:
+        block = _CachedBlock()
+        with _lock:
+            block.allocator, block.span = allocator, allocator.take(size, stream_of(self.index))
+        self.peak_reserved = max(self.peak_reserved, allocator.reserved)
         return block
 
     def require(self, size: int) -> None:
-        """Raise CUDA's error unless `size` more bytes fit. Libraries recognise it by its type and its first words."""
+        """Raise CUDA's error unless `size` more bytes fit. Libraries recognise it by its type and its first words.
+
+        A run at full size goes on instead, to show how much it needs, unless the program is ready for the error.
+        """
         used = self.all.bytes
-        if size and used + size > self.limit:
+        if size and used + size > self.limit and (not self.allocator or is_error_awaited()):
             self.failures += 1
             allowed = f"{_readable(self.limit)} allowed; " if self.limit < self.capacity else ""
             raise torch.cuda.OutOfMemoryError(
@@ -125,7 +168,7 @@ class Account:
 
     @property
     def free(self) -> int:
-        return max(self.capacity - self.all.bytes, 0)
+        return max(self.capacity - self.reserved, 0)
 
 
 def _readable(size: int) -> str:
@@ -140,7 +183,20 @@ def is_size_of(block: Block | None, size: int) -> bool:
     return (block.size if block else 0) == size + -size % _BLOCK
 
 
+def is_error_awaited() -> bool:
+    """Whether a running function looks for CUDA's error, as one does that searches for the largest batch."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and not _AWAITING.intersection(frame.f_code.co_names):
+        frame = frame.f_back
+    return frame is not None
+
+
 accounts: dict[Device, Account] = {device: Account(device.index) for device in CUDA}
+#: In a run at full size, the large tensors in the host's memory.
+host: Account | None = None
+#: Returns what tells a GPU's current stream from its others, each of which has its own cache.
+stream_of: Callable[[int], object] = lambda _: None  # noqa: E731 - the streams replace it
+_lock = threading.RLock()
 
 
 def reset(capacity: int | None = None) -> None:

@@ -1,6 +1,6 @@
 """The memory functions of `torch.cuda` and `torch.accelerator`, answered from the ledger.
 
-Nothing is cached or fragmented here. Each block is a segment of its own, so reserved memory is allocated memory.
+Only a run at full size models the cache. In others each block is a segment, so reserved memory is allocated memory.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from samestep.virtual.core import devices, ledger, patching
 from samestep.virtual.core.known_devices import CUDA
 
-_BYTES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+_BYTES = ("allocated_bytes", "active_bytes", "requested_bytes")
 _BLOCKS = ("allocation", "segment", "active")
 _COUNTERS = ("num_alloc_retries", "num_sync_all_streams", "num_oom_rejections")
 _FIGURES = ("current", "peak", "allocated", "freed")
@@ -38,8 +38,10 @@ def _stats(device: Any = None) -> dict[str, Any]:
         old_bytes, old_blocks = account.carried_over[name]
         in_bytes[name] = _figures(pool.bytes, pool.peak_bytes, pool.total_bytes, old_bytes)
         in_blocks[name] = _figures(pool.blocks, pool.peak_blocks, pool.total_blocks, old_blocks)
+    reserved = {"all": _figures(account.reserved, account.peak_reserved, account.reserved)} if account.allocator else {}
     return {
         **dict.fromkeys(_BYTES, in_bytes),
+        "reserved_bytes": in_bytes | reserved,
         **dict.fromkeys(_BLOCKS, in_blocks),
         **dict.fromkeys(["inactive_split", "inactive_split_bytes"], dict.fromkeys(account.pools, _figures())),
         **dict.fromkeys(["oversize_allocations", "oversize_segments"], _figures()),
@@ -74,6 +76,17 @@ def _reset_totals(device: Any = None) -> None:
     _account(device).reset_totals()
 
 
+def _empty_cache() -> None:
+    for account in ledger.accounts.values():
+        account.empty_cache()
+
+
+def _configure(settings: str) -> None:
+    for account in ledger.accounts.values():
+        if account.allocator:
+            account.allocator.configure(settings)
+
+
 def install() -> None:
     functions = {
         "memory_stats_as_nested_dict": _stats,
@@ -88,10 +101,11 @@ def install() -> None:
         "caching_allocator_disabled": contextlib.nullcontext,
         "host_memory_stats_as_nested_dict": dict,  # pinned memory is not counted
         **dict.fromkeys(["reset_accumulated_host_memory_stats", "reset_peak_host_memory_stats"], _nothing),
-        **dict.fromkeys(["empty_cache", "caching_allocator_enable"], _nothing),
+        "empty_cache": _empty_cache,
+        "caching_allocator_enable": _nothing,
     }
     patching.replace(torch.cuda, functions)
-    patching.replace(torch.cuda.memory, dict.fromkeys(["_record_memory_history", "_set_allocator_settings"], _nothing))
+    patching.replace(torch.cuda.memory, {"_record_memory_history": _nothing, "_set_allocator_settings": _configure})
     patching.replace(torch.cuda.memory, {"_snapshot": lambda *args, **kwargs: {"segments": [], "device_traces": []}})
     bindings = {
         "isAllocatorInitialized": lambda: True,
@@ -99,7 +113,9 @@ def install() -> None:
         "getMemoryInfo": _free_and_total,
         "resetPeakStats": _reset_peaks,
         "resetAccumulatedStats": _reset_totals,
-        **dict.fromkeys(["emptyCache", "emptyHostCache", "setAllocatorSettings"], _nothing),
+        "emptyCache": _empty_cache,
+        "emptyHostCache": _nothing,
+        "setAllocatorSettings": _configure,
     }
     for name, binding in bindings.items():
         if hasattr(torch._C, f"_accelerator_{name}"):

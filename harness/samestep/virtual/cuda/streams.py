@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from samestep.virtual.core import devices, patching
+from samestep.virtual.core import devices, ledger, patching
 from samestep.virtual.core.known_devices import CPU, CUDA
 
 _stream_ids = itertools.count(1)
@@ -126,5 +126,6 @@ def install() -> None:
     functions = {"current_stream": _current_stream, "default_stream": _default_stream, "set_stream": _set_stream}
     patching.replace(torch.cuda, {"Stream": Stream, "Event": Event, **functions})
     torch.Stream, torch.Event = Stream, Event
+    ledger.stream_of = lambda index: (_thread.streams.get(index) or _defaults[index]).stream_id
     if hasattr(torch, "accelerator"):
         patching.replace(torch.accelerator, functions)

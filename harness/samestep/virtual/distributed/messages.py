@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samestep.virtual.core import hollow
 from samestep.virtual.core.known_devices import CPU
 from samestep.virtual.core.labels import Tensor
 from samestep.virtual.distributed import works
@@ -63,6 +64,8 @@ def _to_self(group: str, is_send: bool, data: Tensor, tensors: list[Tensor]) -> 
 def run(call: CollectiveCall) -> Work:
     tensors, is_send = call.arguments["tensors"], call.name == "send"
     peer = call.arguments["dst" if is_send else "src"]
+    if hollow.is_on and tensors[0].is_floating_point() and tensors[0].nbytes >= hollow.LARGE:
+        return works.finished(tensors)
     data = in_memory_order(tensors[0]).contiguous().as_strided((tensors[0].numel(),), (1,)).view(torch.uint8)
     if is_send:
         data = data.clone()  # a later operator on the same stream may overwrite the tensor without waiting

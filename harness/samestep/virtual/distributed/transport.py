@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from samestep.virtual.core import labels
+from samestep.virtual.core import hollow, labels
 from samestep.virtual.core.known_devices import CPU
 from samestep.virtual.core.labels import Tensor
 from samestep.virtual.core.operators import tensors_in
@@ -229,6 +229,30 @@ def _outputs(call: CollectiveCall, values: list[Any]) -> list[Tensor]:
     return outputs
 
 
+def _has_no_values(call: CollectiveCall, tensors: list[Tensor]) -> bool:
+    """All ranks must give the same answer. They know it from the sizes alone, unless theirs may differ."""
+    large = [tensor for tensor in tensors if tensor.nbytes >= hollow.LARGE]
+    if "alltoall" in call.name or not all(tensor.is_floating_point() for tensor in large):
+        vote = _empty(1, dtype=torch.int32, device=CPU).fill_(any(map(hollow.is_hollow, large)))
+        call.group._get_backend(CPU).allreduce([vote], dist.AllreduceOptions()).wait()
+        return bool(vote)
+    for tensor in () if large else filter(hollow.is_hollow, tensors):
+        tensor.zero_()  # a small part of a hollow tensor holds garbage
+    return bool(large)
+
+
+def _skipped(call: CollectiveCall, values: list[Any]) -> Any:
+    outputs = list(tensors_in(values[0])) or list(tensors_in(values))
+    for tensor in outputs:
+        hollow.declare(tensor)
+    if call.name == "allgather" and len({tensor.shape for tensor in outputs}) == 1:
+        first = outputs[0]
+        rows = hollow.make((len(outputs) * first.numel(),), (1,), first.dtype).view(len(outputs), *first.shape)
+        outputs = [labels.place(rows, labels.device_of(first))]
+    work = works.finished(outputs).boxed()
+    return (values[0], work) if call.returns_outputs else work
+
+
 def run(call: CollectiveCall) -> Any:
     collective = _COLLECTIVES.get(call.name)
     is_message = call.name in ("send", "recv")
@@ -240,6 +264,8 @@ def run(call: CollectiveCall) -> Any:
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         if collective is None:
             return messages.run(call).boxed()
+        if hollow.is_on and _has_no_values(call, list(tensors_in(values))):
+            return _skipped(call, values)
         collective(_Gloo(call), *values)
         work = works.finished(_outputs(call, values)).boxed()
     return (values[0], work) if call.returns_outputs else work

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.virtual.core import devices, labels, ledger, violations
+from samestep.virtual.core import devices, hollow, labels, ledger, violations
 from samestep.virtual.core.known_devices import CPU, META, Device
 from samestep.virtual.core.labels import ORDINARY, Label, Tensor, storage_of
 from samestep.virtual.core.operators import Operand, Operator, argument, tensors_in, with_argument
 from samestep.virtual.core.sites import called_by_autograd, caller
 from samestep.virtual.cuda import generators
-from samestep.virtual.ops import kernels, rules
+from samestep.virtual.ops import kernels, rules, shapes
 from samestep.virtual.ops.rules import Broken
 from samestep.virtual.tensor import fakes, gradients
 
@@ -39,6 +39,8 @@ _thread = threading.local()
 def _describe(overload: Any) -> Operator:
     operator = _operators[id(overload)] = Operator(overload)
     kernels.fill_gap(operator)
+    if hollow.is_on:
+        shapes.stand_in(operator)
     if operator.family in ("lift_fresh", "set"):
         operator.is_inert = operator.is_plain = False
     elif operator.family in _SPARSE_PARTS or operator.family == "zero":
@@ -338,6 +340,10 @@ def _skip_custom_rules() -> None:
     find = getattr(registry, "find_torch_dispatch_rule", None)
     if find is not None:
         vars(registry)[find.__name__] = lambda op, mode: None if mode is VirtualDevices else find(op, mode)
+
+
+def forget_operators() -> None:
+    _operators.clear()
 
 
 def install() -> None:

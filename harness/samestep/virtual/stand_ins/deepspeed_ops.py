@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from samestep.records import changes
-from samestep.virtual.core import violations
+from samestep.virtual.core import hollow, violations
 from samestep.virtual.core.labels import Tensor
 from samestep.virtual.core.refusals import refuse
 from samestep.virtual.stand_ins.launches import inside_kernel, require, require_memory, require_one_gpu
@@ -22,9 +22,12 @@ _ADVICE = "Turn off the part of the DeepSpeed config that needs it."
 
 @contextlib.contextmanager
 def _in_fp32(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """Yield each tensor's values in fp32, and round them back once at the end, as the kernels do."""
+    """Yield each tensor's values in fp32, and round them back once at the end, as the kernels do.
+
+    A hollow run has no values to update.
+    """
     with inside_kernel():
-        stored = [tensor.data for tensor in tensors]
+        stored = [tensor.new_ones(1) if hollow.is_on else tensor.data for tensor in tensors]
         wide = [tensor.float() for tensor in stored]
         yield wide
         for tensor, values in zip(stored, wide, strict=True):

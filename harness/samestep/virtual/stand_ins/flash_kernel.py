@@ -11,7 +11,7 @@ import torch
 from samestep.records import changes
 from samestep.virtual.core.labels import Tensor, TensorBase
 from samestep.virtual.ops.attention_kernels import Attention, new_seed
-from samestep.virtual.stand_ins.launches import inside_kernel, require, require_one_gpu
+from samestep.virtual.stand_ins.launches import inside_kernel, is_skipped, require, require_one_gpu
 
 #: The dtypes that the real kernels take. A replay in fp32 adds its own.
 dtypes = {torch.float16, torch.bfloat16}
@@ -108,6 +108,8 @@ def _spans(starts: Tensor, used: Tensor | None) -> list[slice]:
 
 
 def _split(call: Call, query: Tensor, key: Tensor, value: Tensor, seed: Tensor) -> Iterator[tuple[_Rows, Attention]]:
+    if is_skipped([query, key, value]):
+        return
     groups = [_Rows(None, None)]
     if call.starts:
         spans = map(_spans, call.starts, call.used)
@@ -148,6 +150,7 @@ def backward(call: Call, gradient: Tensor, parts: Any, output: Tensor, sums: Ten
     call = replace(call, dropout=dropout_rate(call.dropout))
     query, key, value = parts
     gradients = [part.new_zeros(part.shape) for part in parts]
+    query.new_empty(query.shape, dtype=torch.float32)  # the real kernel sums the query's gradient in such a buffer
     with inside_kernel():
         for rows, attention in _split(call, query, key, value, seed):
             given = (rows.queries(gradient).contiguous(), rows.queries(output).contiguous(), rows.sums(sums))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from samestep.virtual.core import violations
+from samestep.virtual.core import hollow, violations
 from samestep.virtual.core.labels import Tensor
 
 
@@ -19,6 +19,11 @@ def inside_kernel() -> Iterator[None]:
     """
     with torch.no_grad(), torch._C._DisableAutocast(), torch._C._DisableTorchDispatch():
         yield
+
+
+def is_skipped(tensors: Iterable[Tensor]) -> bool:
+    """Whether a kernel has a hollow tensor, and so nothing to compute. Its results have been allocated by then."""
+    return hollow.is_on and any(map(hollow.is_hollow, tensors))
 
 
 def require(condition: object, message: str) -> None:

@@ -32,6 +32,10 @@ def _say_that_compile_is_eager() -> None:
     changes.note("torch.compile ran eagerly, so nothing was compiled.")
 
 
+def has_skipped_compiling() -> bool:
+    return bool(_say_that_compile_is_eager.cache_info().currsize)
+
+
 def _compile_eagerly(model: Any = None, **options: Any) -> Any:
     if model is None:
         return _compile_eagerly

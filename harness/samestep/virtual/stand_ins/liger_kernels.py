@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from samestep.records import changes
+from samestep.virtual.core import hollow
 from samestep.virtual.core.labels import ORDINARY, Tensor, TensorBase
 from samestep.virtual.stand_ins import triton_interpreter
 from samestep.virtual.stand_ins.launches import inside_kernel
@@ -81,7 +82,8 @@ def _prefer(plain: Callable[..., Any], function: Any) -> None:
         is_usual = chosen.keys() <= known.keys() and all(
             type(each) in ORDINARY and each.get_device() == torch.cuda.current_device() for each in tensors
         )
-        if is_usual and (result := plain(**chosen)) is not None:
+        # Liger's own code allocates what its kernels need, which is what a hollow run is about.
+        if is_usual and not hollow.is_on and (result := plain(**chosen)) is not None:
             changes.note(_NOTE)
             return result
         return apply(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from samestep.records import changes
+from samestep.virtual.core import hollow
 from samestep.virtual.core.labels import Tensor
 from samestep.virtual.core.refusals import refuse
 from samestep.virtual.stand_ins.launches import require_one_gpu
@@ -27,6 +28,8 @@ class LigerCrossEntropyLoss(torch.nn.Module):  # type: ignore[misc]
         **others: Any,
     ) -> None:
         super().__init__()
+        if hollow.is_on:
+            refuse("Measuring memory without Liger's own loss", ADVICE)()
         for name in (name for name, value in others.items() if value and not name.endswith("_dtype")):
             refuse(f"The option {name} without Liger's own loss", ADVICE)()
         self.class_weights, self.ignore_index, self.penalty = weight, ignore_index, lse_square_scale

@@ -86,6 +86,9 @@ def _guard_launches(executor: Any) -> None:
         kernel = self.fn.__name__
         given = inspect.getcallargs(self.fn, *args, **{k: v for k, v in kwargs.items() if k in self.arg_names})
         _require_gpu_pointers(kernel, given)
+        launches = importlib.import_module(f"{__package__}.launches")
+        if launches.is_skipped(filter(launches.torch.is_tensor, given.values())):
+            return
         self.grid = tuple(map(int, self.grid(given) if callable(self.grid) else self.grid))
         if (plain := plain_kernels.get(f"{self.fn.__module__}.{kernel}")) and plain(self.grid[0], given):
             return

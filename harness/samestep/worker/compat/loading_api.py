@@ -93,3 +93,9 @@ def without_zero3() -> Iterator[None]:
 def dtype_argument(dtype: Any) -> dict[str, Any]:
     config_class = importlib.import_module("transformers").PretrainedConfig
     return {"dtype" if isinstance(getattr(config_class, "torch_dtype", None), property) else "torch_dtype": dtype}
+
+
+def stored_dtype(config: Any) -> Any:
+    """Return the dtype that a config says its checkpoint has, or None."""
+    dtype = getattr(config, next(iter(dtype_argument(None))), None)
+    return getattr(sys.modules["torch"], dtype, None) if isinstance(dtype, str) else dtype

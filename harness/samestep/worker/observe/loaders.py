@@ -69,6 +69,8 @@ class Loaders:
         #: Returns what thins out long rows, if anything does. The rehearsal is told when it has.
         self.thinning: Callable[[], Callable[[Any], Any] | None] = lambda: None
         self.on_thinned: Callable[[], object] = lambda: None
+        #: A run at full size chooses other rows for some batches.
+        self.reorder: Callable[[Iteration, Any], Any] = lambda _, indices: indices
         self._starting: Iteration | None = None
         self._replay = replay
         self._rank = rank
@@ -238,7 +240,7 @@ class Loaders:
         iteration.sampler = iterator._sampler_iter
         iteration.skip_if_due()
         iteration.note(indices := original(iterator))
-        return indices
+        return self.reorder(iteration, indices)
 
     def _recorded_batch(self, iteration: Iteration, feed: Feed, index: int) -> Any:
         assert self._replay

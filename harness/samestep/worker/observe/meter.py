@@ -39,10 +39,10 @@ class Meter:
         self._in_backward = False
         self._forward_hook: Any = None
 
-    def start(self, usage: RankUsage, *, is_measuring: bool) -> None:
+    def start(self, usage: RankUsage, *, is_measuring: bool, is_hollow: bool = False) -> None:
         """Call before any model is loaded. A run that `is_measuring` also records the line behind each byte."""
         self._usage, self._is_measuring = usage, is_measuring
-        self._footprint = Footprint(with_lines=is_measuring)
+        self._footprint = Footprint(with_lines=is_measuring or is_hollow)
         interception.observers.append(self._note_collective)
         if not virtual.is_installed():
             return
@@ -82,6 +82,11 @@ class Meter:
             kept = Level(sum(map(torch.cuda.memory_allocated, gpus)))
         step = StepUsage(peak, kept, sum(size for _, _, size in sent), len(sent))
         usage.steps.append(replace(step, senders=shares_of(sent)) if self._is_measuring else step)
+
+    def end_run(self) -> None:
+        """Count what has followed the last step, such as a final save."""
+        peak = self._footprint.read(self._take_history())[0]
+        self._usage.ending = max(self._usage.ending, peak, key=lambda level: level.bytes)
 
     def _take_history(self) -> History:
         taken = self._history[:]

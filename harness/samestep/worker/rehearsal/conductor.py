@@ -11,6 +11,7 @@ import torch
 
 from samestep.records.recording import Recording
 from samestep.records.timeline import RESUMED_STEPS, Digests, Rehearsal, Update
+from samestep.virtual.core import hollow
 from samestep.worker.observe import rows
 from samestep.worker.observe.iterations import Iteration
 from samestep.worker.observe.steps import Steps
@@ -25,7 +26,7 @@ from samestep.worker.rehearsal.saves import Saves
 #: After the compared steps, a loop runs on as it is for the first time, and with its epochs cut until the second.
 _UNHURRIED_SECONDS, _LEAST_SECONDS = 4.0, 20.0
 #: Slow steps get time for this many more.
-_LEAST_STEPS = 20
+_LEAST_STEPS, _LEAST_HOLLOW_STEPS = 20, 8
 #: A run whose end is near for certain gets this many times as long.
 _FOR_A_PLANNED_END = 4
 _MOST_SNAPSHOTS, _MOST_UPDATES, _MOST_WEIGHTS = 4, 5000, 40
@@ -43,7 +44,7 @@ class Conductor:
         stop: Callable[[], None],
     ) -> None:
         self._board, self._cuts, self._files, self._steps, self._stop = board, cuts, files, steps, stop
-        self._recording, self._saves = recording, Saves(board, files, steps.models)
+        self._recording, self.saves = recording, Saves(board, files, steps.models)
         self._evaluation = evaluation
         self._rows: list[int] = []
         self._losses: list[float] = []
@@ -57,7 +58,7 @@ class Conductor:
         self._evaluation.install()
         self._steps.loaders.on_start = self._start_iteration
         self._files.install()
-        self._saves.install()
+        self.saves.install()
         hints.watch_options()
         self._steps.passes.on_pass = self._before_pass
         self._steps.on_backward, self._steps.on_update = self._after_loss, self._after_update
@@ -68,7 +69,8 @@ class Conductor:
     def go_on(self, *, cuts: bool) -> float:
         """Call when the compared steps are over. Returns the seconds that the rest may take."""
         now, steps = time.monotonic(), max(self._board.step, 1)
-        seconds = max(_LEAST_SECONDS, (now - min(self._began, now)) / steps * _LEAST_STEPS)
+        least = _LEAST_HOLLOW_STEPS if hollow.is_on else _LEAST_STEPS
+        seconds = max(_LEAST_SECONDS, (now - min(self._began, now)) / steps * least)
         seconds *= _FOR_A_PLANNED_END if self._board.has_planned_end else 1
         seconds = math.inf if self._rehearsal.is_short else seconds
         self._hurries_at, self._stops_at = now + _UNHURRIED_SECONDS if cuts else math.inf, now + seconds
@@ -78,7 +80,7 @@ class Conductor:
 
     def end(self) -> None:
         self._evaluation.end()
-        self._write_weights(self._board.step, self._saves.latest)
+        self._write_weights(self._board.step, self.saves.latest)
 
     def _start_iteration(self, iteration: Iteration) -> None:
         self._cuts.start(iteration)
@@ -97,27 +99,27 @@ class Conductor:
             if untrained or not (module.training or is_sampling or _is_frozen(module)):
                 self._board.write_once("evaluation")
         elif not self._board.step and not self._has_backward and not _is_frozen(module):
-            self._began, self._saves.latest = time.monotonic(), self._saves.digests()
+            self._began, self.saves.latest = time.monotonic(), self.saves.digests()
 
     @own_work("record a loss")
     def _after_loss(self, loss: Any) -> None:
         self._has_backward = True
-        self._rows.append(rows.fingerprint(self._steps.passes.rows or []))
+        self._rows.append(rows.fingerprint(sorted(self._steps.passes.rows or [])))
         if type(loss) is torch.Tensor and loss.numel() == 1:
             self._losses.append(float(loss.detach()))
 
     @own_work("follow a step")
     def _after_update(self) -> None:
-        board, before = self._board, self._saves.latest
+        board, before = self._board, self.saves.latest
         if not self._has_backward:  # a further optimizer has its part in the same step
-            self._saves.latest = self._saves.digests() if board.step else before
+            self.saves.latest = self.saves.digests() if board.step else before
             return
-        self._saves.latest = self._saves.digests()
+        self.saves.latest = self.saves.digests()
         if board.step <= _MOST_UPDATES:
             with self._files.unseen():
                 follows_save = self._snapshots < _MOST_SNAPSHOTS and board.agreed(f"saved-{board.step - 1}")
             is_due = board.step == 1 if self._rehearsal.resumption else follows_save
-            rates, frozen = self._steps.models.learning_rates(), self._saves.frozen_digests() if is_due else {}
+            rates, frozen = self._steps.models.learning_rates(), self.saves.frozen_digests() if is_due else {}
             board.write("update", update=Update(self._rows, self._losses, rates, frozen))
         self._rows, self._losses, self._has_backward = [], [], False
         if self._rehearsal.has_errand and board.step == 1:
@@ -138,7 +140,7 @@ class Conductor:
             and self._snapshots < _MOST_SNAPSHOTS
             and not (self._rehearsal.resumption or self._rehearsal.has_errand or is_midway)
         ):
-            self._saves.finish_writing()
+            self.saves.finish_writing()
             is_taken = self._board.is_first_stage and snapshots.take(self._board, step, self._recording.world_size)
             self._snapshots += 1 if is_taken else _MOST_SNAPSHOTS
 

@@ -43,10 +43,15 @@ class Frameworks:
         self._real_steps, self._meets_epoch_end = math.inf, False
         self._cuts: Cuts | None = None
         self._shrinks = False
+        self._most_steps = sys.maxsize
 
     def shrink(self, cuts: Cuts | None) -> None:
         """A replay has no `cuts`, since it is told its loaders' lengths."""
         self._cuts, self._shrinks = cuts, True
+
+    def hurry(self) -> None:
+        """Take only one step after the first save, and one after resuming from it. Steps at full size are slow."""
+        self._interval, self._most_steps = self._steps, self._steps + 1
 
     def install(self) -> None:
         after_import("transformers.trainer", self._install_transformers)
@@ -123,7 +128,7 @@ class Frameworks:
                 setattr(state, name, self._interval)
                 changes.note(f"The Trainer logged, evaluated and saved every {self._interval} steps at the latest.")
         self._board.has_planned_end = True
-        total = self._epoch + (1 + self._interval if self._meets_epoch_end else 0)
+        total = min(self._epoch + (1 + self._interval if self._meets_epoch_end else 0), self._most_steps)
         if self._cuts and state.max_steps > total:
             state.max_steps, settings.eval_delay = total, 0
             vars(settings).update({name: total for name in OWN_LOOP_TOTALS if getattr(settings, name, None)})

@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from samestep.records.timeline import Digests, Save, SavedTensor, is_same_name, name_words
-from samestep.virtual.core import sites
+from samestep.virtual.core import hollow, sites
 from samestep.virtual.core.patching import after_import
 from samestep.worker.compat.loading_api import FABRIC_PACKAGES
 from samestep.worker.hooks import around
@@ -33,6 +33,7 @@ class Saves:
     def __init__(self, board: Board, files: Files, models: Models) -> None:
         #: This rank's trained weights as the last step left them.
         self.latest: Digests = {}
+        self.on_save: Callable[[], None] = lambda: None
         self._board, self._files, self._models = board, files, models
         self._steps: dict[int, float] = {}
         self._pending: list[Any] = []
@@ -47,11 +48,15 @@ class Saves:
             after_import(f"{package}.utilities.cloud_io", lambda m: around(m, "_atomic_save", self._save_by_buffer))
 
     def digests(self) -> Digests:
+        if hollow.is_on:
+            return {}
         with reading_weights():
             weights = self._models.weights()
             return {w.parts[0].key: digest(w.parts[0]) for w in weights if w.parts and w.is_trained}
 
     def frozen_digests(self) -> Digests:
+        if hollow.is_on:
+            return {}
         with reading_weights():
             parts = (w.parts[0] for w in self._models.weights() if w.parts and not (w.is_trained or w.is_buffer))
             plain = (part for part in parts if type(part.tensor) in _PLAIN and part.tensor.is_floating_point())
@@ -97,6 +102,8 @@ class Saves:
         if self._is_saving or is_before_training or not (real := self._files.real(path, "saves")):
             return write()
         has_tensors = is_collective or any(torch.is_tensor(leaf) for _, leaf in _leaves(state))
+        if has_tensors:
+            self.on_save()
         self._files.note("saves" if has_tensors else "writes", path, is_ordered=is_collective)
         with self._files.unseen():
             is_due = len(self._steps) < _MOST_STEPS or time.monotonic() > max(self._steps.values()) + 1
@@ -112,6 +119,8 @@ class Saves:
 
     def _described(self, state: Any, path: str, is_collective: bool) -> Save:
         leaves = list(_leaves(state))
+        if hollow.is_on:
+            return Save(path, len(leaves), [])
         if not self._board.step:
             return _converted(leaves, path)
         follows_step = self.digests() == self.latest

@@ -10,8 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from samestep.records import changes
+from samestep.virtual.core import hollow
 from samestep.virtual.core.patching import after_import
 from samestep.worker.compat import deepspeed_api
+from samestep.worker.fit.longest import longest_first
 from samestep.worker.hooks import around
 
 #: A cut data set keeps this many rows and its remainder, which is then the same for any batch that divides this number.
@@ -30,7 +32,10 @@ def cut_datasets(on_cut: Callable[[], None]) -> None:
             rows_per_kept_row = max(rows_per_kept_row, len(dataset) / kept)
             on_cut()
             # Evenly spread, since rows may be sorted by their label.
-            dataset = dataset.select([row * len(dataset) // kept for row in range(kept)], keep_in_memory=True)
+            chosen = [row * len(dataset) // kept for row in range(kept)]
+            if hollow.is_on:
+                chosen = sorted([*dict.fromkeys([*longest_first(dataset)[: kept // 4], *chosen])][:kept])
+            dataset = dataset.select(chosen, keep_in_memory=True)
         return original(dataset, *args, **kwargs)
 
     def install(module: ModuleType) -> None:

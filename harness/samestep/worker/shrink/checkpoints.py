@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from samestep.virtual.core import hollow
 from samestep.worker.compat import loading_api
 from samestep.worker.shrink import trial
 from samestep.worker.shrink.stored import count
@@ -55,13 +56,15 @@ class Blueprint:
         model = trial.without_weights(lambda: self.build(config))
         tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         tensors = {name: value for name, value in model.state_dict().items() if name not in tied}
+        # What loading needs depends on the type in which the weights are published.
+        dtype = (hollow.is_on and loading_api.stored_dtype(config)) or torch.float32
         return {
-            name: weight(name, tuple(value.shape), seed) if value.is_meta else value.contiguous().clone()
+            name: weight(name, tuple(value.shape), seed).to(dtype) if value.is_meta else value.contiguous().clone()
             for name, value in loading_api.in_checkpoint_format(model, tensors).items()
         }
 
     def check_size(self, config: Any) -> None:
-        if (model := self.on_meta(config)) is not None and count(model) > _MOST_PARAMETERS:
+        if not hollow.is_on and (model := self.on_meta(config)) is not None and count(model) > _MOST_PARAMETERS:
             raise MemoryError(f"it would still have {count(model):,} parameters")
 
     def load(self, load: Callable[..., Any], config: Any, weights: dict[str, Any]) -> Any:

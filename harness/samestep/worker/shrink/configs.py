@@ -14,7 +14,7 @@ from unittest import mock
 
 import transformers
 
-from samestep.records.usage import MEASURED_LAYERS, MEASURED_WIDTH
+from samestep.virtual.core import hollow
 from samestep.worker.compat import loading_api
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.shrink import architecture
@@ -24,8 +24,6 @@ MARK = "samestep_source"
 #: By its mark, each config that this process has shrunk: as it was read, and as the script was given it.
 _shrunk: dict[str, tuple[Any, Any]] = {}
 _state = threading.local()
-#: Whether configs are shrunk only to the size at which memory is measured.
-is_enlarged = False
 
 
 class Unfetchable(Misconfigured, OSError):
@@ -71,10 +69,7 @@ def is_settled(config: Any) -> bool:
 
 def shrink_and_mark(config: Any, name: str) -> None:
     originals = architecture.all_configs(copy.deepcopy(config))
-    if is_enlarged:
-        depth = getattr(getattr(config, "text_config", None) or config, "num_hidden_layers", None) or 0
-        architecture.shrink(config, MEASURED_LAYERS if depth >= MEASURED_LAYERS else None, MEASURED_WIDTH)
-    else:
+    if not hollow.is_on:
         architecture.shrink(config)
     # Each nested config has a mark of its own, because a model may be built from it alone.
     pairs = list(zip(originals, architecture.all_configs(config), strict=True))

@@ -18,7 +18,9 @@ from unittest import mock
 import torch
 
 from samestep.records import changes
+from samestep.virtual.core import hollow
 from samestep.worker.compat import loading_api
+from samestep.worker.refusals import Unsupported
 from samestep.worker.shrink.stored import MOST_UNSHRUNK, count, plain_torch, refusing, save, written_once
 from samestep.worker.shrink.weights import weight
 
@@ -44,7 +46,7 @@ def build_model(folder: Path, initialize: Callable[..., None], model: Any, *args
     bound = inspect.signature(initialize).bind_partial(model, *args)
     kwargs = dict(list(bound.arguments.items())[1:]) | kwargs
     with mock.patch.object(_state, "is_building", True, create=True):
-        if (full := _size(type(model), kwargs)) > MOST_UNSHRUNK:
+        if not hollow.is_on and (full := _size(type(model), kwargs)) > MOST_UNSHRUNK:
             with refusing(f"the {type(model).__name__}"):
                 defaults = {name: each.default for name, each in inspect.signature(initialize).parameters.items()}
                 kwargs |= shrunk_fields(defaults | kwargs, _text_widths())
@@ -74,6 +76,8 @@ def load_model(
     options = {key: value for key, value in kwargs.items() if key not in loading_api.FILE_ARGUMENTS}
     if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
         options["quantization_config"] = sys.modules["diffusers"].BitsAndBytesConfig.from_dict(stored)
+    elif stored and hollow.is_on:
+        raise Unsupported(f"the memory of {name} cannot be measured, since it is stored quantized")
     elif stored:
         changes.note(f"The model {name} is stored quantized, and was loaded without quantization.")
 

@@ -30,13 +30,11 @@ _DIVERSIONS = (
 )
 
 
-def install(folder: Path, *, enlarged: bool = False) -> None:
+def install(folder: Path) -> None:
     """Shrink every model that this process loads. All processes of a check keep their tiny checkpoints in `folder`.
 
-    `enlarged` models are shrunk less, to the size at which memory is measured.
+    In a hollow run the models keep their size, and their checkpoints hold only shapes.
     """
-    if enlarged:
-        after_import(f"{__package__}.configs", lambda configs: setattr(configs, "is_enlarged", True))
     for module in dict.fromkeys(row[0] for row in _DIVERSIONS):
         after_import(module, functools.partial(_divert_all, folder.absolute()))
     after_import("diffusers.configuration_utils", functools.partial(_divert_constructors, folder.absolute()))

@@ -15,6 +15,7 @@ from unittest import mock
 
 import transformers
 
+from samestep.virtual.core import hollow
 from samestep.worker.compat import loading_api
 from samestep.worker.refusals import Misconfigured
 from samestep.worker.shrink import architecture, configs, fields, quantized
@@ -77,7 +78,7 @@ def load_model(
         with refusing(name):
             weights = blueprint.make_weights(config, _seed(full))
             save(weights, target / "model.safetensors")
-            shrunk = blueprint.try_out(blueprint.load(load, config, weights), full)
+            shrunk = "kept its size" if hollow.is_on else blueprint.try_out(blueprint.load(load, config, weights), full)
         config.to_json_file(target / "config.json")
         for path in files:
             shutil.copyfile(path, target / path.name)
@@ -120,7 +121,7 @@ def build_model(folder: Path, initialize: Callable[..., None], model: Any, *args
     if isinstance(config, transformers.PretrainedConfig):
         if config.name_or_path in _names:
             config.name_or_path = _names[config.name_or_path]
-        elif not is_running() and not _is_part_of_another(model):
+        elif not (is_running() or hollow.is_on) and not _is_part_of_another(model):
             _shrink_in_place(folder, type(model), config)
     initialize(model, *args, **kwargs)
 

@@ -14,6 +14,8 @@ from unittest import mock
 import transformers
 
 from samestep.records import changes
+from samestep.virtual.core import hollow
+from samestep.worker.refusals import Unsupported
 from samestep.worker.shrink import architecture
 
 #: For each model whose quantization was dropped, what its quantizer would tell a Trainer.
@@ -30,6 +32,8 @@ def load_in_place_of(name: str, config: Any, options: dict[str, Any]) -> Callabl
         stored = {}
     elif stored:
         method = getattr(method := stored.get("quant_method"), "value", method)
+        if hollow.is_on:
+            raise Unsupported(f"the memory of {name} cannot be measured, since it is stored quantized by {method}")
         stored |= _as_dict(options.pop("quantization_config", None)) | {"quant_method": method}
         changes.note(f"The model {name} is stored quantized by {method}, and was loaded without quantization.")
 

@@ -22,6 +22,7 @@ import torch
 
 from samestep.credentials import hide
 from samestep.records import changes
+from samestep.virtual.core import ledger
 from samestep.worker.compat import loading_api
 from samestep.worker.refusals import Misconfigured
 
@@ -49,6 +50,7 @@ def plain_torch() -> Iterator[None]:
         stack.callback(logging.disable, logging.root.manager.disable)
         contexts: tuple[Any, ...] = (
             mock.patch.object(_state, "running", True, create=True),
+            mock.patch.object(ledger, "host", None),
             loading_api.without_zero3(),
             mock.patch.object(torch.nn.Module, "register_parameter", register),
             mock.patch.object(torch.distributed, "is_initialized", lambda: False),

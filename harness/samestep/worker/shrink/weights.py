@@ -9,6 +9,8 @@ from typing import Any
 import numpy
 import torch
 
+from samestep.virtual.core import hollow
+
 #: Larger than the usual 0.02, so that every layer shapes the loss.
 _WEIGHT_SPREAD = 0.05
 #: A tensor with more entries than this, such as a real vocabulary's embeddings, picks them from this many values.
@@ -17,6 +19,8 @@ _MOST_DRAWS, _CHOICES = 2**20, 2**16
 
 def weight(name: str, shape: tuple[int, ...], seed: int) -> Any:
     """Make the weight of this name, without touching any global random generator."""
+    if hollow.is_on and math.prod(shape) * torch.float32.itemsize >= hollow.LARGE:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
     # RandomState's stream is frozen across numpy releases.
     draws = numpy.random.RandomState([seed, zlib.crc32(name.encode())])
     is_large = math.prod(shape) > _MOST_DRAWS

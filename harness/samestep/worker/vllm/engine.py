@@ -18,7 +18,7 @@ import torch
 from samestep import virtual
 from samestep.records import changes
 from samestep.records.rollouts import Completion
-from samestep.virtual.core import ledger, sites
+from samestep.virtual.core import hollow, ledger, sites
 from samestep.virtual.core.refusals import Refused, refuse, sentence
 from samestep.worker.observe.generations import Generations, here
 from samestep.worker.observe.steps import rank_and_world_size
@@ -174,7 +174,12 @@ class LLM(_Part):
         )
         groups = [self._start(self._tokens_of(p, params), params) for p, params in zip(prompts, every, strict=True)]
         sequences = [sequence for group in groups for sequence in group]
-        if fresh := [sequence for sequence in sequences if not self._replay(sequence)]:
+        if hollow.is_on:
+            hollow.assume("Every completion was taken to run to its limit of tokens.")
+            for each in sequences:
+                each.tokens, each.sampled = [each.prompt[-1]] * each.length, [0.0] * each.length
+                each.reported = [{token: (0.0, 1)} for token in each.tokens] if each.params.logprobs is not None else []
+        elif fresh := [sequence for sequence in sequences if not self._replay(sequence)]:
 
             def choose(logits: Any) -> list[int]:
                 return [
@@ -190,7 +195,7 @@ class LLM(_Part):
     def _take_memory(self, device: Any) -> None:
         if virtual.is_installed() and device.type == "cuda" and self._share:
             account = ledger.accounts[device]
-            if account.free < (wanted := int(account.capacity * self._share)):
+            if not hollow.is_on and account.free < (wanted := int(account.capacity * self._share)):
                 raise ValueError(
                     f"Free memory on device {device} ({account.free / 2**30:.2f} GiB) is less than desired GPU memory "
                     f"utilization ({self._share}, {wanted / 2**30:.2f} GiB)"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from samestep.records.rollouts import Origin
+from samestep.virtual.core import hollow
 from samestep.virtual.core.refusals import refuse
 from samestep.worker.compat import loading_api
 from samestep.worker.observe.generations import here
@@ -23,6 +24,8 @@ class EngineModel:
 
     def __init__(self, name: str, device: Any, options: dict[str, Any]) -> None:
         self.device = device
+        # The weights are part of the engine's share of the GPU, which is booked as a whole.
+        device = torch.device("cpu") if hollow.is_on else device
         with self._apart():
             transformers = importlib.import_module("transformers")
             config = transformers.AutoConfig.from_pretrained(name, **options)
@@ -36,7 +39,10 @@ class EngineModel:
             self._known = self._module.state_dict(keep_vars=True)
             buffers = {name: each for name, each in self._module.named_buffers() if name in self._known}
             self._tensors = self._parameters | {n: each for n, each in buffers.items() if each.is_floating_point()}
-            self._on_disk = {name: host_copy(tensor) for name, tensor in self._parameters.items()}
+            self._on_disk = {
+                name: tensor.detach() if hollow.is_on else host_copy(tensor)
+                for name, tensor in self._parameters.items()
+            }
         self.origins = dict.fromkeys(self._tensors, Origin("loaded from disk as the engine started", here()))
         #: Counts the changes of the weights.
         self.revision = 0
