@@ -31,6 +31,8 @@ def make_wheel(name, version, code, requires):
 
 
 class Index(http.server.ThreadingHTTPServer):
+    request_queue_size = 64  # uv asks for many pages at once, and a dropped connection waits a second
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.wheels = {}

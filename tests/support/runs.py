@@ -9,6 +9,7 @@ import numpy
 from samestep.checks.registry import run_checks
 from samestep.checks.run import Evidence, FinishedRun
 from samestep.checks.timeline import Timeline as RunTimeline
+from samestep.engine import projects
 from samestep.engine.jobs import job_for
 from samestep.engine.session import Session
 from samestep.recipes.support import intents
@@ -146,4 +147,5 @@ def train_on_paper(monkeypatch, alter=lambda stack, run: None, changed=()):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(StackProvider, "for_trainer", for_trainer)
+    monkeypatch.setattr(projects, "stack_for", lambda *given: (given[3], StackProvider().for_trainer("", given[3])[0]))
     monkeypatch.setattr(Session, "execute", execute)

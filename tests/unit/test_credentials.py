@@ -124,10 +124,10 @@ def test_a_child_samestep_can_reveal_what_its_parent_hid():
     ],
 )
 def test_no_report_and_no_terminal_holds_a_token(monkeypatch, arguments, scenario):
-    def refuse(provider, trainer, choice, needs=(), *, cuda=False):
+    def refuse(provider, choice, needs=(), *, cuda=False):
         raise CannotRun(f"cannot build {' '.join(map(reveal, choice.packages))}")
 
-    monkeypatch.setattr(StackProvider, "for_trainer", refuse)
+    monkeypatch.setattr(StackProvider, "get", refuse)
     Path("s.yaml").write_text(json.dumps(scenario))
     done = CliRunner().invoke(main, [arguments[0], *REPORTS, *arguments[1:]])
     texts = [done.output, *(file.read_text() for file in Path().iterdir() if file.name != "s.yaml")]

@@ -77,14 +77,14 @@ class RankUsage:
     #: The peak before the first forward pass.
     loading: Level = field(default_factory=Level)
     steps: list[StepUsage] = field(default_factory=list)
-    #: In a run at full size, the peak after the last step.
-    ending: Level = field(default_factory=Level)
     #: The timeline of the last step.
     timeline: Timeline | None = None
     #: Each config class of the libraries that had an instance in the first step, as `module:name`.
     config_classes: list[str] = field(default_factory=list)
     #: The files whose temporaries a measuring run left out, because they take the place of Triton kernels.
     uncounted_files: list[str] = field(default_factory=list)
+    #: In a run at full size, the peak after the last step.
+    ending: Level = field(default_factory=Level)
 
     @property
     def peak_bytes(self) -> int:

@@ -34,6 +34,8 @@ def prepare(plan: Plan) -> None:
     for number, place in enumerate(map(Path, plan.places)):
         if not any(map(place.is_relative_to, _KERNEL_FOLDERS)):
             (copy_place if number else copy_working_directory)(plan.files, place, needs_copy)
+    for path in map(Path, plan.mapped):  # so that it can be made even in a folder of root's
+        make_folder(plan.files, next(parent for parent in path.parents if os.path.isdir(parent)))  # noqa: PTH112
     make_folder(plan.files, Path("/etc"))
     known = [f"{address} {name}" for name, addresses in plan.hosts.items() for address in addresses]
     own = Path("/etc/hosts").read_bytes() if Path("/etc/hosts").exists() else b""

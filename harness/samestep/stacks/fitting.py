@@ -107,6 +107,7 @@ class _Fitting:
         try:
             self._uv([forms[0] for forms in self._wishes.values() if forms], ["--exact"], notify)
         except Unfit:
+            self._uv([], ["--dry-run"], ignore)  # what is required may not fit even alone
             granted: list[str] = []
             for name, forms in self._wishes.items():
                 granted += next(([form] for form in forms if self._fits([*granted, form])), [])

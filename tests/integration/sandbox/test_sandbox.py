@@ -190,7 +190,8 @@ def test_a_mapped_path_shows_a_local_folder_or_file_and_writes_through_it_do_not
     machine.write("sample/rows", "words")
     options = ["--map=/cluster/data=sample", "--map=/usr/share/no-words=words"]
     wrapper = "echo SEES $(cat /cluster/data/rows /usr/share/no-words); rm /cluster/data/rows && echo REMOVED"
-    assert "SEES real real\nREMOVED" in machine.check("sh", "-c", wrapper, options=options).log
+    log = machine.check("sh", "-c", wrapper, options=options).log
+    assert ("SEES real real" in log, "REMOVED" in log) == (True, machine.mechanism == "namespaces"), log
     assert not Path("/cluster").exists()
 
 

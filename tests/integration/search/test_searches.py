@@ -43,6 +43,8 @@ def test_halving_finds_the_narrowest_range_and_tries_nothing_twice(before, after
 
 def publish(index, *codes):
     """Releases 1.0, 1.1 and so on, a day apart. None stands for one that cannot be installed."""
+    for name in ("deepspeed", "bitsandbytes"):  # without them, each build would first have to find out what fits
+        index.publish(name, "0.1", "2026-03-01")
     for number, code in enumerate(codes):
         index.publish("toy", f"1.{number}", f"2026-04-{number + 1:02}", code or "", ["peft>=9"] * (code is None))
 

@@ -86,8 +86,8 @@ def test_under_pytest_it_is_an_error(on_paper, pytester):
         ("data", ["--checks=placement,parity,collectives,data"], "inconclusive"),
         ("parity", ["--checks=placement", "--checks", "data"], "passed"),
         ("parity", ["--checks=parity"], "inconclusive"),
-        (None, ["--gpu-memory=8GiB"], "inconclusive"),
-        (None, ["--gpu-memory=8GiB", "--full-size"], "passed"),
+        ("fit", ["--gpu-memory=8GiB"], "inconclusive"),
+        (None, ["--gpu-memory=8GiB"], "passed"),
     ],
 )
 def test_each_check_that_is_named_must_apply(on_paper, lacking, options, status):
