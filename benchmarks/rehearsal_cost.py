@@ -5,6 +5,7 @@ Run it on an idle machine, with the default stack built.
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,7 @@ def measure(folder: str, gpus: int, script: str, arguments: str = "") -> str:
             continue
     seconds, busy, output = time.monotonic() - started, busy + sum(psutil.cpu_times()[:3]), check.stdout.read()
     assert check.returncode == 0, output
-    reached = next(line.strip() for line in output.splitlines() if line.startswith("  reached"))
+    reached = "reached " + ", ".join(re.findall(r"^  (\w[\w ]*?) +yes\b", output, re.MULTILINE))
     return f"{seconds:.0f} s, {busy:.0f} s of CPU time, {peak / 2**30:.1f} GiB; {reached}"
 
 

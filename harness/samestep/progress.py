@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 #: `building` marks the start and the end of a stack's build, and `detail` is anything that a reader can do without.
-Activity = Literal["building", "waiting", "downloading", "running", "searching", "detail"]
+#: A `phase` is no line of its own: it names the part of a long case to which the following lines belong.
+Activity = Literal["building", "waiting", "downloading", "running", "searching", "detail", "phase"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Progress:
 
     activity: Activity
     text: str
+    #: The phases that are to follow this one.
+    remaining: tuple[str, ...] = ()
 
 
 Notify = Callable[[Progress], None]

@@ -41,16 +41,14 @@ def test_an_installed_copy_runs_from_python_and_from_the_command_and_under_pytes
     assert call(programs / "python", "-c", FROM_PYTHON).split() == ["passed", "True", "False", "True"]
     assert "11 passed" in call(programs / "samestep", "run", "--html", "report.html")
     script = ROOT / "examples/gallery/healthy/ddp_accumulation.py"
-    assert "1 passed" in call(
-        programs / "samestep", "check", "--gpus=2", "--", "torchrun", "--nproc-per-node=2", script
-    )
+    assert "PASSED" in call(programs / "samestep", "check", "--gpus=2", "--", "torchrun", "--nproc-per-node=2", script)
     (tmp_path / "pyproject.toml").write_text(
         '[project]\nname = "mine"\nversion = "1"\ndependencies = ["torch", "art"]\n'
     )
     (tmp_path / "src/mine").mkdir(parents=True)
     (tmp_path / "src/mine/__init__.py").write_text("import art\n")
     (tmp_path / "train.py").write_text(f"import mine\n{script.read_text()}")
-    assert "1 passed" in call(
+    assert "PASSED" in call(
         programs / "samestep", "check", "--gpus=2", "--", "torchrun", "--nproc-per-node=2", "train.py"
     )
     (tmp_path / "mine.yaml").write_text("matrix:\n  trainer: [sft, dpo]\n")

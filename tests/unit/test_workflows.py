@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -97,6 +98,22 @@ def test_the_action_installs_the_checkout_that_it_is_in():
     [script] = [step["run"] for step in STEPS["action"] if "pip" in step.get("run", "")]
     place = script.split()[-1].strip('"').replace("$GITHUB_ACTION_PATH", str(ROOT / ".github/actions/samestep"))
     assert Path(place).resolve() == ROOT.resolve()
+
+
+@pytest.mark.parametrize(
+    ("setting", "sudo", "said"),
+    [("echo 1", 'echo "$@"', "_userns=0"), ("echo 1", "exit 1", "::notice::"), ("exit 255", "echo called", None)],
+    ids=["restricted", "no sudo", "no such setting"],
+)
+def test_the_action_allows_namespaces_on_a_hosted_runner_only(tmp_path, setting, sudo, said):
+    [step] = [step for step in STEPS["action"] if "sysctl" in step.get("run", "")]
+    assert step["if"] == "runner.environment == 'github-hosted' && runner.os == 'Linux'"
+    for name, script in (("sysctl", setting), ("sudo", sudo)):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    shell = [shutil.which("bash"), "-eo", "pipefail", "-c", step["run"]]
+    output = subprocess.check_output(shell, env={"PATH": str(tmp_path)}, text=True)
+    assert said in output if said else not output
 
 
 def test_the_action_checks_a_command(tmp_path):

@@ -53,6 +53,16 @@ runs:
         export LD_LIBRARY_PATH="${INTERPRETER%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$INTERPRETER" -m venv "$RUNNER_TEMP/samestep"
         "$RUNNER_TEMP/samestep/bin/pip" install --quiet "$GITHUB_ACTION_PATH/../../.."
+    # Ubuntu 24.04 restricts user namespaces, which the better sandbox needs. Only a hosted runner is thrown away after
+    # the job, so no other machine's setting is touched. Where this fails, Landlock confines the command.
+    - name: Allow the sandbox its namespaces
+      if: runner.environment == 'github-hosted' && runner.os == 'Linux'
+      shell: bash
+      run: |
+        if [ "$(sysctl -n kernel.apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
+          sudo -n sysctl -w kernel.apparmor_restrict_unprivileged_userns=0 ||
+            echo "::notice::User namespaces stay restricted, so commands run in the weaker sandbox."
+        fi
     - name: Run samestep
       shell: bash
       env:

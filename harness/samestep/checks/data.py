@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from samestep.checks import promised_rows
+from samestep.checks.basis import Against, Basis
 from samestep.checks.compare.dealing import readers_of
 from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
 from samestep.records.finding import Finding
@@ -135,8 +136,9 @@ def _lost_rows(evidence: Evidence, epochs: list[Epoch], alone: Epoch | None, rea
         return
     if alone is None or not alone.is_whole or not all(epoch.is_whole for epoch in epochs):
         why = "the epoch is too long to list" if alone else "that takes a reference in one process"
-        evidence.notes.append(f"rows that an epoch loses were not looked for: {why}")
+        evidence.remarks.append(f"rows that an epoch loses were not looked for: {why}")
         return
+    evidence.held_to("data", Basis(Against.RANKS), Basis(Against.ONE_PROCESS))
     # Indices into different datasets cannot be compared, but where each rank has its own, their numbers add up.
     read, expected = len({(epoch.dataset, row) for epoch in epochs for row in epoch.rows}), len(set(alone.rows))
     lost = expected - read

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
@@ -44,6 +44,15 @@ def _across_nodes(run: FinishedRun) -> Iterator[str]:
 
 
 def races(timeline: Timeline) -> Iterator[Finding]:
+    return itertools.starmap(_finding, _racing(timeline))
+
+
+def raced(timeline: Timeline, findings: Sequence[Finding]) -> list[Entry]:
+    """Return the accesses that these findings are about."""
+    return [entry for pair in _racing(timeline) if _finding(*pair) in findings for entry, _ in pair]
+
+
+def _racing(timeline: Timeline) -> Iterator[tuple[_Use, _Use]]:
     """Each pair of lines once. An access that follows any other wait may be ordered by it, and is left out."""
     between: dict[int, list[_Use]] = collections.defaultdict(list)
     for entry in timeline.of("access"):
@@ -68,7 +77,7 @@ def races(timeline: Timeline) -> Iterator[Finding]:
                     and (lines := frozenset(u[0].location for u in (one, other))) not in told
                 ):
                     told.add(lines)
-                    yield _finding(one, other)
+                    yield one, other
 
 
 def _finding(one: _Use, other: _Use) -> Finding:

@@ -34,14 +34,16 @@ def check(evidence: Evidence) -> list[Finding]:
             "weights; shard them as DTensors, or let each layer keep the name that it has in the whole model"
         )
     if (stored := steps_stored(run)) < steps_taken(run):
-        evidence.notes.append(f"after step {stored} the ranks were only held to each other, to bound the disk it takes")
+        evidence.remarks.append(
+            f"after step {stored} the ranks were only held to each other, to bound the disk it takes"
+        )
     if recording.uses_16_bits and (findings := _check_in_fp32(evidence)) is not None:
         return findings
     replays = Replays(evidence, in_fp32=False)
     if (subject := replays.subject()) is None:
         raise NotApplicable(f"it could not be run again: {replays.obstacles[-1]}")
     if evidence.compared:  # the comparison in fp32 has said all that a reader should know
-        evidence = dataclasses.replace(evidence, notes=[])
+        evidence = dataclasses.replace(evidence, notes=[], remarks=[])
     return _compare(evidence, replays, subject)
 
 

@@ -7,7 +7,9 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from samestep.checks.basis import USUAL, Basis
 from samestep.checks.run import Evidence, NoSubject, NotApplicable, NothingToCompare
+from samestep.progress import Progress
 from samestep.records.finding import Finding
 from samestep.scenario.vocabulary import CHECKS, OCCASIONAL_CHECKS
 
@@ -15,6 +17,8 @@ from samestep.scenario.vocabulary import CHECKS, OCCASIONAL_CHECKS
 _CHECKS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
     name: importlib.import_module(f"samestep.checks.{name}").check for name in CHECKS
 }
+#: These only read the first run, so nobody waits for them.
+_INSTANT = ("placement", "engagement", "collectives", "data", "rollouts", "files")
 
 
 @dataclass
@@ -24,6 +28,16 @@ class Verdicts:
     findings: list[Finding] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     not_checked: dict[str, NotApplicable] = field(default_factory=dict)
+
+
+def phases(names: Sequence[str]) -> tuple[str, ...]:
+    """Return those of the checks that may make further runs, in their order."""
+    return tuple(name for name in _CHECKS if name in names and name not in _INSTANT)
+
+
+def bases_of(checked: Sequence[str], evidence: Evidence) -> dict[str, list[Basis]]:
+    """Return what each check held the run to."""
+    return {name: evidence.bases.get(name) or ([Basis(USUAL[name])] if name in USUAL else []) for name in checked}
 
 
 def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
@@ -64,7 +78,9 @@ def _after_late_failure(wanted: list[str], evidence: Evidence, verdicts: Verdict
 
 def _applied(wanted: list[str], evidence: Evidence, verdicts: Verdicts) -> Verdicts:
     evidence.findings = verdicts.findings
-    for name in wanted:
+    for position, name in enumerate(wanted):
+        if name not in _INSTANT and not evidence.run.job.rehearsal.is_short:
+            evidence.notify(Progress("phase", name, phases(wanted[position + 1 :])))
         try:
             verdicts.findings += _CHECKS[name](evidence)
             verdicts.checked.append(name)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy
 
+from samestep.checks.basis import Against, Basis
 from samestep.checks.compare.ranks import in_words, same_rates
 from samestep.checks.compare.tensors import Tensors, distance, norm, shown_name, total_norm
 from samestep.checks.compare.tolerances import FP32, tolerances_for
@@ -150,6 +151,7 @@ def _differences(evidence: Evidence, resumed: Timeline, step: int, rank: int) ->
     # A script that works out its epoch or its schedule from its step does not know that an epoch was cut.
     is_hurried = any(entry.step <= step for entry in first.of("hurried"))
     for later, (own, due) in enumerate(zip(_updates(resumed, rank)[:RESUMED_STEPS], whole[step:], strict=False), 1):
+        evidence.bases["resume"] = [Basis(Against.UNINTERRUPTED, (step + 1, step + later))]
         if own.rows != due.rows and (other := [n for n, each in enumerate(whole, 1) if each.rows == own.rows]):
             repeats = f"step {step + later} trains on the rows of step {other[0]}"
             if not is_hurried:

@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 from pydantic import BeforeValidator
 
+from samestep.checks.basis import Basis
 from samestep.checks.compare.tensors import Tensors, total_norm
 from samestep.checks.timeline import Timeline
 from samestep.progress import Notify, Progress, ignore
@@ -128,9 +129,12 @@ class Evidence:
     #: The case's settings, also those that no rank reads.
     settings: Settings = field(default_factory=Settings)
     notify: Notify = ignore
-    #: The checks leave here what a reader should know, and what their further runs altered.
+    #: The checks leave here what a reader might act on, what only explains a verdict, and what their runs altered.
     notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
+    #: By check, the references that it has used.
+    bases: dict[str, list[Basis]] = field(default_factory=dict)
     #: The two runs whose numbers were compared. The first is the run under test, or a plainer pass of it.
     compared: tuple[FinishedRun, FinishedRun] | None = None
     #: The one replay whose gradient the run has been found to equal.
@@ -155,6 +159,9 @@ class Evidence:
         """Announce a further run, unless it will take a mere moment."""
         if not self.run.job.rehearsal.is_short:
             self.notify(Progress("running", activity))
+
+    def held_to(self, check: str, *bases: Basis) -> None:
+        self.bases[check] = list(dict.fromkeys([*self.bases.get(check, ()), *bases]))
 
     def lacking(self, reason: str) -> NotApplicable:
         """Return what a check raises if the run never did what it looks at. That is news only if it was asked for."""

@@ -14,11 +14,32 @@ from samestep.cli.outputs import remove_earlier_reports
 from samestep.cli.streams import guarded_streams
 from samestep.errors import CannotRun, SamestepError
 
-#: Each is the `command` of the module of that name, imported only when it is called.
-_COMMANDS = (
-    *("check", "run", "list", "exec", "compare", "bisect", "scan", "probe", "explain", "explore"),
-    *("nightly", "submit", "report", "doctor", "schema", "cache"),
-)
+#: By task, what the help says of each command. That is the `command` of its module, imported only when it is called.
+_TASKS = {
+    "Check my training": {
+        "check": "Rehearse a training command, and compare it with one GPU.",
+        "explain": "Narrow a finding down to a script and a bug report.",
+        "exec": "Run any command on N GPUs, virtual where real ones are missing.",
+        "doctor": "Say what this machine can run, and why not the rest.",
+    },
+    "Test library versions": {
+        "compare": "Compare the numbers of two sets of versions.",
+        "bisect": "Find the release, commit or day at which something changed.",
+        "scan": "Try every release in a range.",
+        "probe": "Give one verdict, for `git bisect run`.",
+        "explore": "Draw random configurations, and shrink those that fail.",
+    },
+    "Run in CI": {
+        "run": "Run scenario files, or shipped scenarios such as `full`.",
+        "list": "Print the id of each case.",
+        "nightly": "Run scenarios, and trace each new failure to its cause.",
+        "submit": "Run scenarios as Slurm jobs.",
+        "report": "Render a stored report, or merge those of several shards.",
+        "schema": "Print the JSON Schema of scenario files.",
+        "cache": "List, size and prune stacks and stored results.",
+    },
+}
+_COMMANDS = [name for commands in _TASKS.values() for name in commands]
 _INTERRUPTED = 130
 
 
@@ -29,6 +50,11 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_COMMANDS]
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for task, commands in _TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl(list(commands.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
@@ -72,6 +98,9 @@ class _Commands(click.Group):
 @click.version_option(package_name="samestep")
 def main() -> None:
     """Find the bugs that only show when training spreads over devices. No GPU is needed.
+
+    \b
+      samestep check --gpus 2 -- torchrun --nproc-per-node 2 train.py
 
     Exit status: 0 all as expected, 1 findings, 2 a wrong call or scenario, 3 could not run or inconclusive.
     """

@@ -14,6 +14,7 @@ from samestep.cli.options import (
     report_option,
     shared_options_with,
     unconfined_option,
+    verbose_option,
 )
 from samestep.cli.running import ReportedRun, RunArguments
 from samestep.scenario.vocabulary import DEVICES
@@ -25,6 +26,7 @@ from samestep.scenario.vocabulary import DEVICES
 @unconfined_option
 @shared_options_with((*DEVICES, "both"))
 @click.option("--no-cache", is_flag=True, hidden=True)  # a command is always run afresh
+@verbose_option
 @page_options
 @report_option("junit", "the results as JUnit XML")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)

@@ -29,6 +29,7 @@ from samestep.launch.supervisor import tail
 from samestep.progress import Progress
 from samestep.records.job import Command, RunFolder
 from samestep.report.explanation import Reproduction, bug_report, explanation_json, explanation_text
+from samestep.report.live import plain_lines
 from samestep.report.reproduction import BUG_SHOWN, NoScript, script_for
 from samestep.report.terminal import make_console
 from samestep.report.text import printable, shell_line
@@ -74,7 +75,7 @@ def command(output: Path, budget: float, **options: Any) -> None:
         raise UsageError("give a scenario or, after --, a command")
     cases = select(arguments.every_case(), arguments.expression, arguments.ids)
     _claim(output, arguments.files)
-    with Session(arguments.options, lambda progress: console.print(printable(progress.text), style="dim")) as session:
+    with Session(arguments.options, plain_lines(console)) as session:
         explainer = Explainer(session, _first_failure(session, cases), budget)
         known = explainer.explanation
         explainer.shrink()

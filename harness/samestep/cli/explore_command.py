@@ -20,6 +20,7 @@ from samestep.engine.session import Session
 from samestep.errors import CannotRun
 from samestep.records.layout import MODES
 from samestep.report.json_report import case_entry, finding_entry, to_json
+from samestep.report.live import plain_lines
 from samestep.report.terminal import make_console
 from samestep.report.text import describe_result, printable
 from samestep.scenario.case import Case
@@ -74,7 +75,7 @@ def command(
         console.print(printable(f"{result.status:<7} {case.id}  {' '.join(remark.split())[:100]}".rstrip()))
         return result
 
-    with Session(options, lambda progress: console.print(printable(progress.text), style="dim")) as session:
+    with Session(options, plain_lines(console)) as session:
         session.target(make_case({"trainer": "causal_lm"}, Path.cwd()), choice)  # built before the clock starts
         explorer = Explorer(space, run, budget, seed)
         for discovery in explorer.discoveries():

@@ -86,6 +86,8 @@ def shared_options_with(devices: Sequence[str]) -> Callable[[Function], Function
 
 shared_options = shared_options_with(DEVICES)
 
+verbose_option = click.option("-v", "--verbose", is_flag=True, help="Also list what samestep altered in a run.")
+
 unconfined_option = click.option("--unconfined", is_flag=True, help="Run checked commands without a sandbox.")
 
 launch_options = together(

@@ -24,6 +24,7 @@ _REPORT_PARAMETERS = ("json_file", "junit_file", "html_file", "markdown_file")
 _REPORT_START = re.compile(
     r'\s*(<testsuites>\s*<testsuite name="samestep"'
     rf"|## samestep(: (\d+ ({'|'.join(STATUSES)})|Incomplete: |no cases)| (bisect|scan|probe|nightly)\b)"
+    rf"|## samestep check: ({'|'.join(STATUSES)})\n"
     r"|<!doctype html>.*<title>samestep: |\Z)".encode(),
     re.DOTALL,
 )

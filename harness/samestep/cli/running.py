@@ -20,12 +20,14 @@ from samestep.cli.options import (
     shard_option,
     shared_options_with,
     together,
+    verbose_option,
 )
 from samestep.cli.outputs import Output, write_all
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, exit_status
 from samestep.engine.session import Session
 from samestep.errors import UsageError
+from samestep.report.check_terminal import CheckTerminal
 from samestep.report.json_report import cases_json
 from samestep.report.junit import junit_xml
 from samestep.report.terminal import Terminal
@@ -58,6 +60,7 @@ case_options: Callable[[Function], Function] = together(
     ),
     launch_options,
     shared_options_with((*DEVICES, "both")),
+    verbose_option,
     page_options,
     report_option("junit", "the results as JUnit XML"),
 )
@@ -71,6 +74,7 @@ class RunArguments(Arguments):
     jobs: int | None = None
     junit_file: Path | None = None
     shard: tuple[int, int] | None = None
+    verbose: bool = False
 
 
 class ReportedRun:
@@ -103,7 +107,7 @@ class ReportedRun:
 
     def run(self, stack: StackChoice | None = None, base: StackChoice | None = None) -> int:
         """Run the cases, report on them, and return the exit status."""
-        arguments, terminal = self._arguments, Terminal(len(self.cases))
+        arguments, terminal = self._arguments, self._terminal()
         outputs = self._outputs(lambda: self.results, self.json)
         interims = [InterimReport(*output) for output in outputs]
 
@@ -126,7 +130,14 @@ class ReportedRun:
             self.report(terminal, self.results, self.json)
         return self.exit_status(self.results)
 
-    def report(self, terminal: Terminal, results: Sequence[CaseResult], json: Callable[[], str]) -> None:
+    def _terminal(self) -> Terminal | CheckTerminal:
+        if len(self.cases) == 1 and self.cases[0].settings.command:
+            return CheckTerminal(is_verbose=self._arguments.verbose)
+        return Terminal(len(self.cases), is_verbose=self._arguments.verbose)
+
+    def report(
+        self, terminal: Terminal | CheckTerminal, results: Sequence[CaseResult], json: Callable[[], str]
+    ) -> None:
         try:
             write_all(self._outputs(lambda: results, functools.cache(json)))
         finally:

@@ -77,7 +77,7 @@ def command(
 
     reports: list[tuple[Path, dict[str, Any]]] = []
     results: list[CaseResult] = []
-    terminal = Terminal(len(cases))
+    terminal = Terminal(len(cases), is_verbose=arguments.verbose)
 
     try:
         with terminal, JobArray(folder, minutes, resources) as jobs:

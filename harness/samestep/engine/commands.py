@@ -12,7 +12,7 @@ from samestep.engine import projects
 from samestep.engine.results import CaseResult
 from samestep.errors import CannotRun
 from samestep.host.cache import cache_root
-from samestep.launch.supervisor import tail
+from samestep.launch.output import ending, own_lines
 from samestep.records.events import Outcome
 from samestep.records.finding import Kind
 from samestep.records.job import Command
@@ -32,7 +32,7 @@ def require_training(run: FinishedRun, stack: Stack) -> list[str]:
         command = run.job.command
         raise CannotRun(projects.why_import_failed(failure, command.words, Path(command.folder), command.env, stack))
     if failure and failure.check == "crash" and not outcome.began_training and not _shows_a_fault(outcome):
-        said = [line for line in tail(log, 20).splitlines() if line.strip("= ") and not line.startswith("+")]
+        said = own_lines(ending(log))
         what = f"{failure.message} at {failure.location}" if failure.location else "".join(said[-1:]) or failure.message
         raise CannotRun(f"the command failed before it began to train: {what}; its output is in {log}")
     notes = [f"the sandbox kept the command from {host}" for host in outcome.blocked]
@@ -82,7 +82,10 @@ def _shows_a_fault(outcome: Outcome) -> bool:
     """Whether a crash before the first forward pass may come from the GPUs, and not from a wrong call or a file."""
     assert outcome.failure
     is_about_files = outcome.cause in ("outside", "denied")
-    return outcome.failure.kind == Kind.RANK_DIED or (not is_about_files and (outcome.had_ranks or outcome.took_batch))
+    has_started = outcome.had_ranks or outcome.took_batch
+    if outcome.failure.kind == Kind.RANK_DIED:  # a fatal signal leaves a line, unlike the exit of an argument parser
+        return has_started or bool(outcome.failure.location)
+    return has_started and not is_about_files
 
 
 def as_observed(result: CaseResult, run: FinishedRun) -> CaseResult:

@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 from pydantic import FiniteFloat
 
+from samestep.checks.basis import Basis
 from samestep.checks.defaults import ConfigChanges
 from samestep.checks.run import Curves, Number
 from samestep.checks.usage import MeasuredUsage, Usage
+from samestep.engine.stretches import Stretch
 from samestep.records.finding import Finding
 from samestep.records.fit import Fit
 from samestep.scenario.case import Case
@@ -44,15 +46,21 @@ class Result:
     #: `virtual` or `cuda`, or None if the case never got that far.
     devices: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    #: What a reader should know, such as a change of stack.
+    #: What a reader might act on, such as a change of stack, and what only explains the verdict.
     notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
     #: The checks that applied, and the reason for each that was asked for and did not.
     checked: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)
+    #: What each check that applied held the run to.
+    compared_with: dict[str, list[Basis]] = field(default_factory=dict)
     #: What samestep altered in the run, one sentence each.
     changed: list[str] = field(default_factory=list)
     #: The events that the run went through.
     reached: list[str] = field(default_factory=list)
+    #: Of a checked command: what its ranks did, and the end of what it printed.
+    timeline: list[Stretch] = field(default_factory=list)
+    output: str = ""
     #: The mechanism that confined a checked command.
     sandbox: str | None = None
     curves: Curves | None = None
@@ -96,15 +104,21 @@ class CaseResult(Result):
     interpreters: list[str] = field(default_factory=list)
     config_changes: ConfigChanges | None = None
 
-    def compared(self, findings: list[Finding], notes: list[str], comparison: Comparison) -> CaseResult:
+    def compared(self, findings: list[Finding], notes: list[str], comparison: Comparison, against: str) -> CaseResult:
         """This result with that of a comparison between stacks or devices, which is a parity check of its own."""
         result = replace(self, findings=[*findings, *self.findings], notes=[*self.notes, *notes], comparison=comparison)
+        if comparison.largest_gaps:
+            result = result.also_held_to(["parity"], against)
         if not comparison.largest_gaps or "parity" in self.checked:
             return result
         others = {name: why for name, why in self.not_checked.items() if name != "parity"}
         stale = not_checked_note("parity", self.not_checked.get("parity", ""))
         notes = [note for note in result.notes if note != stale]
         return replace(result, checked=[*self.checked, "parity"], not_checked=others, notes=notes)
+
+    def also_held_to(self, checks: Sequence[str], against: str) -> CaseResult:
+        further = {name: [*self.compared_with.get(name, ()), Basis(against)] for name in checks}
+        return replace(self, compared_with=self.compared_with | further)
 
 
 def not_checked_note(check: str, reason: str) -> str:

@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+from samestep.checks.basis import Against
 from samestep.checks.compare import stacks
 from samestep.checks.compare.stacks import Compared
-from samestep.checks.registry import run_checks
+from samestep.checks.registry import bases_of, phases, run_checks
 from samestep.checks.run import Evidence, FinishedRun, NothingToCompare
 from samestep.checks.usage import Usage
 from samestep.engine import commands, projects, rehearsals
@@ -24,6 +25,7 @@ from samestep.engine.jobs import job_for
 from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.engine.store import RunStore
+from samestep.engine.stretches import stretches_of
 from samestep.engine.target import Target, choose_target, require_usable, why_not_on_real_gpus
 from samestep.engine.upgrades import with_usage_and_defaults
 from samestep.errors import CannotRun, Misconfigured
@@ -33,6 +35,7 @@ from samestep.launch.capacity import cases_at_once
 from samestep.launch.configs import config_changes
 from samestep.launch.execution import Executor
 from samestep.launch.gpus import real_gpus
+from samestep.launch.output import ending
 from samestep.progress import Notify, Progress, ignore
 from samestep.records.job import Command, Job
 from samestep.scenario.case import Case
@@ -120,16 +123,19 @@ class Session:
             evidence = self._run(case, target, cleanup)
             run = evidence.run
             result = dataclasses.replace(result, logs=run.folder.path, cached=run.cached, sandbox=run.outcome.sandbox)
+            if case.settings.command:
+                result = dataclasses.replace(result, output=ending(run.log))
             result = self._check(result, target, evidence)
+            if (base_target or self.options.devices == "both") and not run.job.rehearsal.is_short:
+                self.notify(Progress("phase", "comparison"))
             if self.options.devices == "both":
                 virtual = Target(target.stack, "virtual", [])
                 on_virtual = self._check(result, virtual, self._run(case, virtual, cleanup))
                 verdicts = stacks.compare_verdicts(result.findings, on_virtual.findings)
                 found = self._compare(case, evidence, virtual, "the run on virtual devices", cleanup)
                 notes = ["compared with the same case on virtual devices"]
-                result = result.compared(
-                    [*verdicts, *found.findings], notes, Comparison({}, found.gaps, found.base_curves)
-                )
+                comparison = Comparison({}, found.gaps, found.base_curves)
+                result = result.compared([*verdicts, *found.findings], notes, comparison, Against.VIRTUAL_DEVICES)
             elif base_target:
                 executing_on = functools.partial(self._executing_on, case=case, cleanup=cleanup)
                 result = with_usage_and_defaults(result, evidence, target, base_target, executing_on)
@@ -186,6 +192,7 @@ class Session:
     def _run(self, case: Case, target: Target, cleanup: contextlib.ExitStack) -> Evidence:
         settings, execute, job = case.settings, self._executing_on(target, case, cleanup), target.job(case)
         if job.is_observed and not job.rehearsal.is_short:
+            self.notify(Progress("phase", "rehearsal", phases(settings.checks)))
             self.notify(
                 Progress("running", f"running {case.id} on {settings.gpus} GPU{'s' if settings.gpus > 1 else ''}")
             )
@@ -221,12 +228,16 @@ class Session:
         if run.failure and run.failure.error_type == ModuleNotFoundError.__name__:
             notes.append(projects.MISSING_PACKAGE_ADVICE)
         subject, reference = evidence.compared or (run, None)
+        reached = rehearsals.reached(evidence)
         return dataclasses.replace(
             result,
             findings=verdicts.findings,
             checked=verdicts.checked,
             needed=needed,
-            reached=[*rehearsals.reached(evidence)],
+            compared_with=bases_of(verdicts.checked, evidence),
+            reached=[*reached],
+            timeline=stretches_of(run, verdicts.findings, has_exited="exit" in reached) if settings.command else [],
+            remarks=list(dict.fromkeys(evidence.remarks)),
             obstacle=run.outcome.obstacle,
             not_checked={name: str(why) for name, why in verdicts.not_checked.items()},
             changed=list(dict.fromkeys([*config_changes(run.job.layout), *run.outcome.changed, *evidence.changed])),
@@ -285,4 +296,5 @@ def _with_base(result: CaseResult, compared: Compared, head: Target, base: Targe
         raise (CannotRun if obstacle and not compared.is_unsupported else _Skip)(remarks[0])
     notes = [*(f"on the base stack, {note}" for note in base.notes), *remarks]
     changes = package_changes(base.stack.packages, result.packages)
-    return result.compared(compared.findings, notes, Comparison(changes, compared.gaps, compared.base_curves))
+    comparison = Comparison(changes, compared.gaps, compared.base_curves)
+    return result.compared(compared.findings, notes, comparison, Against.BASE_STACK)

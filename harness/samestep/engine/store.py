@@ -19,6 +19,7 @@ import filelock
 
 import samestep
 from samestep.checks.run import FinishedRun
+from samestep.errors import CannotRun
 from samestep.host.cache import cache_folder, keep_in_use, try_exclusive_use
 from samestep.launch.environment import environment_state
 from samestep.records import codec
@@ -114,8 +115,14 @@ def _make(root: Path, job: Job, execute: Execute) -> FinishedRun:
     folder = RunFolder(root / uuid.uuid4().hex[:12])
     try:
         outcome = execute(folder)
-    except BaseException:
+    except BaseException as error:
+        # The user has been told where a command's output will be, and it may be all that explains the error.
+        keeps_log = isinstance(error, CannotRun) and not isinstance(job.workload, Script)
+        output = folder.launcher_log.read_bytes() if keeps_log and folder.launcher_log.exists() else b""
         shutil.rmtree(folder.path, ignore_errors=True)
+        if output:
+            folder.path.mkdir(mode=0o700, exist_ok=True)
+            folder.launcher_log.write_bytes(output)
         raise
     return FinishedRun.read(job, folder, outcome)
 

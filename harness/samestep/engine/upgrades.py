@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from samestep.checks.basis import Against
 from samestep.checks.defaults import ConfigChanges
 from samestep.checks.measuring import Execute
 from samestep.checks.run import Evidence, FinishedRun
@@ -60,7 +61,7 @@ def _with_usage(result: CaseResult, compared: ComparedUsage, run: FinishedRun) -
         *compared.caveats,
     ]
     return replace(
-        result,
+        result.also_held_to(compared.checked, Against.BASE_STACK),
         findings=[*result.findings, *compared.findings],
         notes=notes,
         checked=[*(name for name in result.checked if name not in settled), *compared.checked],

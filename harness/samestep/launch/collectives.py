@@ -64,6 +64,18 @@ def check(journals: Mapping[int, Journal], exited: Mapping[int, str | None]) -> 
     return [finding] if finding else []
 
 
+def unmatched_calls(journals: Mapping[int, Journal]) -> Round:
+    """Return each rank's first call that a peer did not enter, or entered in another way."""
+    calls = [
+        (rank, call)
+        for channel in _channels(journals)
+        for ranks, entered in _rounds(journals, channel)
+        if len(entered) < len(ranks) or _disagreement(entered, journals)
+        for rank, call in entered.items()
+    ]
+    return dict(sorted(calls, key=lambda pair: -pair[1].time))
+
+
 def forget_settled(journals: Mapping[int, Journal]) -> None:
     """Drop the rounds that every rank has entered, so that checking a long run again stays cheap."""
     for channel in _channels(journals):

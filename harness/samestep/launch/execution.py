@@ -19,7 +19,7 @@ from samestep.launch.leases import lease_for
 from samestep.launch.real import RealLauncher
 from samestep.launch.supervisor import Interrupted, PortTaken, Supervisor
 from samestep.launch.warm import WarmLauncher
-from samestep.progress import Notify
+from samestep.progress import Notify, Progress
 from samestep.records import codec
 from samestep.records.events import Outcome
 from samestep.records.job import Command, Job, RunFolder
@@ -81,6 +81,9 @@ class Executor:
                 folder.recording.mkdir()
                 launcher = self._launcher if job.layout.nodes == 1 else RealLauncher("torchrun")
             launch = launcher.start(stack, job, folder, gpus)
+            if isinstance(job.workload, Command) and job.is_observed and not (job.source or job.is_measuring):
+                # Secrets can be masked only once all of them are known, so the log cannot be followed.
+                self._notify(Progress("running", f"once it ends, its output is in {folder.launcher_log}"))
             outcome = Supervisor(job, folder, launch, self._stopping, self._notify).watch(timeout)
         if outcome.failure and shutil.disk_usage(folder.path).free < _LEAST_FREE_BYTES:
             raise CannotRun(f"the disk of {folder.path.parent} is full; `samestep cache prune` frees some of it")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import time
 
 JOURNAL_SUFFIX = ".collectives"
 
@@ -46,3 +47,5 @@ class Collective:
     locations: tuple[str, ...] = ()
     #: The code at the first of `locations`.
     source: str | None = None
+    #: Seconds since the epoch.
+    time: float = field(default_factory=time, compare=False)

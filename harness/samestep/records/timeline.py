@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from time import time
 from typing import Literal
 
 TIMELINE_SUFFIX = ".timeline"
@@ -186,6 +187,8 @@ class Entry:
     save: Save | None = None
     evaluation: Evaluation | None = None
     numbers: dict[str, float] = field(default_factory=dict)
+    #: Seconds since the epoch, which place the entry among its rank's collectives.
+    time: float = field(default_factory=time, compare=False)
 
 
 def name_words(name: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from samestep.report import charts, page_parting, page_run, page_search
+from samestep.report import charts, page_parting, page_run, page_search, page_timeline, table
 from samestep.report.page_devices import device_map
 from samestep.report.page_memory import memory_charts
 from samestep.report.search import short
@@ -33,6 +33,8 @@ _OPEN_FAILURES = 10
 
 def html_page(report: dict[str, Any]) -> str:
     parsed = parse_report(report)
+    if isinstance(parsed, RunReport) and (case := page_run.only_check(parsed)):
+        return _environment().get_template("check.html").render(case=case)
     if isinstance(parsed, RunReport):
         cases = page_run.worst_first(parsed.cases)
         # The grid keeps the scenario's order, and links into the list, which has the worst first.
@@ -58,4 +60,5 @@ def _environment() -> jinja2.Environment:
         runs=page_run, searches=page_search, charts=charts, device_map=device_map, short=short, marks=_MARKS
     )
     environment.globals.update(partings=page_parting, next_command=next_command, memory_charts=memory_charts)
+    environment.globals.update(tables=table, timelines=page_timeline)
     return environment

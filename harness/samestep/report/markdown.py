@@ -5,11 +5,13 @@ Every text of the user's goes into a code span or a fence: only there does GitHu
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from samestep.launch.output import own_lines
 from samestep.records.finding import Finding
 from samestep.report import page_run, page_search
 from samestep.report.search import short
@@ -22,6 +24,7 @@ from samestep.report.stored import (
     StoredCulprit,
     parse_report,
 )
+from samestep.report.table import HEADER, Row, notes_beside, table_of, verdict
 from samestep.report.text import describe_changes, describe_gaps, finding_rows, labelled, next_command, scope_rows
 
 #: GitHub drops a step's summary beyond 1 MiB, and a step may write more than one page.
@@ -40,16 +43,45 @@ _MARKS = {
     "passed": "✅",
     "skipped": "⏭️",
 }
+_STATE_MARKS = {"held": "✅", "failed": "❌", "known": "🟡", "not checked": "⏭️"}
+_OUTPUT_LINES = 20
 _VERDICT_MARKS = {"good": "✅", "bad": "❌", "unknown": "❔"}
 
 
 def markdown_page(report: dict[str, Any]) -> str:
     parsed = parse_report(report)
-    blocks = list(_run_blocks(parsed) if isinstance(parsed, RunReport) else _search_blocks(parsed))
+    if isinstance(parsed, RunReport):
+        blocks = list(_check_blocks(case) if (case := page_run.only_check(parsed)) else _run_blocks(parsed))
+    else:
+        blocks = list(_search_blocks(parsed))
     kept = _fitting(blocks, _PAGE_BYTES)
     if len(kept) < len(blocks):
         kept.append("The rest is left out for its size. The JSON and HTML reports have it.")
     return "\n\n".join(filter(None, kept)) + "\n"
+
+
+def _check_blocks(case: StoredCase) -> Iterator[str]:
+    yield f"## samestep check: {case.status}"
+    quote = functools.partial(code_span, characters=_BLOCK_CHARACTERS)  # a reason ends with its advice
+    yield f"{_MARKS[case.status]} {verdict(case, page_run.gpus_of(case), quote)}"
+    yield _check_table(case)
+    yield from _fitting((code_block("\n".join(_finding_lines(finding))) for finding in case.findings), _DETAIL_BYTES)
+    if case.status == "error" and (said := own_lines(case.output)[-_OUTPUT_LINES:]):
+        yield code_block("\n".join(said))
+    yield _list(map(code_span, notes_beside(case)))
+    yield from _comparisons([case])
+    yield from _defaults([case])
+    yield from _next_steps(case)
+    rows = code_block("\n".join(labelled(page_run.case_rows(case, has_table=True))))
+    yield f"<details><summary>What was changed, and the stack</summary>\n\n{rows}\n\n</details>"
+
+
+def _check_table(case: StoredCase) -> str:
+    def cells(row: Row) -> list[str]:
+        state = f"{_STATE_MARKS[row.state]} {row.state}" if row.state else ""
+        return [*row.cells[:2], code_span(row.check), state, code_span(row.basis)]
+
+    return _table(HEADER, map(cells, rows)) if (rows := table_of(case)) else ""
 
 
 def _run_blocks(report: RunReport) -> Iterator[str]:
@@ -74,14 +106,8 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
         yield "### Stacks"
         yield _list(f"{code_span(stack)}: {page_run.counted(count, 'case')}" for stack, count in stacks)
     yield from _comparisons(report.cases)
-    changes = (change for case in report.cases for change in case.changed_defaults)
-    if rows := dict.fromkeys((f"{c.config}.{c.name}", repr(c.base), repr(c.head)) for c in changes):
-        yield "### Changed defaults"
-        yield _table(["Argument", "Base", "Head"], (list(map(code_span, row)) for row in rows))
-    if removed := dict.fromkeys(f"{gone.config}.{gone.name}" for c in report.cases for gone in c.removed_arguments):
-        listed = _list(map(code_span, removed))
-        yield f"<details><summary>Removed arguments: {len(removed)}</summary>\n\n{listed}\n\n</details>"
-    if notes := dict.fromkeys(note for case in report.cases for note in case.notes):
+    yield from _defaults(report.cases)
+    if notes := dict.fromkeys(note for case in report.cases for note in (*case.notes, *case.remarks)):
         yield "### Notes"
         yield _list(map(code_span, notes))
     scopes = (scope_rows(case.checked, case.not_checked, case.changed) for case in report.cases)
@@ -90,6 +116,16 @@ def _run_blocks(report: RunReport) -> Iterator[str]:
             f"{label} {code_span(text)}: {page_run.counted(n, 'case')}" for (label, text), n in counts.most_common()
         ]
         yield f"<details><summary>What was checked and changed</summary>\n\n{_list(lines)}\n\n</details>"
+
+
+def _defaults(cases: Sequence[StoredCase]) -> Iterator[str]:
+    changes = (change for case in cases for change in case.changed_defaults)
+    if rows := dict.fromkeys((f"{c.config}.{c.name}", repr(c.base), repr(c.head)) for c in changes):
+        yield "### Changed defaults"
+        yield _table(["Argument", "Base", "Head"], (list(map(code_span, row)) for row in rows))
+    if removed := dict.fromkeys(f"{gone.config}.{gone.name}" for c in cases for gone in c.removed_arguments):
+        listed = _list(map(code_span, removed))
+        yield f"<details><summary>Removed arguments: {len(removed)}</summary>\n\n{listed}\n\n</details>"
 
 
 def _comparisons(cases: Sequence[StoredCase]) -> Iterator[str]:
@@ -131,11 +167,14 @@ def _failure(case: StoredCase) -> str:
         blocks.append(code_block("\n".join(filter(None, parts)), characters=2 * _BLOCK_CHARACTERS + 1))
     if scenario := page_run.scenario_text(case):
         blocks += ["As a scenario:", code_block(scenario, "yaml")]
-    if case.rerun:
-        blocks += ["To rerun:", code_block(case.rerun, "sh")]
+    return "\n\n".join([*blocks, *_next_steps(case)])
+
+
+def _next_steps(case: StoredCase) -> Iterator[str]:
+    if case.rerun and not case.as_expected:
+        yield from ("To rerun:", code_block(case.rerun, "sh"))
     if case.status == "failed" and (following := next_command(case.rerun)):
-        blocks += ["To learn more:", code_block(following, "sh")]
-    return "\n\n".join(blocks)
+        yield from ("To learn more:", code_block(following, "sh"))
 
 
 def _finding_lines(finding: Finding) -> list[str]:
@@ -173,8 +212,8 @@ def _search_blocks(report: ProbeReport) -> Iterator[str]:
     yield _table(["Version", "Verdict", "Why"], rows)
 
 
-def code_span(text: str) -> str:
-    line = _clipped(" ".join(text.split()), _SPAN_CHARACTERS)
+def code_span(text: str, characters: int = _SPAN_CHARACTERS) -> str:
+    line = _clipped(" ".join(text.split()), characters)
     ticks = "`" * (_longest_ticks(line) + 1)
     padding = " " if "`" in line else ""
     return f"{ticks}{padding}{line}{padding}{ticks}" if line else ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -14,12 +15,23 @@ from samestep.records.layout import MODES
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
 from samestep.report.page_memory import usage_rows
 from samestep.report.stored import RunReport, StoredCase, StoredCulprit
+from samestep.report.table import notes_beside
 from samestep.report.text import describe_changes, describe_gaps, describe_reach, scope_rows
 from samestep.scenario.settings import Settings
 
 _DEFAULTS = Settings().model_dump(mode="json")
 _NAMED_SHARDS = 20
 _DEVICE_WORDS = {"virtual": "virtual GPUs", "cuda": "real GPUs"}
+
+
+def only_check(report: RunReport) -> StoredCase | None:
+    """Return the case of a report that holds nothing but the check of one command."""
+    is_alone = len(report.cases) == 1 and not (report.shards or report.unfinished or report.culprits)
+    return report.cases[0] if is_alone and report.cases[0].settings.get("command") else None
+
+
+def gpus_of(case: StoredCase) -> int | None:
+    return gpus if isinstance(gpus := case.settings.get("gpus"), int) else None
 
 
 def case_grid(cases: Sequence[StoredCase]) -> Grid:
@@ -87,9 +99,12 @@ def stacks_used(cases: Iterable[StoredCase]) -> list[tuple[str, int]]:
     return Counter(describe_versions(case.versions) for case in cases if case.versions).most_common()
 
 
-def case_rows(case: StoredCase) -> list[tuple[str, str]]:
-    """The labelled lines under a case's findings."""
+def case_rows(case: StoredCase, *, has_table: bool = False) -> list[tuple[str, str]]:
+    """The labelled lines under a case's findings, less what its table says if it has one."""
+    if has_table:
+        case = replace(case, notes=notes_beside(case), checked=[], not_checked={}, reached=[])
     rows = [("reason", case.reason), *(("note", note) for note in case.notes)]
+    rows += [("remark", remark) for remark in case.remarks]
     rows += [row for row in scope_rows(case.checked, case.not_checked, case.changed) if row not in rows]
     if case.reached and case.settings.get("command"):
         rows.append(("reached", describe_reach(case.reached)))

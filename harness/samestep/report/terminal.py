@@ -1,4 +1,4 @@
-"""Live progress and the closing summary."""
+"""What the terminal shows of a run of cases."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samestep.engine.results import CaseResult, Status
-from samestep.progress import Progress
 from samestep.report.grid import make_grid, tally
+from samestep.report.live import plain_lines
 from samestep.report.text import describe_changes, describe_gaps, describe_result, printable
 from samestep.scenario.case import Case
 
-_STYLES: dict[Status, str] = {
+STYLES: dict[Status, str] = {
     "passed": "green",
     "failed": "bold red",
     "xpassed": "bold red",
@@ -37,9 +37,10 @@ def make_console(*, stderr: bool = False) -> Console:
 class Terminal:
     """Shows the cases of one command as they start and finish, and sums them up. Any thread may call it."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, *, is_verbose: bool = False) -> None:
         self._console = make_console()
-        self._total = total
+        self._total, self._is_verbose = total, is_verbose
+        self.notify = plain_lines(self._console)
         self._finished = 0
         self._running: list[str] = []
         self._started = time.monotonic()
@@ -52,9 +53,6 @@ class Terminal:
 
     def __exit__(self, *exception: object) -> None:
         self._spinner.stop()
-
-    def notify(self, progress: Progress) -> None:
-        self.remark(progress.text)
 
     def remark(self, message: str) -> None:
         self._console.print(printable(message), style="dim")
@@ -77,7 +75,7 @@ class Terminal:
             self._console.print(
                 Text.assemble(
                     f"[{self._finished:>{len(str(self._total))}}/{self._total}] ",
-                    (f"{result.status:<7}", _STYLES[result.status]),
+                    (f"{result.status:<7}", STYLES[result.status]),
                     f" {result.case.id}  ",
                     (", ".join(remarks), "dim"),
                 )
@@ -85,21 +83,16 @@ class Terminal:
 
     def summary(self, results: Sequence[CaseResult], rerun: Callable[[Case], str | None]) -> None:
         for result in results:
-            if (
-                not result.as_expected
-                or (result.findings and result.status == "passed")
-                or (result.case.settings.command and len(results) == 1)
-            ):
+            if not result.as_expected or (result.findings and result.status == "passed"):
                 text = Text(
                     "\n" + printable(describe_result(result, None if result.as_expected else rerun(result.case)))
                 )
-                text.stylize(_STYLES[result.status], 0, len(result.status) + 1)
+                text.stylize(STYLES[result.status], 0, len(result.status) + 1)
                 self._console.print(text)
-        if len(results) > 1 or not results[0].case.settings.command:
-            for table in self._grids(results):
-                self._console.print(table, soft_wrap=False)
-            for note in dict.fromkeys(note for result in results for note in _notes(result)):
-                self.remark(note)
+        for table in self._grids(results):
+            self._console.print(table, soft_wrap=False)
+        for note in dict.fromkeys(note for result in results for note in _notes(result, self._is_verbose)):
+            self.remark(note)
         for changes in dict.fromkeys(describe_changes(r.comparison.changed_packages) for r in results if r.comparison):
             if changes:
                 self.remark(f"from base to head: {changes}")
@@ -111,7 +104,7 @@ class Terminal:
         self._console.print(_counts(results) + f"{where} in {time.monotonic() - self._started:.0f} s{why}")
         if unfinished := self._total - len(results):
             message = f"The run was cut short: {unfinished} of {self._total} cases did not finish."
-            self._console.print(message, style=_STYLES["error"])
+            self._console.print(message, style=STYLES["error"])
 
     def _grids(self, results: Sequence[CaseResult]) -> Iterator[Table]:
         """Yield the grid of results, cut into as many tables as it takes to fit the screen."""
@@ -134,11 +127,12 @@ class Terminal:
             yield table
 
 
-def _notes(result: CaseResult) -> list[str]:
+def _notes(result: CaseResult, is_verbose: bool) -> list[str]:
     """A command's notes are about its script alone, so they name their case. Trainers share theirs."""
-    return [f"{result.case.id}: {note}" if result.case.settings.command else note for note in result.notes]
+    notes = [*result.notes, *result.remarks, *result.changed] if is_verbose else result.notes
+    return [f"{result.case.id}: {note}" if result.case.settings.command else note for note in notes]
 
 
 def _counts(results: Sequence[CaseResult]) -> Text:
     counts = tally(result.status for result in results)
-    return Text(", ").join(Text.assemble((f"{count} {status}", _STYLES[status])) for status, count in counts)
+    return Text(", ").join(Text.assemble((f"{count} {status}", STYLES[status])) for status, count in counts)

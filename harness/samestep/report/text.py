@@ -14,6 +14,7 @@ from samestep.engine.options import Options
 from samestep.engine.results import CaseResult, Comparison, not_checked_note
 from samestep.records.finding import Finding
 from samestep.records.timeline import Milestone
+from samestep.report.table import notes_beside, table_lines, table_of
 from samestep.scenario.case import Case
 from samestep.scenario.selection import searched_text
 from samestep.scenario.settings import COMMAND_OPTIONS
@@ -65,23 +66,31 @@ def describe_reach(reached: Sequence[str]) -> str:
     return ", ".join(words.get(name, name) for name in reached) + (f"; not reached: {others}" if others else "")
 
 
-def describe_result(result: CaseResult, rerun: str | None) -> str:
-    first, *rest = [finding.headline for finding in result.findings] or [result.reason or ""]
-    lines = [f"{result.status.upper()} {result.case.id}  {first}".rstrip()]
+def finding_lines(result: CaseResult, lead: str) -> list[str]:
+    """The findings and the gaps of a case. `lead` stands before the first headline."""
+    lines: list[str] = []
     told: list[tuple[str, str]] = []
-    for finding, further in zip(result.findings, [None, *rest], strict=False):
+    for finding in result.findings:
+        lines += labelled([("and", finding.headline)]) if lines else [lead + finding.headline]
         # The findings of one difference share their cause.
         rows = [row for row in finding_rows(finding) if not (finding.stage and row in told and row[0] != "also")]
-        lines += labelled([("and", further)] if further else []) + labelled(rows)
+        lines += labelled(rows)
         told += rows
     if result.comparison and result.comparison.largest_gaps:
         lines += labelled([("gaps", describe_gaps(result.comparison))])
-    notes = [*result.notes, *([result.reason] if result.reason and result.findings else [])]
-    rows = [("note", note) for note in notes]
-    if result.case.settings.command and result.checked:  # its user did not choose what is checked and changed
-        rows += [row for row in scope_rows(result.checked, {}, result.changed) if row not in rows]
-        rows[:0] = [("reached", describe_reach(result.reached))] if result.reached else []
-    lines += labelled(rows)
+    return lines
+
+
+def describe_result(result: CaseResult, rerun: str | None) -> str:
+    lead = f"{result.status.upper()} {result.case.id}  "
+    lines = [*([] if result.findings else [(lead + (result.reason or "")).rstrip()]), *finding_lines(result, lead)]
+    # The user of a command did not choose what is checked.
+    table = table_lines(table_of(result)) if result.case.settings.command else []
+    notes = notes_beside(result) if table else result.notes
+    lines += labelled(
+        [("note", note) for note in (*notes, *([result.reason] if result.reason and result.findings else []))]
+    )
+    lines += [f"  {''.join(cells)}".rstrip() for cells in table]
     ending = {"logs": result.logs, "rerun": rerun, "next": next_command(rerun) if result.status == "failed" else None}
     lines += labelled([(label, str(text)) for label, text in ending.items() if text])
     return printable(hide("\n".join(lines)))

@@ -130,11 +130,13 @@ def test_the_fixture_takes_a_command(samestep):
         (["python", "-c", "open('/no/such/rows')"], 3, "--map /no/such/rows=LOCAL"),
         (["torchrun", "--nproc-per-node=3", "idle.py"], 2, "starts 3 ranks on 2 GPU(s); give --gpus 3"),
         (["python", "-c", "import transformers as t; t.AutoConfig.from_pretrained('no/model')"], 3, "no/model"),
+        pytest.param([*TORCHRUN, "parsing.py"], 3, "began to train: give --data", marks=pytest.mark.long),
     ],
-    ids=["program", "package", "step", "file", "path", "ranks", "config"],
+    ids=["program", "package", "step", "file", "path", "ranks", "config", "arguments"],
 )
 def test_a_command_that_cannot_be_checked_gets_one_line_and_no_finding(cli, tmp_path, command, status, words):
     (tmp_path / "idle.py").write_text("import time; time.sleep(60)")
+    (tmp_path / "parsing.py").write_text("raise SystemExit('give --data')")
     done = cli("check", "--gpus=2", "--", *command, env={"HF_HUB_OFFLINE": "1"})
     assert (done.status, words in done.out + done.err) == (status, True), done.out + done.err
     assert "Traceback" not in done.out + done.err

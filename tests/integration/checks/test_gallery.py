@@ -86,6 +86,9 @@ def test_a_healthy_script_passes_every_check(cli, case):
         set(),
     )
     assert "exit" in result["reached"]
+    assert [name for name in result["checked"] if not result["compared_with"][name]] == []
+    assert result["compared_with"]["parity"][0]["steps"]
+    assert {own[-1]["kind"] for own in result["timeline"][-1]["moments"]} == {"exit"}
     assert case.id != "whole_run" or (list(result["not_checked"]), len(result["reached"])) == (["engagement"], 6)
 
 

@@ -182,7 +182,7 @@ def test_a_wrapper_is_checked_with_the_files_that_it_prepares(machine):
     machine.write("train.sh", text=wrapper + "torchrun --nproc-per-node 2 train.py > train.log 2>&1")
     done = machine.check("bash", "train.sh", options=["--steps=1"])
     assert (done.status, "parity" in done.case["checked"]) == (0, True), done.out
-    assert ("cannot confine" in done.out) == (machine.mechanism == "landlock")
+    assert ("cannot confine" in " ".join(done.case["changed"])) == (machine.mechanism == "landlock")
 
 
 @on(["root", "user", "fallback"])
@@ -313,7 +313,7 @@ def test_trl_trains_a_model_and_a_data_set_from_the_hub_and_pushes_nothing(machi
         done = machine.check(*command.split(), env={"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": hub.token})
         assert (done.status, "parity" in done.case["checked"], done.case["notes"]) == (0, True, []), done.out
         assert ([name for name in hub.downloads if "safetensors" in str(name)], hub.writes) == ([], [])
-    assert "Nothing was sent to the Hugging Face Hub" in done.out
+    assert "Nothing was sent to the Hugging Face Hub" in " ".join(done.case["changed"])
 
 
 def test_a_name_is_looked_up_inside_the_sandbox_alone(machine):

@@ -34,7 +34,7 @@ def run_of(job, gradient, losses, update=-MEAN, **facts):
 
 
 def verdict(gradient, *, full=MEAN, parts=(A, B), losses=(2.0, 3.0), update=-MEAN, control="same"):
-    """The messages of the findings, the notes, and the number of replays."""
+    """The messages of the findings, the notes and remarks, and the number of replays."""
     replays = set()
 
     def execute(job):
@@ -48,7 +48,11 @@ def verdict(gradient, *, full=MEAN, parts=(A, B), losses=(2.0, 3.0), update=-MEA
 
     job = job_for(make_case({"command": ["train"], "gpus": 2, "steps": 1}, Path()), "virtual")
     evidence = Evidence(run_of(job, gradient, losses, update), execute)
-    return " ".join(finding.message for finding in parity.check(evidence)), evidence.notes, len(replays)
+    return (
+        " ".join(finding.message for finding in parity.check(evidence)),
+        evidence.notes + evidence.remarks,
+        len(replays),
+    )
 
 
 @pytest.mark.parametrize("weights", [(0.5, 0.5), (0.274, 0.226), (0.7, 0.3), (1, 0), (1, 1)])
@@ -75,7 +79,7 @@ def test_any_weighted_mean_passes_without_a_full_batch():
     assert verdict(0.7 * A + 0.3 * B, full=None)[0] == ""
 
 
-def test_a_mean_of_means_passes_with_a_note():
+def test_a_mean_of_means_passes_with_a_remark():
     found, (note,), _ = verdict(MEAN, full=0.7 * A + 0.3 * B)
     assert (found, "not a mean over rows" in note) == ("", True)
 

@@ -68,7 +68,7 @@ def test_a_command_without_parity_is_inconclusive_everywhere(on_paper):
     assert WHY in done.output.splitlines()[-1]
     assert "--checks placement,engagement,collectives,data" in done.output.splitlines()[-1]
     assert ElementTree.parse("r.xml").find("testsuite").get("errors") == "1"
-    assert all("1 inconclusive" in Path(page).read_text() for page in ("r.html", "r.md"))
+    assert all("INCONCLUSIVE" in Path(page).read_text() for page in ("r.html", "r.md"))
     assert CliRunner().invoke(main, ["report", "r.json"]).exit_code == 3
 
 

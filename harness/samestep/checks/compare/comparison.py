@@ -12,6 +12,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from samestep.checks.basis import Against, Basis, kind_of_replay
 from samestep.checks.compare import declared, ranks
 from samestep.checks.compare.differences import differences, largest_gap, same_loss, start_difference, update_difference
 from samestep.checks.compare.fit import Fit, agree, fit
@@ -140,7 +141,7 @@ class Comparison:
         if full and (self._edits_too_early(parts, full) or self._accumulates_wrongly(parts, full)):
             return self._differing([full], full.steps)
         if full:
-            self._evidence.notes.append(
+            self._evidence.remarks.append(
                 f"the gradient is a mean over the micro-batches, but is {largest_gap(self._steps, full.steps):.1%} "
                 "away from that of one batch of all their rows: the loss is not a mean over rows, as with unequal "
                 "token counts, batch norm or a sum"
@@ -251,7 +252,7 @@ class Comparison:
                 job, "running the command again, with each term weighed alike", loss_factors=factors
             )
             if again and self._agrees_with(full.steps, numbers_of(again)):
-                self._evidence.notes.append(f"{gap}, since each micro-batch takes the mean over its own tokens")
+                self._evidence.remarks.append(f"{gap}, since each micro-batch takes the mean over its own tokens")
                 return self._after_the_gradient([full], full.steps, "", clipping=False)
         is_factor = all(
             fit(a.gradient, [b.gradient], self._tolerances).is_exact for a, b in zip(steps, full.steps, strict=True)
@@ -282,6 +283,7 @@ class Comparison:
     ) -> list[Finding]:
         """The gradient is right, which leaves its clipping, the learning rate and what the optimizer made of it."""
         first = references[0]
+        self._note_basis(references)
         # A mean of parts can be clipped here only as torch clips by a norm.
         is_known = len(references) == 1 or all(
             step.ranks[0].clip_norm is not None or agree(step.applied, step.gradient, self._tolerances)
@@ -303,6 +305,13 @@ class Comparison:
         self._evidence.equal = first.run if expected is first.steps and clipping else None
         return []
 
+    def _note_basis(self, references: list[Reference]) -> None:
+        against = Against.PARTS if references[1:] else kind_of_replay(references[0].run.job)
+        if self._evidence.settings.reference and not references[1:]:
+            against = Against.REFERENCE_COMMAND
+        ways = [*self._replays.plainer_by, *(["gradients only"] if self._has_other_optimizer(references[0]) else [])]
+        self._evidence.held_to("parity", Basis(against, (1, len(self._steps)), tuple(ways)))
+
     def _has_other_optimizer(self, reference: Reference) -> bool:
         return self._subject.recording.config_sets_rate and not reference.run.recording.config_sets_rate
 
@@ -319,6 +328,7 @@ class Comparison:
     ) -> list[Finding]:
         """`steps` are those of the one reference, or the mean of those that each replay one rank."""
         evidence, subject, tolerances = self._evidence, self._subject, self._tolerances
+        self._note_basis(references)
         difference = inspecting.difference_in(findings, self._steps, steps, tolerances)
         side, words = sides.wrong_side(evidence, self._replays, subject, steps, difference)
         wrong = "this run", [self._replays.repeating(subject)]
@@ -334,7 +344,7 @@ class Comparison:
     def _rate_findings(self, reference: Reference) -> list[Finding]:
         """Scripts scale their rates and schedules by the world size on purpose, which is a note."""
         if self._has_other_optimizer(reference):
-            self._evidence.notes.append(
+            self._evidence.remarks.append(
                 "the learning rate and the update were not compared, since the DeepSpeed config sets them"
             )
             return []

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from samestep.checks.basis import Against, Basis
 from samestep.checks.compare import logs
 from samestep.checks.compare.dealing import replicas_of
 from samestep.checks.compare.gaps import OF_THE_MACHINE
@@ -29,6 +30,7 @@ def findings(evidence: Evidence) -> list[Finding]:
         raise NothingToCompare("the run finished no evaluation over a DataLoader")
     readers = [each for each in readers if each.loader == readers[0].loader]
     if found := list(_miscounted(evidence, readers)):
+        evidence.held_to("metrics", Basis(Against.DATA_SET))
         return found
     if not (numbers := _global_numbers(readers[:1] if run.intent.is_exact else readers)) or not all(
         each.batches for each in readers
@@ -77,6 +79,7 @@ def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers:
     expected, rows = _numbers_of(evidence, plain), sum(map(len, plain.batches))
     if not (numbers := [number for number in numbers if number.key in expected]):
         raise NotApplicable("one process reports none of the evaluation's numbers")
+    evidence.held_to("metrics", Basis(Against.ONE_PROCESS, ways=("for the first evaluation",)))
     # A number near zero, such as a margin, is a difference of larger ones and has their noise.
     numbers = [replace(n, rounding=n.rounding + share) if is_exact and abs(n.value) < 1 else n for n in numbers]
     apart = [number for number in numbers if not _is_near(number, expected[number.key], share)]
@@ -143,7 +146,8 @@ def _job(evidence: Evidence, evaluation: EvaluationReplay) -> Job:
 
 
 def _numbers_of(evidence: Evidence, evaluation: EvaluationReplay) -> dict[str, float]:
-    evidence.tell("evaluating in one process")
+    ways = {", with other weights": evaluation.changes_weights, ", with other random numbers": evaluation.reseeds}
+    evidence.tell("evaluating in one process" + "".join(way for way, applies in ways.items() if applies))
     run = evidence.execute(_job(evidence, evaluation))
     if not (found := [entry.evaluation for entry in run.timeline.of("evaluated") if entry.evaluation]):
         why = (

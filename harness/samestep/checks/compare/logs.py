@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from samestep.checks.basis import Basis, kind_of_replay
 from samestep.checks.compare.gaps import OF_THE_MACHINE, Gap
 from samestep.checks.compare.replays import Replays, describe
 from samestep.checks.compare.tolerances import tolerances_for
@@ -49,6 +50,7 @@ def findings(evidence: Evidence) -> list[Finding]:
             if not other or (_first_gap(own, other, name, share) and not _depends_on_batches(gap, other))
         }
     where = describe(reference)
+    evidence.held_to("metrics", Basis(kind_of_replay(reference.job), ways=("for the training's logs",)))
     found = [
         Finding(
             "metrics",

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from samestep.checks.basis import Against, kind_of_replay
 from samestep.checks.compare.dealing import feeds_for, replicas_of, sample_shifts
 from samestep.checks.compare.numbers import StepNumbers, numbers_of, steps_stored
 from samestep.checks.compare.tensors import distance, shown_name, total_norm
@@ -365,12 +366,12 @@ def on_own_rows(evidence: Evidence) -> Job:
 
 def describe(reference: FinishedRun) -> str:
     """Return what a message calls a reference."""
-    dealing = reference.job.replay.dealing if reference.job.replay else None
-    if not dealing:
-        return "the mean of the ranks' own gradients under DDP"
-    if len(dealing.turns) > 1:
-        return "one process with the same micro-batches"
-    return "one process with each step's rows as one batch" if dealing.is_merged else "one process"
+    return {
+        Against.PLAIN_DDP: "the mean of the ranks' own gradients under DDP",
+        Against.MICRO_BATCHES: "one process with the same micro-batches",
+        Against.FULL_BATCH: "one process with each step's rows as one batch",
+        Against.ONE_PROCESS: "one process",
+    }[kind_of_replay(reference.job)]
 
 
 def other_parameter(replay: Sequence[StepNumbers], recorded: Sequence[StepNumbers]) -> str | None:

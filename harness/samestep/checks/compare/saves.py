@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy
 
 from samestep.checks import parity
+from samestep.checks.basis import Against, Basis
 from samestep.checks.compare.gaps import Gap
 from samestep.checks.compare.replays import on_own_rows
 from samestep.checks.compare.tensors import norm
@@ -51,6 +52,8 @@ def against_one_process(evidence: Evidence) -> list[Finding]:
     job = on_own_rows(evidence)
     alone = evidence.execute(replace(job, rehearsal=replace(job.rehearsal, to_its_end=True)))
     expected = _files(alone)
+    if doubtful.keys() & expected.keys():
+        evidence.held_to("export", Basis(Against.WEIGHTS), Basis(Against.ONE_PROCESS))
     for kind in sorted(doubtful.keys() & expected.keys()):
         file, entry = doubtful[kind], doubtful[kind].entry
         for name, words in _differences(file, run, expected[kind], alone):
