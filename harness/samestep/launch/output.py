@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from samestep.credentials import hide
 from samestep.launch.supervisor import tail
 
 _READ_LINES, _KEPT_LINES, _LINE_CHARACTERS = 2000, 80, 400
@@ -24,9 +25,10 @@ _TRACEBACK = "Traceback (most recent call last)"
 
 
 def ending(log: Path) -> str:
-    """Return the last lines of a log, without colours. Its secrets were masked as it was written."""
+    """Return the last lines of a log, without colours. It is masked again, since a colour can split a secret."""
     text = _TORCHRUNS_REPORT.sub(rf"\g<cause>{_LEFT_OUT}", _ESCAPES.sub("", tail(log, _READ_LINES)))
-    return "\n".join(line[:_LINE_CHARACTERS].rstrip() for line in text.splitlines()[-_KEPT_LINES:]).strip("\n")
+    lines = hide(text).splitlines()[-_KEPT_LINES:]
+    return "\n".join(line[:_LINE_CHARACTERS].rstrip() for line in lines).strip("\n")
 
 
 def own_lines(output: str) -> list[str]:

@@ -6,6 +6,7 @@ import numpy
 import pytest
 
 from samestep.checks import parity
+from samestep.checks.basis import Against, Basis
 from samestep.checks.compare.fit import fit
 from samestep.checks.compare.tolerances import FP32
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable
@@ -73,6 +74,14 @@ def test_parts_that_are_alike_get_equal_weights():
 def test_a_full_batch_that_agrees_needs_no_parts():
     assert verdict(MEAN) == ("", [], 1)
     assert verdict(A + B, full=A + B) == ("", [], 1)
+
+
+@pytest.mark.parametrize(("full", "against"), [(MEAN, Against.ONE_PROCESS), (None, Against.PARTS)])
+def test_the_result_names_the_reference_that_decided(monkeypatch, full, against):
+    named = []
+    monkeypatch.setattr(Evidence, "held_to", lambda _, *arguments: named.append(arguments))
+    verdict(MEAN, full=full)
+    assert named == [("parity", Basis(against, (1, 1)))]
 
 
 def test_any_weighted_mean_passes_without_a_full_batch():

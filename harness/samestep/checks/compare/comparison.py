@@ -155,6 +155,7 @@ class Comparison:
         if step.ranks[0].reduces_in_step:  # what such an optimizer makes of the ranks' gradients shows in its update
             scaled = self._replays.varied(parts[0].run.job, "replaying the update", gradient_factor=1 / found.total)
             if scaled and not update_difference(self._steps, numbers_of(scaled), self._tolerances, ""):
+                self._note_basis(parts)
                 return self._rate_findings(parts[0])
         if self._divides_by_constant_world_size(parts, found):
             self._evidence.notes.append(
