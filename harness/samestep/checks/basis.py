@@ -26,6 +26,7 @@ class Against:
     POLICY: Final = "policy"
     TEXTBOOK: Final = "textbook"
     EARLIER_STEPS: Final = "earlier_steps"
+    GPU_MEMORY: Final = "gpu_memory"
     BASE_STACK: Final = "base_stack"
     VIRTUAL_DEVICES: Final = "virtual_devices"
 

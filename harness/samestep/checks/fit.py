@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from samestep.checks import resume
+from samestep.checks.basis import Against, Basis
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable
 from samestep.records.finding import Finding
 from samestep.records.fit import Fit, FitPhase, Peak, PhaseMemory, RankFit, allowance
@@ -56,6 +57,9 @@ def check(evidence: Evidence) -> list[Finding]:
         evidence.has_resumed = True
     evidence.fit = _summary(runs, capacity)
     loads = _loads(runs)
+    most = max(load.occupied + load.allowance for load in loads)
+    ways = (f"{readable_bytes(most)} of {readable_bytes(capacity)} at full size",)
+    evidence.held_to("fit", Basis(Against.GPU_MEMORY, ways=ways))
     # The job ends in the first phase that is too large.
     if over := [load for load in loads if load.least > capacity]:
         load = min(over, key=lambda load: (_PHASES.index(load.peak.phase), -load.least))

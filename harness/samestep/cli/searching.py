@@ -61,7 +61,7 @@ class SearchArguments(Arguments):
     def runs_unaltered(self) -> bool:
         """A command runs as it is, unless the call asks for something that only a checked one has."""
         is_silent = (self.signature or "").startswith(
-            ("parity", "data", "metrics", "files", "export", "resume", *USAGE_CHECKS)
+            ("parity", "data", "metrics", "files", "export", "resume", "rollouts", "fit", *USAGE_CHECKS)
         )
         options = self.steps, self.full_size, self.checks, self.allow_host, self.map, self.reference, self.resume
         is_checked = self.checks_command or any(options)

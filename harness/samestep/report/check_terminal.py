@@ -11,6 +11,7 @@ from samestep.credentials import hide
 from samestep.engine.results import CaseResult
 from samestep.launch.output import own_lines
 from samestep.progress import Progress
+from samestep.report.fit import fit_rows
 from samestep.report.live import PhasedLines
 from samestep.report.table import State, notes_beside, table_lines, table_of, verdict
 from samestep.report.terminal import STYLES, make_console
@@ -62,6 +63,7 @@ class CheckTerminal:
         if result.status == "error" or any(each.check == "crash" and not each.location for each in result.findings):
             said = own_lines(result.output)[-_SHOWN_OUTPUT:]
             yield from (("" if number else "output", line) for number, line in enumerate(said))
+        yield from fit_rows(result.fit)
         yield from (("note", note) for note in notes_beside(result))
         if result.status == "failed" and result.reason:
             yield "note", result.reason

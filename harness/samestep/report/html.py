@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from samestep.report import charts, page_parting, page_run, page_search, page_timeline, table
+from samestep.report.fit import fit_chart
 from samestep.report.page_devices import device_map
 from samestep.report.page_memory import memory_charts
 from samestep.report.search import short
@@ -60,5 +61,5 @@ def _environment() -> jinja2.Environment:
         runs=page_run, searches=page_search, charts=charts, device_map=device_map, short=short, marks=_MARKS
     )
     environment.globals.update(partings=page_parting, next_command=next_command, memory_charts=memory_charts)
-    environment.globals.update(tables=table, timelines=page_timeline)
+    environment.globals.update(tables=table, fit_chart=fit_chart, timelines=page_timeline)
     return environment

@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 
 from samestep.engine.results import Status
 from samestep.records.layout import MODES
+from samestep.report.fit import fit_rows
 from samestep.report.grid import STATUSES, Grid, make_grid, tally
 from samestep.report.page_memory import usage_rows
 from samestep.report.stored import RunReport, StoredCase, StoredCulprit
@@ -113,7 +114,7 @@ def case_rows(case: StoredCase, *, has_table: bool = False) -> list[tuple[str, s
             ("changed", describe_changes(case.comparison.changed_packages)),
             ("gaps", describe_gaps(case.comparison)),
         ]
-    rows += usage_rows(case)
+    rows += fit_rows(case.fit) + usage_rows(case)
     if case.devices:
         rows.append(("devices", device_words(case.devices) + (", from a stored run" if case.cached else "")))
     rows.append(("stack", describe_versions(case.versions)))

@@ -38,6 +38,7 @@ _REFERENCES: dict[str, str] = {
     Against.POLICY: "the policy, and the other ranks' samples",
     Against.TEXTBOOK: "the textbook's loss",
     Against.EARLIER_STEPS: "earlier steps",
+    Against.GPU_MEMORY: "the GPUs' memory",
     Against.BASE_STACK: "the base stack",
     Against.VIRTUAL_DEVICES: "the same run on virtual GPUs",
 }

@@ -16,6 +16,10 @@ from samestep.virtual.ops.declarations import declaration
 
 Kernel = Callable[..., Any]
 
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+#: For a smaller product, converting costs more than it saves.
+_FEW_ELEMENTS = 1 << 12
+
 
 def _integer_histogram(operator: Operator, cpu_kernel: Kernel, values: Tensor, *args: Any, **kwargs: Any) -> Any:
     if values.is_floating_point() or kwargs:
@@ -40,9 +44,22 @@ def _floating_product(operator: Operator, cpu_kernel: Kernel) -> Kernel:
         is_refused = not (first.dtype.is_floating_point or first.dtype.is_complex)
         if is_refused and labels.device_of(first).type == "cuda" and all(each.numel() for each in (first, *args)):
             raise RuntimeError(f"{operator.name} on CUDA is not implemented for {first.dtype}")
+        if first.dtype in _SIXTEEN_BITS and first.numel() + args[-1].numel() > _FEW_ELEMENTS:
+            return _in_fp32(operator, cpu_kernel, first, *args, **kwargs)
         return cpu_kernel(first, *args, **kwargs)
 
     return product
+
+
+def _in_fp32(operator: Operator, cpu_kernel: Kernel, first: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Sum in fp32 and round once, as CUDA does. Most CPUs take a hundred times as long in 16 bits."""
+    if first.dtype not in _SIXTEEN_BITS or any(each.dtype is not first.dtype for each in tensors_in(args)):
+        return cpu_kernel(first, *args, **kwargs)
+    wide = (TensorBase.to(each, torch.float32) if isinstance(each, torch.Tensor) else each for each in (first, *args))
+    result = cpu_kernel(*wide, **kwargs)
+    if isinstance(result, tuple):
+        return tuple(each if each is None else TensorBase.to(each, first.dtype) for each in result)
+    return TensorBase.to(result, first.dtype)
 
 
 def _unmixed_layer_norm(operator: Operator, cpu_kernel: Kernel, values: Tensor, shape: Any, *args: Any) -> Any:
@@ -56,6 +73,8 @@ def _unmixed_layer_norm(operator: Operator, cpu_kernel: Kernel, values: Tensor, 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot")
 _GAPS: dict[tuple[str, str], Kernel] = {
     ("native_layer_norm", ""): _unmixed_layer_norm,
+    ("convolution", ""): _in_fp32,
+    ("convolution_backward", ""): _in_fp32,
     ("histc", ""): _integer_histogram,
     ("_softmax", ""): _softmax_to_float,
     ("_log_softmax", ""): _softmax_to_float,

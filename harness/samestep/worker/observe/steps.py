@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from samestep.records.recording import MicroBatch, Recording, Step, TensorKind, tensor_key
 from samestep.records.replay import Replay
-from samestep.virtual.core import patching
+from samestep.virtual.core import hollow, patching
 from samestep.worker.compat import torch_api
 from samestep.worker.hooks import after, around
 from samestep.worker.observe.audit import module_devices
@@ -110,7 +110,8 @@ class Steps:
         self.loaders.install()
         self.passes.install()
         self.drivers.install()
-        self.inputs.install()
+        if not hollow.is_on:  # such a run is never replayed
+            self.inputs.install()
         around(torch.autograd, "backward", self._backward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
