@@ -35,9 +35,7 @@ def fit_rows(fit: Fit | None) -> list[tuple[str, str]]:
         for phase in fit.phases
     ]
     lines.append(f"each GPU also needs about {readable_bytes(fit.allowance_bytes)} outside torch's allocator")
-    host = (
-        f"tensors take up to {readable_bytes(sum(fit.host_bytes))} for all ranks, {_by_rank(fit.host_bytes)} for each"
-    )
+    host = f"tensors take up to {readable_bytes(sum(fit.host_bytes))} in all, {_by_rank(fit.host_bytes)} for a rank"
     rows = [("" if number else "memory", line) for number, line in enumerate(lines)]
     return [*rows, ("host", host), *(("assumed", sentence) for sentence in fit.assumptions)]
 

@@ -131,6 +131,7 @@ def arguments_from_autograd() -> list[object]:
     return arguments
 
 
+@functools.lru_cache(1 << 14)  # equal code objects have the same lines, whichever files they are from
 def line_of(site: Site) -> int:
     code, offset = site
     lines = (line for start, end, line in code.co_lines() if start <= offset < end and line is not None)
