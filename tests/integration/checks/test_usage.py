@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from samestep.checks.measuring import enlarged, measure, usages, with_few_rows
+from samestep.checks.measuring import at_full_size, measure, usages
 from samestep.checks.usage import Usage
 from samestep.engine.options import Options
 from samestep.engine.session import Session
@@ -100,7 +100,7 @@ def test_one_stack_gives_the_same_bytes_ten_times_in_a_row():
         execute = functools.partial(session.execute, target.stack, timeout=300)
         for attempt in range(10):
             job = target.job(case).with_workload(params={"attempt": attempt})  # a session makes each job only once
-            seen.append((Usage.of(execute(job)), usages(measure(execute, with_few_rows(enlarged(job))))))
+            seen.append((Usage.of(execute(job)), usages(measure(execute, at_full_size(job)))))
     assert seen[0][0].peak_bytes
     assert seen == [seen[0]] * 10
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from samestep.checks.basis import Against, Basis, kind_of_replay
 from samestep.checks.compare import declared, ranks
 from samestep.checks.compare.differences import differences, largest_gap, same_loss, start_difference, update_difference
-from samestep.checks.compare.fit import Fit, agree, fit
+from samestep.checks.compare.least_squares import Fit, agree, fit
 from samestep.checks.compare.numbers import StepNumbers, combination, numbers_of, whole_tensors
 from samestep.checks.compare.replays import Reference, Replays, describe
 from samestep.checks.compare.tensors import total_norm

@@ -7,7 +7,7 @@ import pytest
 
 from samestep.checks import parity
 from samestep.checks.basis import Against, Basis
-from samestep.checks.compare.fit import fit
+from samestep.checks.compare.least_squares import fit
 from samestep.checks.compare.tolerances import FP32
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable
 from samestep.engine.jobs import job_for
