@@ -2,7 +2,7 @@ name: upstream
 description: The smallest case of each upstream bug that is still open. All were seen on virtual devices only.
 steps: 1
 include:
-  # Silent
+  # Silent. examples/upstream shows each without samestep, and docs/upstream.md has the names.
   - {trainer: causal_lm, model: gpt2, checks: [oracle]}
   - {trainer: causal_lm, parallelism: fsdp1, adapter: lora, checks: [resume]}
   - {trainer: grpo, checks: [resume]}
@@ -142,7 +142,7 @@ expect:
   - when: {model: bart}
     check: parity
     match: which is the world size
-    reason: the model takes any keyword and ignores the token count, so its mean is multiplied by the world size
+    reason: the model ignores the token count, so its mean is multiplied by the world size and by the accumulation
   - when: {parallelism: sp, grad_accum: 2}
     signature: parity:loss
     reason: under Ulysses the Trainer stops counting the tokens of a step, and takes a mean of each micro-batch's mean

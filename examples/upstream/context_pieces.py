@@ -40,6 +40,7 @@ with TemporaryDirectory() as folder:
     args = TrainingArguments(
         folder,
         max_steps=1,
+        logging_steps=1,  # Logging averages the loss over the ranks.
         per_device_train_batch_size=1,
         save_strategy="no",
         fsdp=True,

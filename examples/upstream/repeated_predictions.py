@@ -22,7 +22,7 @@ with TemporaryDirectory() as folder:
     LlamaForCausalLM(config).save_pretrained(folder)
     dist.init_process_group("gloo")
     model = LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
-    args = TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", per_device_eval_batch_size=2)
+    args = TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", per_device_eval_batch_size=2, save_strategy="no")
     metrics = Trainer(model, args, compute_metrics=lambda output: {"rows": len(output.predictions)}).evaluate(rows)
 if dist.get_rank() == 0:
     print(f"predictions: expected {len(rows)}, actual {metrics['eval_rows']}")

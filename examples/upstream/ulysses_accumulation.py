@@ -1,4 +1,4 @@
-"""transformers 5.27.1: under Ulysses, micro-batches weigh the same, however many tokens they have. Runs on the CPU.
+"""transformers 5.27.1: under Ulysses, micro-batches weigh the same, however many tokens they have. Needs 2 GPUs.
 
 The Trainer turns `num_items_in_batch` off, and takes the mean of the micro-batches' means. Without Ulysses, it takes
 the mean over all tokens of the step.
@@ -6,17 +6,13 @@ the mean over all tokens of the step.
     torchrun --nproc-per-node 2 ulysses_accumulation.py
 """
 
-import os
 from tempfile import TemporaryDirectory
 
-os.environ["DS_ACCELERATOR"] = "cpu"
-
-import deepspeed
 import torch
-from accelerate import DeepSpeedSequenceParallelConfig, ParallelismConfig
+from accelerate import ParallelismConfig
+from accelerate.utils import DeepSpeedSequenceParallelConfig
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Use plain gloo, and compile nothing.
 torch.manual_seed(0)
 config = LlamaConfig(
     vocab_size=64,
