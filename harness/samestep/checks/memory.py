@@ -14,6 +14,7 @@ from samestep.records.usage import Level, RankUsage, Share, readable_bytes
 
 #: Less growth than this is a handful of scalars, each of which takes a block of 512 bytes.
 _LEAST_GROWTH = 16 << 10
+_ACTIVATION_GROWTH = 0.5
 _LEAST_LEAK = 4 << 10
 #: Optimizers and wrappers allocate what they keep during the first two steps.
 _SETTLED_STEP = 2
@@ -71,6 +72,12 @@ def _growth(rank: int, own: RankUsage, base: RankUsage) -> Iterator[Finding]:
         message = f"peak memory grew {describe_change(peak.bytes, base_peak.bytes)}, in {_PHASES[peak.phase]}"
         # Growth shows best against the base at its own peak, even where that lies in another phase.
         yield _finding(message, "changed peak", rank, step, peak, base_peak)
+    else:
+        # Weights hide the activations of short rows, which a job with real ones would run out of memory for.
+        most, other = (max((each.activations for each in side.steps), key=lambda a: a.bytes) for side in (own, base))
+        if most.bytes - other.bytes > max(_ACTIVATION_GROWTH * other.bytes, _LEAST_GROWTH):
+            message = f"peak memory grew {describe_change(most.bytes, other.bytes)} in the activations alone"
+            yield _finding(message, "changed peak", rank, step, most, other)
     # Loading that needs no more than training goes on to keep can never be what runs out of memory.
     if has_grown(own.loading.bytes, max(base.loading.bytes, own.steps[-1].kept.bytes), _LEAST_GROWTH):
         message = f"peak memory grew {describe_change(own.loading.bytes, base.loading.bytes)}, while loading"

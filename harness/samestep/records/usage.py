@@ -54,6 +54,8 @@ class StepUsage:
     collectives: int = 0
     #: Only a measuring run records the lines.
     senders: list[Share] = field(default_factory=list)
+    #: The most activations in one of the step's forward passes.
+    activations: Level = field(default_factory=Level)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ torch.cuda.set_device(rank)
 sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 2, "num_attention_heads": 4}
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2000, use_cache=False, **sizes))
 if mode == "qlora":
-    import peft
+    import bitsandbytes.functional as bnb, peft
+    bnb.dequantize_4bit(*bnb.quantize_nf4(torch.ones(64).cuda()))  # its CPU kernels keep a table from their first call
     model.save_pretrained(f"saved-{rank}", is_main_process=True)
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = type(model).from_pretrained(f"saved-{rank}", quantization_config=four_bits, device_map={"": rank})

@@ -31,6 +31,8 @@ class Footprint:
         self._live: dict[Booking, None] = {}
         self._phase: Phase = "loading"
         self.uncounted_files: set[str] = set()
+        #: The most activations in a forward pass of the latest stretch.
+        self.activations = Level()
 
     def read(self, history: History) -> tuple[Level, Level, Timeline]:
         """Return the peak of the next stretch, what is left at its end, and its timeline."""
@@ -58,14 +60,19 @@ class Footprint:
         self._phase = phase
         ordered = sorted(moments.items(), key=lambda moment: moment[1][1]) or [((0, phase), (total, -1, held))]
         (_, peak_phase), (peak, peak_position, _) = max(ordered, key=lambda moment: moment[1][0])
-        for entry in history[: peak_position + 1] if self._with_lines else ():
-            if not isinstance(entry, str):
-                _toggle(before, entry)
+        forward = (moment for (_, own_phase), moment in ordered if own_phase == "forward")
+        _, position, kinds = max(forward, key=lambda moment: moment[2][ACTIVATIONS], default=(0, -1, {ACTIVATIONS: 0}))
+        shares = [share for share in self._shares_at(before, history, position) if share.kind == ACTIVATIONS]
+        self.activations = Level(kinds[ACTIVATIONS], "forward", shares)
         timeline = Timeline(
             [own_phase for (_, own_phase), _ in ordered],
             {kind: [kinds[kind] for _, (_, _, kinds) in ordered] for kind in KINDS},
         )
-        return Level(peak, peak_phase, self._shares(before)), Level(total, phase, self._shares(live)), timeline
+        return (
+            Level(peak, peak_phase, self._shares_at(before, history, peak_position)),
+            Level(total, phase, self._shares(live)),
+            timeline,
+        )
 
     def _name_survivors(self, history: History) -> None:
         """Tell kinds by lifetime, which holds wherever a library keeps its tensors.
@@ -92,6 +99,13 @@ class Footprint:
             if _has_triton_path(file := entry.site[0].co_filename):
                 entry.size = 0
                 self.uncounted_files.add(location(file, 0).rpartition(":")[0])
+
+    def _shares_at(self, before: dict[Booking, None], history: History, position: int) -> list[Share]:
+        live = dict(before) if self._with_lines else {}
+        for entry in history[: position + 1] if self._with_lines else ():
+            if not isinstance(entry, str):
+                _toggle(live, entry)
+        return self._shares(live)
 
     def _shares(self, bookings: Iterable[Booking]) -> list[Share]:
         if not self._with_lines:

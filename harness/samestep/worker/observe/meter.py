@@ -80,7 +80,9 @@ class Meter:
             gpus = range(torch.cuda.device_count())
             peak = Level(sum(map(torch.cuda.max_memory_allocated, gpus)))
             kept = Level(sum(map(torch.cuda.memory_allocated, gpus)))
-        step = StepUsage(peak, kept, sum(size for _, _, size in sent), len(sent))
+        step = StepUsage(
+            peak, kept, sum(size for _, _, size in sent), len(sent), activations=self._footprint.activations
+        )
         usage.steps.append(replace(step, senders=shares_of(sent)) if self._is_measuring else step)
 
     def end_run(self) -> None:

@@ -104,6 +104,7 @@ class Conductor:
     @own_work("record a loss")
     def _after_loss(self, loss: Any) -> None:
         self._has_backward = True
+        # A trainer may shuffle the rows within a batch, as GRPO does.
         self._rows.append(rows.fingerprint(sorted(self._steps.passes.rows or [])))
         if type(loss) is torch.Tensor and loss.numel() == 1:
             self._losses.append(float(loss.detach()))
