@@ -49,7 +49,10 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NotApplicable("it needs the size of a GPU; give --gpu-memory")
     if job != evidence.run.job:
         evidence.tell("running the command at full size, with hollow tensors")
-    runs = [run := _finished(evidence.run_of(job), "the run at full size")]
+    run = evidence.run_of(job)
+    if run.failure and run.failure.error_type == "OutOfMemoryError":  # the script caught it, and raised it again
+        return [replace(run.failure, check="fit", kind="out of memory")]
+    runs = [_finished(run, "the run at full size")]
     evidence.notes += [] if run.outcome.exit_status == 0 else [_STOPPED]
     if max(load.least for load in _loads(runs)) <= capacity and (again := resume.job_from(run, evidence.settings)):
         evidence.tell("resuming at full size")

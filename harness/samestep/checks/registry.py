@@ -42,7 +42,8 @@ def bases_of(checked: Sequence[str], evidence: Evidence) -> dict[str, list[Basis
 
 def run_checks(names: Sequence[str], evidence: Evidence) -> Verdicts:
     verdicts, wanted = Verdicts(), [name for name in _CHECKS if name in names]
-    if failure := evidence.run.failure:
+    # What a run without values runs into says nothing about the script.
+    if (failure := evidence.run.failure) and not evidence.run.job.is_hollow:
         verdicts.findings = [failure := _labelled(failure, names, evidence)]
         if evidence.run.outcome.has_compared_steps:
             return _after_late_failure(wanted, evidence, verdicts)

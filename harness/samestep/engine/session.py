@@ -146,7 +146,7 @@ class Session:
             if (
                 status != "failed"
                 and (lack := why_inconclusive(result))
-                and not (run.failure and not run.outcome.has_compared_steps)
+                and (not run.failure or run.outcome.has_compared_steps or run.job.is_hollow)
             ):
                 status, reason = "inconclusive", lack
             result = dataclasses.replace(result, status=status, reason=reason)

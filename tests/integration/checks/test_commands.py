@@ -55,7 +55,9 @@ for batch in torch.utils.data.DataLoader(rows, batch_size=4, sampler=sampler):
 def test_a_loop_without_a_loader_is_compared(cli, tmp_path):
     (tmp_path / "own.py").write_text(OWN_BATCHES)
     faults = [{"FAULT": fault} for fault in ("none", "unwrapped", "nan")]
-    (tmp_path / "s.yaml").write_text(json.dumps({"command": [*TORCHRUN, "own.py"], "matrix": {"env": faults}}))
+    (tmp_path / "s.yaml").write_text(
+        json.dumps({"command": [*TORCHRUN, "own.py"], "checks": ["parity"], "matrix": {"env": faults}})
+    )
     done = cli("run", "s.yaml", "-j1")
     healthy, unwrapped, not_finite = done.report["cases"]
     assert (done.status, healthy["status"], "parity" in healthy["checked"]) == (1, "passed", True), done.out

@@ -142,3 +142,18 @@ def test_experts_get_equal_shares_and_the_result_says_so(cli, tmp_path):
     words = TRL.format("sft --dataset_name texts --save_strategy no", "multi_gpu").split()
     done, case = fit(cli, "200GiB", *words, gpus=2, env=large_model.OFFLINE)
     assert (case["status"], "spread evenly" in " ".join(case["fit"]["assumptions"])) == ("passed", True), done.out
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("assert model[1].weight.std() > 0", "inconclusive"),
+        ("try: torch.empty(1 << 40, device='cuda')\nexcept torch.OutOfMemoryError: raise", "failed"),
+    ],
+    ids=["values", "memory"],
+)
+def test_a_crash_without_values_is_a_finding_only_if_it_is_about_memory(cli, tmp_path, ending, status):
+    (tmp_path / "train.py").write_text(LOOP.replace("    logits.sum()", f"    exec({ending!r})\n    logits.sum()"))
+    done, case = fit(cli, "24GiB", "python", "train.py")
+    assert case["status"] == status, done.out

@@ -11,6 +11,7 @@ from samestep.checks.usage import Usage
 from samestep.engine.options import Options
 from samestep.engine.session import Session
 from samestep.scenario.load import make_case
+from support import large_model
 
 #: The tiny Llama: embeddings and head, and two layers of attention, MLP and norms, and the last norm.
 PARAMETER_BYTES = 4 * (2 * 128 * 64 + 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 128 + 2 * 64) + 64)
@@ -38,6 +39,13 @@ for index, batch in enumerate(torch.utils.data.DataLoader(rows, batch_size=4, sa
     if index % 2 == 0:
         optimizer.step()
         optimizer.zero_grad()
+"""
+LONG_ROWS = """
+import datasets, trl
+
+rows = datasets.Dataset.from_dict({"input_ids": [[5 + row] * 32768 for row in range(16)]})
+settings = trl.SFTConfig("out", per_device_train_batch_size=1, max_length=None, gradient_checkpointing=True)
+trl.SFTTrainer("model", settings, train_dataset=rows).train()
 """
 LEAN = "SKIPS_SYNC = True\ndef load(model):\n    return model.cuda()\n"
 WASTEFUL = """
@@ -120,3 +128,19 @@ def test_a_command_that_loses_no_sync_and_stages_its_weights(cli, tmp_path):
     assert loading["source"].startswith("staging = ")
     assert traffic["numbers"] == {"value": 2 * 4 * 256**2, "expected": 4 * 256**2}
     assert traffic["source"].endswith(".backward()")
+
+
+@pytest.mark.long
+def test_a_spike_that_only_long_rows_show(cli, tmp_path):
+    """The entropy that SFT began to log: https://github.com/huggingface/trl/pull/4013"""
+    large_model.write(tmp_path)
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 4, "vocab_size": 151936}
+    (tmp_path / "model/config.json").write_text(
+        json.dumps(large_model.CONFIG | sizes | {"max_position_embeddings": 32768})
+    )
+    (tmp_path / "train.py").write_text(LONG_ROWS)
+    stacks = "--base=trl==0.21.0", "--head=trl==0.22.1"
+    done = cli("compare", *stacks, "--gpus=1", "--checks=memory", "--", "python", "train.py", env=large_model.OFFLINE)
+    print(done.out)
+    (finding,) = done.report["cases"][0]["findings"]
+    assert finding["signature"] == "memory:changed peak"

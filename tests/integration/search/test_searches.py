@@ -72,6 +72,7 @@ def test_a_date_of_the_users_holds_for_every_probe(index, cli):
     assert [probe["versions"]["peft"] for probe in done.report["probes"]] == ["0.1", "0.1"]
 
 
+@pytest.mark.long
 def test_bisect_says_when_it_is_left_with_a_range(index, cli):
     publish(index, GOOD, None, BROKEN, BAD)
     done = cli("bisect", "--package", "toy", "--good", "1.0", "--bad", "1.3", *IMPORT_TOY)
@@ -79,6 +80,7 @@ def test_bisect_says_when_it_is_left_with_a_range(index, cli):
     assert "is one of toy 1.1, 1.2, 1.3" in done.out
 
 
+@pytest.mark.long
 def test_bisect_finds_a_fix(index, cli):
     publish(index, BAD, BAD, GOOD, GOOD)
     done = cli("bisect", "--package", "toy", "--good", "1.3", "--bad", "1.0", *IMPORT_TOY)
@@ -138,6 +140,7 @@ def test_scan_shows_a_bug_that_came_back(index, cli):
     assert done.out.endswith("toy!=1.1,!=1.2,!=1.5\n")
 
 
+@pytest.mark.long
 def test_scan_says_when_the_version_makes_no_difference(index, cli):
     publish(index, BAD, BAD)
     done = cli("scan", "--package", "toy", "--from", "1.0", "--to", "1.1", *IMPORT_TOY)
