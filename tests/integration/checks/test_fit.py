@@ -157,3 +157,20 @@ def test_a_crash_without_values_is_a_finding_only_if_it_is_about_memory(cli, tmp
     (tmp_path / "train.py").write_text(LOOP.replace("    logits.sum()", f"    exec({ending!r})\n    logits.sum()"))
     done, case = fit(cli, "24GiB", "python", "train.py")
     assert case["status"] == status, done.out
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("keeping", "signatures"), [("kept = logits", []), ("kept.append(logits)", ["fit:evaluation"])]
+)
+def test_what_an_evaluation_keeps_counts_for_all_its_batches(cli, tmp_path, keeping, signatures):
+    evaluation = f"""
+kept = []
+with torch.no_grad():
+    for batch in torch.utils.data.DataLoader(rows[:20] * 200, batch_size=2):
+        logits = model(batch.cuda())
+        {keeping}
+"""
+    (tmp_path / "train.py").write_text(LOOP + evaluation)
+    done, case = fit(cli, "24GiB", "python", "train.py")
+    assert ([each["signature"] for each in case["findings"]], done.status) == (signatures, len(signatures)), done.out

@@ -45,8 +45,17 @@ class _Given(NamedTuple):
     shape: tuple[int, ...]
 
 
+class _View(NamedTuple):
+    """A result that lies in the storage of the operator's tensor argument of this number."""
+
+    number: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 class _Plan(NamedTuple):
-    #: The operator's result, with a `_New` or a `_Given` for each tensor. It is None if only its kernel can tell.
+    #: The operator's result, with a description of each tensor. It is None if only its kernel can tell.
     result: Any
     makes_hollow: bool = False
     is_view: bool = False
@@ -115,7 +124,7 @@ def _key(values: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, _Tensor | _New | _Given):
+    if isinstance(value, _Tensor | _New | _Given | _View):
         return change(value)
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(_mapped(item, change) for item in value)
@@ -137,22 +146,29 @@ def _make_plan(operator: Operator, args: Args, kwargs: Kwargs) -> _Plan:
         result = operator.overload._op(*args, **kwargs)
     except Exception:  # the shape depends on values, or the arguments are wrong, which the kernel will say
         return _Plan(None)
-    numbers, storages = {id(each): number for number, each in enumerate(twins)}, {storage_of(t)._cdata for t in twins}
-    new = [each for each in tensors_in(result) if id(each) not in numbers]
-    if any(storage_of(each)._cdata in storages for each in new):
+    numbers = {id(each): number for number, each in enumerate(twins)}
+    owners = {storage_of(each)._cdata: number for number, each in enumerate(twins)}
+
+    def describe(tensor: Tensor) -> _New | _Given | _View:
+        if id(tensor) in numbers:
+            return _Given(numbers[id(tensor)], tuple(tensor.shape))
+        if (owner := owners.get(storage_of(tensor)._cdata)) is not None:
+            return _View(owner, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        return _New(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    parts = list(map(describe, tensors_in(result)))
+    # torch's own operators that give a view do nothing else. Those of FSDP also fill it.
+    if operator.namespace == "aten" and any(isinstance(part, _View) for part in parts):
         return _Plan(None, is_view=True)
-
-    def describe(tensor: Tensor) -> _New | _Given:
-        number, shape = numbers.get(id(tensor)), tuple(tensor.shape)
-        return _New(shape, tensor.stride(), tensor.dtype) if number is None else _Given(number, shape)
-
-    return _Plan(_mapped(result, describe), any(describe(each).is_hollow for each in new))  # type: ignore[union-attr]
+    return _Plan(_mapped(result, describe), any(isinstance(part, _New) and part.is_hollow for part in parts))
 
 
-def _build(part: _New | _Given, tensors: list[Tensor]) -> Tensor:
+def _build(part: _New | _Given | _View, tensors: list[Tensor]) -> Tensor:
     if isinstance(part, _New):
         return hollow.make(*part)
     tensor = tensors[part.number]
+    if isinstance(part, _View):
+        return tensor.as_strided(part.shape, part.strides, tensor.storage_offset() + part.offset)
     return tensor if tensor.shape == part.shape else _aten.resize_.default(tensor, part.shape)
 
 

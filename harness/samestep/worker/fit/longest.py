@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
@@ -21,9 +21,13 @@ _ALL_ALIKE = 32
 
 
 class LongestBatches:
-    """Gives every second batch of a loader the longest rows. The others stay, as changing sizes fragment memory."""
+    """Gives the longest rows to each batch of an evaluation, and to every second one of the training.
 
-    def __init__(self) -> None:
+    The others stay as they are, since changing sizes fragment memory.
+    """
+
+    def __init__(self, is_evaluation: Callable[[Iteration], bool]) -> None:
+        self._is_evaluation = is_evaluation
         self._longest: dict[int, tuple[Any, list[int]]] = {}
 
     def __call__(self, iteration: Iteration, indices: Any) -> Any:
@@ -35,7 +39,8 @@ class LongestBatches:
         if not is_indexed(loader) or type(sampler) is not torch.utils.data.BatchSampler:
             hollow.assume("The first batches were taken to be as long as any, since their loader makes its own.")
             return indices
-        if iteration.position % 2:
+        iteration.has_longest_rows = self._is_evaluation(iteration)
+        if iteration.position % 2 and not iteration.has_longest_rows:
             return indices
         if id(loader.dataset) not in self._longest:
             self._longest[id(loader.dataset)] = loader.dataset, longest_first(loader.dataset)

@@ -16,6 +16,7 @@ from samestep.records.recording import Step
 from samestep.virtual.core import ledger
 from samestep.virtual.core.patching import after_import
 from samestep.worker.fit import generation
+from samestep.worker.fit.evaluations import Evaluations
 from samestep.worker.fit.gauge import Gauge
 from samestep.worker.fit.longest import LongestBatches
 from samestep.worker.hooks import around
@@ -35,7 +36,9 @@ class FullSizeObserver(Observer):
         self._fit = self._recording.fit = fit.RankFit()
         self._counted = 0
         steps = self._steps
-        steps.passes.has_ended, steps.loaders.is_storing, steps.loaders.reorder = True, False, LongestBatches()
+        self._evaluations, loaders = Evaluations(), steps.loaders
+        steps.passes.has_ended, loaders.is_storing = True, False
+        loaders.reorder = LongestBatches(lambda each: bool(loaders.trained_on) and not loaders.trains_like(each))
         steps.on_version, steps.passes.on_rows = self._count_step, self._note_input
         steps.passes.on_pass = functools.partial(self._begin_pass, steps.passes.on_pass)
         if self._conductor:
@@ -61,8 +64,10 @@ class FullSizeObserver(Observer):
         follow(module)
         if torch.is_grad_enabled():
             self._reporter.send("training")
-        is_evaluating = not torch.is_grad_enabled() and self._steps.loaders.untrained
-        self._gauge.begin("evaluation" if is_evaluating else "training")
+        evaluated = None if torch.is_grad_enabled() else self._steps.loaders.untrained
+        self._gauge.begin("evaluation" if evaluated else "training")
+        if evaluated:
+            self._evaluations.begin_pass(evaluated)
 
     def _note_input(self, first: Any) -> None:
         self._fit.largest_input = max(self._fit.largest_input or [0], list(first.shape), key=math.prod)

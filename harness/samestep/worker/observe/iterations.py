@@ -71,6 +71,8 @@ class Iteration:
     #: A `for` statement takes the batches, so an early end does no harm.
     is_in_for_loop: bool = False
     exhausted: bool = False
+    #: In a run at full size, each of its batches has been given the longest rows.
+    has_longest_rows: bool = False
 
     def is_like(self, other: Iteration) -> bool:
         """Whether both are epochs of one loop, which may make its loader anew for each."""

@@ -9,7 +9,7 @@ import zlib
 from typing import Any
 
 from samestep.records import changes
-from samestep.virtual.core import sites
+from samestep.virtual.core import hollow, sites
 from samestep.worker.observe.iterations import Cut, Iteration, is_indexed
 from samestep.worker.observe.loaders import Loaders
 from samestep.worker.rehearsal.board import Board
@@ -74,7 +74,8 @@ class Cuts:
         elif self.cuts_evaluations and not self._loaders.trains_like(iteration):
             unit = iteration.batches_per_delivery
             batches, line = len(loader._index_sampler) // unit, sites.site_location(iteration.chain[-1])
-            wish = (batches - 2 * _KEPT_AT_EACH_END) * unit if batches > _SHORT_EVALUATION else 0
+            short = 2 * _KEPT_AT_EACH_END if hollow.is_on else _SHORT_EVALUATION
+            wish = (batches - 2 * _KEPT_AT_EACH_END) * unit if batches > short else 0
             skipped = self._agree(f"{zlib.crc32(line.encode())}-{len(loader.dataset)}", wish)
             if 0 < skipped < batches * unit:
                 iteration.cut = Cut(_KEPT_AT_EACH_END * unit, skipped)
