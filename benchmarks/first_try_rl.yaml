@@ -9,15 +9,17 @@ checks: [rollouts, parity]
 include:
   # https://github.com/huggingface/trl/issues/4159, fixed in 0.24.0. At a temperature other than 1, the importance
   # ratio is taken against the engine's raw log-probabilities.
-  # First result: not yet run (4159)
+  # First result: caught, as `rollouts:log-probabilities` at the line that makes the engine. It came with a false
+  # alarm in `parity`, which the same release also gave at a temperature of 1.
   - {params: {report: trl 4159}, trainer_args: {temperature: 0.6}, stack: {packages: [trl==0.23.1]}}
   # https://github.com/huggingface/trl/issues/6688. With LoRA in bf16, each synchronisation merges and unmerges the
   # adapter, and the rounding moves the frozen weights.
-  # First result: not yet run (6688)
+  # First result: missed; the case passed. Its weights are fp32 under autocast, so they hardly move. A later try with
+  # weights in bf16, of which 3,418 in 73,728 moved in two steps, passed too.
   - {params: {report: trl 6688}, adapter: lora, precision: bf16, stack: {packages: [trl==1.12.0]}}
   # https://github.com/huggingface/trl/pull/7269. With top_p below 1, the engine normalises over the kept tokens and
   # the trainer over all, so the importance ratio of an unchanged policy is the kept mass and not 1.
-  # First result: not yet run (7269)
+  # First result: missed; the case passed, while TRL logged a mean importance ratio of 0.12.
   - {params: {report: trl 7269}, trainer_args: {top_p: 0.8}, stack: {packages: [trl==1.12.0]}}
 
 # The other two run offline, in a folder that `write` of tests/support/large_model.py has filled:
@@ -26,7 +28,8 @@ include:
 #
 # https://github.com/huggingface/trl/issues/5514, fixed in 1.8.0. With a server, Online DPO makes a completion of each
 # token, and generates for every second prompt only. The stack is `trl[vllm]==1.7.1`.
-# First result: not yet run (5514)
+# First result: caught, as `crash:shape mismatch` where the ranks broadcast lists of unequal length, and not by
+# `rollouts`. A later try on one GPU, where the bug is silent, passed.
 #
 #     import zlib, datasets, transformers
 #     from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
@@ -40,7 +43,7 @@ include:
 #
 # https://github.com/huggingface/trl/pull/6673. With a server, the turn after a tool call is generated from the first
 # history of each group, and appended to all of them. The stack is `trl==1.12.0` with `jmespath`.
-# First result: not yet run (6673)
+# First result: missed; the command passed.
 #
 #     import zlib, datasets, transformers, trl, trl.trainer.grpo_trainer as grpo
 #     def score(completion_ids, **_):
