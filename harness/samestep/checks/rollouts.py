@@ -48,6 +48,8 @@ def check(evidence: Evidence) -> list[Finding]:
         and not any(each.is_telling for each in compared)
     ):
         raise NotApplicable("the policy did not change between two generations, so stale weights would not show")
+    if not findings and _are_untraced(generations, logs):
+        raise NotApplicable("none of the engine's completions is in the rows that were trained on")
     return findings
 
 
@@ -123,6 +125,14 @@ def _by_opening(generations: list[Generation]) -> dict[tuple[int, ...], tuple[Ge
         if len(set(opening := tuple(completion.tokens[:_DISTINCTIVE]))) == _DISTINCTIVE:
             found[opening].append((generation, completion))
     return {opening: pairs[0] for opening, pairs in found.items() if len(pairs) == 1}
+
+
+def _are_untraced(generations: list[Generation], logs: list[PolicyLog]) -> bool:
+    """Then the trainer has cut or rewritten them, and nothing shows whether they kept their prompts."""
+    known = _by_opening([each for each in generations if each.engine_place])
+    rows = [row for log in logs for row in log.rows]
+    pieces = (tuple(row[start : start + _DISTINCTIVE]) for row in rows for start in range(len(row)))
+    return bool(known and rows) and not any(piece in known for piece in pieces)
 
 
 def _other_prompts(generations: list[Generation], logs: list[PolicyLog]) -> Iterator[Finding]:

@@ -111,3 +111,9 @@ def test_trls_command_on_a_large_model(cli, tmp_path, gpus, wrapper, stack):
     (case,) = done.report["cases"]
     print(case["seconds"], done.out)
     assert (done.status, {"parity", "rollouts", "export", "resume"} <= {*case["checked"]}) == (0, True)
+
+
+@pytest.mark.long
+def test_padding_that_a_trainer_leaves_in_its_prompts_is_no_finding(samestep):
+    result = samestep.run(trainer="grpo", parallelism="ddp", generation="vllm", stack={"packages": ["trl==0.23.1"]})
+    assert (result.status, "parity" in result.checked) == ("passed", True), (result.findings, result.reason)

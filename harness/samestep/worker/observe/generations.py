@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
+import itertools
 import time
 import uuid
 from pathlib import Path
@@ -54,13 +55,13 @@ class Generations:
             draft.replace(self.folder / f"{name}.safetensors")
         return name
 
-    def recorded(self, prompt: list[int], rank: int) -> Completion | None:
+    def recorded(self, prompt: list[int], rank: int, padding: int | None) -> Completion | None:
         """In a replay, return the next completion that the prompt had on the ranks which this one stands for."""
-        queue = self._queues(rank).get(tuple(prompt)) if self._replay else None
+        queue = self._queues(rank, padding).get(_unpadded(prompt, padding)) if self._replay else None
         return queue.popleft() if queue else None
 
     @functools.cache  # noqa: B019 - there is one for the life of the process
-    def _queues(self, rank: int) -> dict[tuple[int, ...], collections.deque[Completion]]:
+    def _queues(self, rank: int, padding: int | None) -> dict[tuple[int, ...], collections.deque[Completion]]:
         assert self._replay
         dealing, own = self._replay.dealing, {self._replay.ranks[rank] if self._replay.ranks else rank}
         if dealing:
@@ -69,8 +70,13 @@ class Generations:
         for generation in rollouts.read_generations(Path(self._replay.source)):
             if generation.engine_place and (not generation.ranks or own & {*generation.ranks}):
                 for completion in generation.completions:
-                    queues[tuple(completion.prompt)].append(completion)
+                    queues[_unpadded(completion.prompt, padding)].append(completion)
         return queues
+
+
+def _unpadded(prompt: list[int], padding: int | None) -> tuple[int, ...]:
+    """A trainer may leave some padding in a prompt, and a replay pads its batch to another width."""
+    return tuple(itertools.dropwhile(lambda token: token == padding, prompt))
 
 
 def here() -> Place:

@@ -238,7 +238,9 @@ class LLM(_Part):
         return sequences
 
     def _replay(self, sequence: Sequence) -> bool:
-        if recorded := self._log and self._log.recorded(sequence.prompt, rank_and_world_size()[0]):
+        if recorded := self._log and self._log.recorded(
+            sequence.prompt, rank_and_world_size()[0], self._tokenizer.pad_token_id
+        ):
             sequence.tokens, sequence.sampled = list(recorded.tokens), recorded.sampled
             sequence.reported = [
                 {token: (told, 1)} for token, told in zip(recorded.tokens, recorded.reported, strict=False)

@@ -12,6 +12,7 @@ import importlib.metadata
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from types import ModuleType
 
 from samestep.records.source import location
@@ -64,4 +65,10 @@ def _is_wanted() -> bool:
         location(file, 0) for file in files if not re.search(r"^<frozen|/samestep/(virtual|worker)/|/importlib/", file)
     ]
     is_trl = any(file.startswith("trl/") for file in askers[:2])  # it may ask through a function of transformers
-    return is_trl or not askers or askers[0].startswith(("/", "<")) or any("vllm" in word for word in sys.orig_argv)
+    return is_trl or not askers or askers[0].startswith(("/", "<")) or is_asked_for(sys.orig_argv)
+
+
+def is_asked_for(words: Sequence[str]) -> bool:
+    """Whether a command line names vLLM, and does not switch it off."""
+    line = " ".join(words)
+    return "vllm" in line and not re.search(r"use[_-]vllm[ =](false|no|0)\b|--no[_-]use[_-]vllm", line, re.IGNORECASE)

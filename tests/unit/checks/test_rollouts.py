@@ -1,0 +1,24 @@
+"""The rules of `rollouts` that need no run."""
+
+import pytest
+
+from samestep.checks import rollouts
+from samestep.records.rollouts import Completion, Generation, PolicyLog
+from samestep.worker.vllm.package import is_asked_for
+
+PLACE = ("train.py:1", None)
+
+
+@pytest.mark.parametrize(("row", "is_untraced"), [([1, 2, 5, 6, 7, 8, 0], False), ([1, 2, 5], True)])
+def test_completions_that_reach_no_trained_row_decide_nothing(row, is_untraced):
+    completion = Completion([1, 2], [5, 6, 7, 8], [-1.0] * 4, [])
+    generation = Generation(0.0, [0], 1, PLACE, completions=[completion], engine_place=PLACE)
+    assert rollouts._are_untraced([generation], [PolicyLog(rank=0, rows=[row])]) == is_untraced
+
+
+@pytest.mark.parametrize(
+    ("line", "is_wanted"),
+    [("--use_vllm true", True), ("--use_vllm --bf16 false", True), ("--use_vllm False", False), ("--bf16", False)],
+)
+def test_an_option_that_is_off_does_not_ask_for_vllm(line, is_wanted):
+    assert is_asked_for(["swift", *line.split()]) == is_wanted
