@@ -55,7 +55,7 @@ openrlhf-dpo:
     --data.prompt_key prompt --train.batch_size 8 --train.micro_batch_size 2 --train.max_epochs 1 --ds.zero_stage 3
     --ckpt.output_dir /scratch/out
 verl-sft:
-  attempts: 2
+  attempts: 3
   first: an error that named uvicorn and fastapi, which verl imports and does not require
   with: [verl, uvicorn, fastapi]
   command: >-
@@ -67,9 +67,9 @@ axolotl-sft:
   with: [axolotl]
   command: axolotl train axolotl.yaml
 torchtune-sft:
-  attempts: 2
+  attempts: 3
   first: an error that named torchao, which torchtune imports and does not require
-  with: [torchtune, torchao]
+  with: [torchtune, torchao==0.13.0]
   command: >-
     tune run --nproc_per_node 2 full_finetune_distributed --config llama3_2/1B_full tokenizer.path=/models/tiny/tokenizer.model
     checkpointer.checkpoint_dir=/models/tiny checkpointer.model_type=LLAMA3 output_dir=/scratch/out

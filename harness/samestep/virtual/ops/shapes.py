@@ -131,11 +131,14 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return {name: _mapped(item, change) for name, item in value.items()} if isinstance(value, dict) else value
 
 
-def _make_plan(operator: Operator, args: Args, kwargs: Kwargs) -> _Plan:
+def _make_plan(operator: Operator, args: Args, kwargs: Kwargs, as_bf16: Any = None) -> _Plan:
+    """Tensors of the dtype `as_bf16` are shown to the meta kernel as bf16, which is all that some of them take."""
     twins: list[Tensor] = []
+    given = args, kwargs
 
     def twin(tensor: Tensor) -> Tensor:
-        twins.append(_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META))
+        dtype = torch.bfloat16 if tensor.dtype is as_bf16 else tensor.dtype
+        twins.append(_empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=_META))
         return twins[-1]
 
     args, kwargs = _mapped((args, kwargs), twin)
@@ -145,7 +148,9 @@ def _make_plan(operator: Operator, args: Args, kwargs: Kwargs) -> _Plan:
     try:
         result = operator.overload._op(*args, **kwargs)
     except Exception:  # the shape depends on values, or the arguments are wrong, which the kernel will say
-        return _Plan(None)
+        floats = {each.dtype for each in twins if each.dtype.is_floating_point}
+        is_other = len(floats) == 1 and torch.bfloat16 not in floats
+        return _make_plan(operator, *given, floats.pop()) if is_other else _Plan(None)
     numbers = {id(each): number for number, each in enumerate(twins)}
     owners = {storage_of(each)._cdata: number for number, each in enumerate(twins)}
 
@@ -154,7 +159,7 @@ def _make_plan(operator: Operator, args: Args, kwargs: Kwargs) -> _Plan:
             return _Given(numbers[id(tensor)], tuple(tensor.shape))
         if (owner := owners.get(storage_of(tensor)._cdata)) is not None:
             return _View(owner, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-        return _New(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return _New(tuple(tensor.shape), tensor.stride(), (tensor.dtype is torch.bfloat16 and as_bf16) or tensor.dtype)
 
     parts = list(map(describe, tensors_in(result)))
     # torch's own operators that give a view do nothing else. Those of FSDP also fill it.

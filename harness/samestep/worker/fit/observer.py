@@ -84,6 +84,7 @@ class FullSizeObserver(Observer):
                 self._after_step(collections.Counter({0: self._counted}))
             else:
                 self._save()
+                self._stop()
 
 
 def observer_for(job: Job, reporter: Reporter, *, is_launched: bool) -> Observer:

@@ -80,8 +80,10 @@ def fingerprint(row: Any) -> int:
     digest = hashlib.blake2b(digest_size=6)
 
     def add(value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            value = value.detach().cpu().contiguous()
+        if isinstance(value, torch.Tensor) and value.is_nested:
+            add(list(value.unbind()))
+        elif isinstance(value, torch.Tensor):
+            value = (value.to_local() if hasattr(value, "to_local") else value).detach().cpu().to_dense().contiguous()
             digest.update((value.double() if value.is_floating_point() else value).numpy().tobytes())
         elif isinstance(value, Mapping):
             add([(key, value[key]) for key in value])
@@ -102,7 +104,7 @@ def fingerprint(row: Any) -> int:
 def tensors_in(value: Any) -> Iterator[Any]:
     """The plain, dense tensors of a batch or of a module's arguments."""
     if type(value) is torch.Tensor:
-        if value.layout is torch.strided and torch._C._has_storage(value) and not value.is_meta:
+        if value.layout is torch.strided and not value.is_nested and torch._C._has_storage(value) and not value.is_meta:
             yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:

@@ -195,7 +195,7 @@ class LLM(_Part):
     def _take_memory(self, device: Any) -> None:
         if virtual.is_installed() and device.type == "cuda" and self._share:
             account = ledger.accounts[device]
-            if not hollow.is_on and account.free < (wanted := int(account.capacity * self._share)):
+            if account.free < (wanted := int(account.capacity * self._share)) and not hollow.is_on:
                 raise ValueError(
                     f"Free memory on device {device} ({account.free / 2**30:.2f} GiB) is less than desired GPU memory "
                     f"utilization ({self._share}, {wanted / 2**30:.2f} GiB)"
