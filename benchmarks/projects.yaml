@@ -67,13 +67,13 @@ axolotl-sft:
   with: [axolotl]
   command: axolotl train axolotl.yaml
 torchtune-sft:
-  attempts: 3
+  attempts: 4
   first: an error that named torchao, which torchtune imports and does not require
   with: [torchtune, torchao==0.13.0]
   command: >-
     tune run --nproc_per_node 2 full_finetune_distributed --config llama3_2/1B_full tokenizer.path=/models/tiny/tokenizer.model
     checkpointer.checkpoint_dir=/models/tiny checkpointer.model_type=LLAMA3 output_dir=/scratch/out
-    model._component_=torchtune.models.llama3.llama3 model.vocab_size=512 model.num_layers=2 model.num_heads=4
+    model._component_=torchtune.models.llama3.llama3 model.vocab_size=128256 model.num_layers=2 model.num_heads=4
     model.num_kv_heads=2 model.embed_dim=64 model.intermediate_dim=128 model.max_seq_len=2048
     dataset._component_=torchtune.datasets.text_completion_dataset dataset.source=json
     dataset.data_files=/data/texts/train.jsonl

@@ -141,9 +141,9 @@ def _write_images(folder):
 
 def _write_tiny_llama(folder):
     """For frameworks that build their own models and read the weights themselves."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 512}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 128256}
     _json(folder / "config.json", large_model.CONFIG | sizes | {"num_attention_heads": 4, "num_key_value_heads": 2})
-    shapes = {"model.embed_tokens": (512, 64), "lm_head": (512, 64), "model.norm": (64,)}
+    shapes = {"model.embed_tokens": (128256, 64), "lm_head": (128256, 64), "model.norm": (64,)}
     layer = {f"self_attn.{name}_proj": (rows, 64) for name, rows in zip("qkvo", (64, 32, 32, 64), strict=True)}
     layer |= {"mlp.gate_proj": (128, 64), "mlp.up_proj": (128, 64), "mlp.down_proj": (64, 128)}
     layer |= {"input_layernorm": (64,), "post_attention_layernorm": (64,)}

@@ -110,6 +110,7 @@ class _Fitting:
             self._uv([], ["--dry-run"], ignore)  # what is required may not fit even alone
             granted: list[str] = []
             for name, forms in self._wishes.items():
+                notify(Progress("detail", f"  looking for a release of {name} that fits"))
                 granted += next(([form] for form in forms if self._fits([*granted, form])), [])
                 if name == "torch" and not {*forms} & {*granted}:
                     self._uv([*granted, "torch"], ["--dry-run"], ignore)  # it says why

@@ -42,7 +42,8 @@ for step, states in enumerate(torch.utils.data.DataLoader(torch.arange(64) % 16,
 """
 GRPO = (
     "trl grpo --accelerate_config multi_gpu --num_processes 2 --model_name_or_path model --dataset_name prompts "
-    "--output_dir out --reward_funcs rewards.nothing --per_device_train_batch_size 4 --save_steps 20 --use_vllm"
+    "--output_dir out --reward_funcs rewards.nothing --per_device_train_batch_size 4 --save_steps 20 "
+    "--num_generations 4 --use_vllm"
 )
 
 
