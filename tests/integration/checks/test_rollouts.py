@@ -108,7 +108,8 @@ def test_trls_command_on_a_large_model(cli, tmp_path, gpus, wrapper, stack):
     large_model.write(tmp_path)
     command = wrapper.format(GRPO)
     (tmp_path / "rewards.py").write_text("def nothing(completions, **_):\n    return [0.0] * len(completions)\n")
-    done = cli("check", f"--gpus={gpus}", *stack, "--", "sh", "-c", command, env=large_model.OFFLINE)
+    known = "--expect=resume:data"  # TRL resumes a later epoch in the order of the first
+    done = cli("check", f"--gpus={gpus}", known, *stack, "--", "sh", "-c", command, env=large_model.OFFLINE)
     (case,) = done.report["cases"]
     print(case["seconds"], done.out)
     assert (done.status, {"parity", "rollouts", "export", "resume"} <= {*case["checked"]}) == (0, True)
@@ -118,3 +119,11 @@ def test_trls_command_on_a_large_model(cli, tmp_path, gpus, wrapper, stack):
 def test_padding_that_a_trainer_leaves_in_its_prompts_is_no_finding(samestep):
     result = samestep.run(trainer="grpo", parallelism="ddp", generation="vllm", stack={"packages": ["trl==0.23.1"]})
     assert (result.status, "parity" in result.checked) == ("passed", True), (result.findings, result.reason)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("release", ["0.26.2", "0.28.0"])
+def test_earlier_releases_of_trl_find_what_they_import(samestep, release):
+    stack = {"packages": [f"trl=={release}"]}
+    result = samestep.run(trainer="grpo", generation="vllm", checks=["rollouts"], stack=stack)
+    assert result.status == "passed", (result.findings, result.reason)

@@ -101,7 +101,7 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
             if META in present:
                 return _run_with_meta(operator, args, kwargs, operands)
             rule = rules.rule_for(operator)
-            if rule is None and operator.composite_key is not None and operator.namespace == "aten":
+            if rule is None and operator.parts_key is not None:
                 return self._decompose(operator, args, kwargs, operands)
             device = self._apply(rule or rules.scalars_pass, operator, operands)
         label = Label(device, caller())
@@ -176,7 +176,7 @@ class VirtualDevices(TorchDispatchMode):  # type: ignore[misc]
         """Run a composite operator with its parts in view, since on CUDA it is they that check devices."""
         outer, self._decomposing = self._decomposing, True
         try:
-            result = self._run_in_view(operator, operator.composite_key, args, kwargs)
+            result = self._run_in_view(operator, operator.parts_key or operator.composite_key, args, kwargs)
             failure = None
         except Broken as broken:
             if outer:

@@ -26,6 +26,9 @@ _MODULES = {
     "inputs": ("engine", "TokensPrompt"),
     "outputs": ("engine", "RequestOutput CompletionOutput"),
     "sampling_params": ("sampling", "SamplingParams StructuredOutputsParams GuidedDecodingParams"),
+    # Some releases of TRL patch these two as they load.
+    "model_executor.model_loader.weight_utils": ("", ""),
+    "transformers_utils.tokenizer": ("", ""),
     "utils": ("transfer", "get_open_port get_ip"),
     "utils.network_utils": ("transfer", "get_open_port get_ip"),
     "distributed.utils": ("transfer", "StatelessProcessGroup"),

@@ -1,5 +1,6 @@
 """What a broken rule reports."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -117,3 +118,11 @@ def check_cudas_error_alone_gives_the_same_signature_and_line():
                 assert (bare.signature, bare.location) == (known.signature, known.location), (case["name"], bare, known)
                 compared += 1
     assert compared > 120
+
+
+def check_an_operator_in_python_follows_the_rules_of_its_parts():
+    importlib.import_module("torch.distributed.fsdp")  # it defines the operator
+
+    gathered = torch.zeros(4, device="cuda:1")
+    own, _ = torch.ops.fsdp.all_gather_copy_in([torch.ones(2)], gathered, [2], 2, 1)
+    assert (own.device, gathered.tolist()) == (gathered.device, [0, 0, 1, 1])
