@@ -4,6 +4,7 @@ import pytest
 
 from samestep.checks import rollouts
 from samestep.records.rollouts import Completion, Generation, PolicyLog
+from samestep.worker.compat import vllm_clients
 from samestep.worker.vllm.package import is_asked_for
 
 PLACE = ("train.py:1", None)
@@ -22,3 +23,10 @@ def test_completions_that_reach_no_trained_row_decide_nothing(row, is_untraced):
 )
 def test_an_option_that_is_off_does_not_ask_for_vllm(line, is_wanted):
     assert is_asked_for(["swift", *line.split()]) == is_wanted
+
+
+@pytest.mark.parametrize(("word", "serves"), [("vllm-serve", True), ("--vllm_server_host", False)])
+def test_a_client_is_not_taken_for_a_server(monkeypatch, tmp_path, word, serves):
+    monkeypatch.setattr("sys.orig_argv", ["trl", word])
+    vllm_clients.note_server(tmp_path)
+    assert any(tmp_path.iterdir()) == serves

@@ -22,7 +22,7 @@ from samestep.worker.hooks import around
 from samestep.worker.refusals import Unsupported
 
 _CLIENTS = ("trl.extras.vllm_client", "trl.generation.vllm_client")
-_SERVING = re.compile(r"vllm[-_]serve|vllm\.entrypoints")
+_SERVING = re.compile(r"vllm[-_]serve\b|vllm\.entrypoints")
 #: Says that a process of the run is a server, or is about to be.
 _MARK = "vllm-server"
 
