@@ -128,3 +128,12 @@ def test_coupled_ranks_are_held_to_the_full_batch():
 def test_a_run_without_a_reference_names_the_obstacle_and_the_option(world, words):
     with pytest.raises(NotApplicable, match=f"{words}.*--reference"):
         verdict(ELSE, full=None, losses=(4.0, 5.5), **world)
+
+
+def test_a_mean_with_nearly_equal_weights_is_not_taken_for_a_wrong_factor():
+    draws = numpy.random.default_rng(0)
+    shared, own = draws.standard_normal(1000), draws.standard_normal(1000)
+    parts = [{"weight": 1.2 * shared + 0.01 * own}, {"weight": shared}]
+    gradient = {"weight": 0.502 * parts[0]["weight"] + 0.498 * parts[1]["weight"]}
+    found = fit(gradient, parts, FP32)
+    assert (found.is_exact, found.total) == (True, pytest.approx(1, abs=1e-9))

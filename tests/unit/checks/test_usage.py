@@ -1,5 +1,6 @@
 """`memory`, `traffic` and changed defaults, in comparisons and searches, on made-up stacks and runs."""
 
+import dataclasses
 import json
 import sys
 from dataclasses import replace
@@ -155,16 +156,24 @@ def test_the_bound_is_15_percent(monkeypatch, share, status):
 @pytest.mark.parametrize(
     ("when", "status"),
     [
-        (lambda job: (job.width, job.layers, job.micro_batch_size) == (256, 8, 2), "failed"),
-        (lambda job: job.micro_batch_size == 8, "failed"),
-        (lambda job: job.least_vocabulary, "failed"),
-        (lambda job: job.width == 64 and not job.least_vocabulary, "passed"),
+        (lambda job: (job.width, job.layers, job.least_vocabulary) == (2048, 16, 1 << 15), "failed"),
+        (lambda job: job.width == 64, "passed"),
     ],
-    ids=["in the weights", "in the activations", "in the logits", "in a tiny model"],
+    ids=["at full size", "in a tiny model"],
 )
 def test_growth_counts_where_it_shows_at_a_real_scale(monkeypatch, when, status):
     since(monkeypatch, "1.4", higher_peak(MIB, when))
     assert case_of("compare", *SIDES)["status"] == status
+
+
+@pytest.mark.parametrize(("head", "found"), [(1.6, True), (1.4, False)])
+def test_activations_that_weights_hide_count_by_themselves(monkeypatch, head, found):
+    def grow(stack, run):
+        steps, size = run.recordings[0].usage.steps, int(MIB * (head if stack.packages["trl"] == "1.4" else 1))
+        steps[-1] = dataclasses.replace(steps[-1], activations=Level(size, "forward"))
+
+    train_on_paper(monkeypatch, grow)
+    assert signatures(case_of("compare", *SIDES)) == ["memory:changed peak"] * found
 
 
 @pytest.mark.parametrize(("base", "head", "found"), [(MIB, 2 * MIB, True), (0, MIB, False)])

@@ -11,6 +11,8 @@ from samestep.checks.compare.gaps import tensor_gaps
 from samestep.checks.compare.tensors import Tensors, distance, dot, total_norm, weighted
 from samestep.checks.compare.tolerances import Tolerances
 
+_NEARLY_ONE = 0.02
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -45,7 +47,9 @@ def fit(gradient: Tensors, parts: Sequence[Tensors], tolerances: Tolerances) -> 
     if sum(tensor.size for tensor in gradient.values()) > count:  # or any gradient would fit
         keeping_sum = numpy.eye(count) - 1 / count
         shift = _solved(keeping_sum @ products @ keeping_sum, keeping_sum @ (along - products @ mean))
-        candidates += [mean + keeping_sum @ shift, _solved(products, along)]
+        # A mean over nearly equal token counts also looks like equal weights with a factor that is nearly 1.
+        candidates.insert(1 if abs(candidates[1].sum() - 1) < _NEARLY_ONE else 2, mean + keeping_sum @ shift)
+        candidates.append(_solved(products, along))
     for weights in candidates:
         combined = weighted(parts, weights.tolist())
         if is_exact := agree(gradient, combined, tolerances):
