@@ -67,7 +67,7 @@ axolotl-sft:
   with: [axolotl]
   command: axolotl train axolotl.yaml
 torchtune-sft:
-  attempts: 4
+  attempts: 5
   first: an error that named torchao, which torchtune imports and does not require
   with: [torchtune, torchao==0.13.0]
   command: >-
