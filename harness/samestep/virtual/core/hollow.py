@@ -12,12 +12,11 @@ from typing import Any
 
 import torch
 
-Tensor = Any
+from samestep.virtual.core.labels import Tensor, storage_of
 
 #: The bytes from which a storage counts as large.
 LARGE = 128 << 10
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
-_storage_of = torch._C.TensorBase.untyped_storage
 _empty_strided = torch.ops.aten.empty_strided.default._op
 _frombuffer, _CPU = torch.frombuffer, torch.device("cpu")
 
@@ -29,13 +28,13 @@ assumptions: dict[str, None] = {}
 def is_hollow(tensor: Tensor) -> bool:
     if not is_on or tensor.layout is not torch.strided:
         return False
-    storage = _storage_of(tensor)
+    storage = storage_of(tensor)
     return storage.nbytes() >= LARGE and (tensor.dtype.is_floating_point or hasattr(storage, "is_hollow"))
 
 
 def declare(tensor: Tensor) -> None:
     """Say that a tensor got values which were not computed. A small one keeps those that it has."""
-    if tensor.layout is torch.strided and (storage := _storage_of(tensor)).nbytes() >= LARGE:
+    if tensor.layout is torch.strided and (storage := storage_of(tensor)).nbytes() >= LARGE:
         storage.is_hollow = True
 
 
@@ -49,9 +48,9 @@ def make(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Tensor:
         tensor = _empty_strided((0,), (1,), dtype=dtype, device=_CPU)
         with torch._C.DisableTorchFunction():
             torch.ops.aten.set_.source_Storage_storage_offset(
-                tensor, _storage_of(_frombuffer(pages, dtype=dtype)), 0, shape, strides
+                tensor, storage_of(_frombuffer(pages, dtype=dtype)), 0, shape, strides
             )
-    if (storage := _storage_of(tensor)).nbytes() < LARGE:
+    if (storage := storage_of(tensor)).nbytes() < LARGE:
         return tensor.zero_()
     storage.is_hollow = True
     return tensor

@@ -6,7 +6,7 @@ import functools
 import json
 import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -111,16 +111,16 @@ def _replace_everywhere(original: Any, replacement: Callable[..., Any]) -> None:
 
 
 def install() -> None:
-    real = SimpleNamespace(save=torch.serialization._save, load=torch.serialization._load)
+    real_save, real_load = torch.serialization._save, torch.serialization._load
 
     def save(value: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
-        return real.save(value, _Archive(archive), *args, **kwargs)
+        return real_save(value, _Archive(archive), *args, **kwargs)
 
     def load(archive: Any, *args: Any, **kwargs: Any) -> Any:
         # A record without content has no place in a file that is mapped into memory.
         if any(name.endswith(_KEY) for name in archive.get_all_records()):
             archive, kwargs = _Archive(archive), kwargs | {"overall_storage": None}
-        return real.load(archive, *args, **kwargs)
+        return real_load(archive, *args, **kwargs)
 
     torch.serialization._save, torch.serialization._load = save, load
     patching.after_import("safetensors.torch", _install_safetensors)

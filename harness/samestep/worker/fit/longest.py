@@ -13,7 +13,7 @@ import torch
 
 from samestep.virtual.core import hollow
 from samestep.worker.observe import rows
-from samestep.worker.observe.iterations import Iteration, is_indexed
+from samestep.worker.observe.iterations import Iteration, innermost_sampler, is_indexed
 
 #: A data set that is no Arrow table is read row by row, for at most this long.
 _SECONDS = 5.0
@@ -32,11 +32,8 @@ class LongestBatches:
 
     def __call__(self, iteration: Iteration, indices: Any) -> Any:
         loader = iteration.base
-        sampler = loader._index_sampler
-        while getattr(sampler, "batch_sampler", None) is not None:
-            sampler = sampler.batch_sampler
         # A sampler of another kind may fill its batches up to a number of tokens.
-        if not is_indexed(loader) or type(sampler) is not torch.utils.data.BatchSampler:
+        if not is_indexed(loader) or type(innermost_sampler(loader)) is not torch.utils.data.BatchSampler:
             hollow.assume("The first batches were taken to be as long as any, since their loader makes its own.")
             return indices
         iteration.has_longest_rows = self._is_evaluation(iteration)

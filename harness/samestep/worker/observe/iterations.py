@@ -107,3 +107,11 @@ def is_for_loop(frame: FrameType | None) -> bool:
     ):
         frame = frame.f_back
     return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+
+
+def innermost_sampler(loader: Any) -> Any:
+    """Libraries rebuild a loader around the same sampler. A list of batches cannot be a weak key, so it has none."""
+    sampler = loader._index_sampler
+    while getattr(sampler, "batch_sampler", None) is not None:
+        sampler = sampler.batch_sampler
+    return loader if isinstance(sampler, list | tuple | range) else sampler

@@ -10,7 +10,7 @@ from typing import Any
 
 from samestep.records import changes
 from samestep.virtual.core import hollow, sites
-from samestep.worker.observe.iterations import Cut, Iteration, is_indexed
+from samestep.worker.observe.iterations import Cut, Iteration, innermost_sampler, is_indexed
 from samestep.worker.observe.loaders import Loaders
 from samestep.worker.rehearsal.board import Board
 
@@ -33,7 +33,7 @@ class Cuts:
     def plan_epochs(self, loader: Any, accumulation: int, steps: int) -> None:
         """Shorten a loader to some whole steps and its remainder, before a framework reads its length."""
         base = getattr(loader, "base_dataloader", loader)
-        if not is_indexed(base) or (sampler := _innermost_sampler(base)) in self._planned:
+        if not is_indexed(base) or (sampler := innermost_sampler(base)) in self._planned:
             return
         per_step = accumulation * round(len(base) / max(len(loader), 1) or 1)
         skipped = self._agree("plan", (len(base) // per_step - steps) * per_step)
@@ -62,13 +62,13 @@ class Cuts:
             changes.note("Once the run had taken long, each epoch was cut short.")
 
     def _left_out(self, loader: Any) -> int:
-        return self._planned.get(_innermost_sampler(loader), (0, 0))[0] if self._planned and is_indexed(loader) else 0
+        return self._planned.get(innermost_sampler(loader), (0, 0))[0] if self._planned and is_indexed(loader) else 0
 
     def start(self, iteration: Iteration) -> None:
         loader = iteration.base
         if not is_indexed(loader):
             return
-        if plan := self._planned.get(_innermost_sampler(loader)):
+        if plan := self._planned.get(innermost_sampler(loader)):
             # Counted from the end, since a resumed epoch lacks its first batches.
             iteration.cut = Cut(max(len(loader._index_sampler) - sum(plan), 0), plan[0])
         elif self.cuts_evaluations and not self._loaders.trains_like(iteration):
@@ -85,11 +85,3 @@ class Cuts:
     def _agree(self, name: str, skipped: int) -> int:
         self._counts[name] += 1
         return int(self._board.propose(f"{name}-{self._counts[name]}", skipped))
-
-
-def _innermost_sampler(loader: Any) -> Any:
-    """Libraries rebuild a loader around the same sampler. A list of batches cannot be a weak key, so it has none."""
-    sampler = loader._index_sampler
-    while getattr(sampler, "batch_sampler", None) is not None:
-        sampler = sampler.batch_sampler
-    return loader if isinstance(sampler, list | tuple | range) else sampler
