@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import uv
-
-pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
 FROM_PYTHON = """
@@ -24,6 +23,22 @@ def oldest_python():
     return found.stdout.strip() or pytest.skip("uv finds no Python 3.10 on this machine")
 
 
+def test_the_wheel_has_every_file_of_the_package_and_its_start_up_files(tmp_path):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT], cwd=tmp_path, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = {name: wheel.read(name) for name in wheel.namelist()}
+    places = {
+        f"{inside}/{file.relative_to(folder)}": file
+        for inside, folder in (("samestep", ROOT / "harness/samestep"), ("samestep/scenarios", ROOT / "scenarios"))
+        for file in folder.rglob("*")
+        if file.is_file() and "__pycache__" not in file.parts
+    }
+    places |= {link.stem: link for link in (ROOT / "harness/site").iterdir()}
+    assert "samestep.pth" in places
+    assert [name for name, file in places.items() if packed.get(name) != file.read_bytes()] == []
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.parametrize("python", ["own", "3.10"])
 def test_an_installed_copy_runs_from_python_and_from_the_command_and_under_pytest(tmp_path, source, python):

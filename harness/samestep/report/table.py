@@ -35,7 +35,7 @@ _REFERENCES: dict[str, str] = {
     Against.DATA_SET: "the rows of the data set",
     Against.WEIGHTS: "the weights that the ranks held",
     Against.UNINTERRUPTED: "the uninterrupted run",
-    Against.POLICY: "the policy, and the other ranks' samples",
+    Against.POLICY: "the policy, and the other samples",
     Against.TEXTBOOK: "the textbook's loss",
     Against.EARLIER_STEPS: "earlier steps",
     Against.GPU_MEMORY: "the GPUs' memory",

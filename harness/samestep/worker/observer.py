@@ -27,6 +27,7 @@ from samestep.worker.observe.inspector import Inspector
 from samestep.worker.observe.meter import meter
 from samestep.worker.observe.policy import Policy
 from samestep.worker.observe.rewards import Rewards
+from samestep.worker.observe.step_hooks import StepHooks
 from samestep.worker.observe.steps import Steps
 from samestep.worker.probe import Probe
 from samestep.worker.refusals import own_work
@@ -69,6 +70,7 @@ class Observer:
         self._steps.on_forward = lambda: reporter.send("training")
         self._steps.on_batch = lambda: reporter.send("fetching")
         self._steps.install()
+        StepHooks(self._steps, recording).install()
         self._follow_rollouts()
         failures.annotators.append(self._annotated)
         plain.watch_randomness(recording, without_dropout=replay is not None)

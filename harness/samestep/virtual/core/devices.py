@@ -67,6 +67,12 @@ def _visible_count() -> int:
     return len(seen)
 
 
+def name_on_machine(index: int) -> str:
+    """Return a GPU of this process as CUDA_VISIBLE_DEVICES names it. This holds for real ones too."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return "".join(visible[index : index + 1]).strip() or str(index)
+
+
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
     before, _process.hidden = _process.hidden, True

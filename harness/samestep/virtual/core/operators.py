@@ -12,6 +12,8 @@ from torch._library import custom_ops
 from samestep.virtual.core.known_devices import CPU, Device
 from samestep.virtual.core.labels import Tensor
 
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+
 _Key = torch._C.DispatchKey
 _IMPLICIT = _Key.CompositeImplicitAutograd
 _COMPOSITE_KEYS = (_IMPLICIT, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -49,8 +48,8 @@ def _properties(device: Any = None) -> DeviceProperties:
     index = devices.index_of(device)
     if not 0 <= index < devices.count():
         raise AssertionError("Invalid device id")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[index : index + 1]
-    number = int(visible[0]) if visible and visible[0].strip().isdecimal() else index  # as the machine counts them
+    name = devices.name_on_machine(index)
+    number = int(name) if name.isdecimal() else index
     return DeviceProperties(uuid.UUID(int=number + 1), ledger.accounts[CUDA[index]].capacity, pci_bus_id=index)
 
 

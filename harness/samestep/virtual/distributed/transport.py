@@ -221,12 +221,19 @@ _COLLECTIVES: dict[str, Callable[..., None]] = {
 }
 
 
-def _outputs(call: CollectiveCall, values: list[Any]) -> list[Tensor]:
+def _outputs(call: CollectiveCall, values: list[Any], *, are_hollow: bool) -> list[Tensor]:
     """Return what NCCL's future holds. For a gather into a list, that is its one buffer with a row for each rank."""
     outputs = list(tensors_in(values[0])) or list(tensors_in(values))
-    if call.name == "allgather" and len({tensor.shape for tensor in outputs}) == 1:
-        return [labels.place(torch.stack(outputs), labels.device_of(outputs[0]))]
-    return outputs
+    for tensor in outputs if are_hollow else ():
+        hollow.declare(tensor)
+    if call.name != "allgather" or len({tensor.shape for tensor in outputs}) != 1:
+        return outputs
+    first = outputs[0]
+    if are_hollow:
+        rows = hollow.make((len(outputs) * first.numel(),), (1,), first.dtype).view(len(outputs), *first.shape)
+    else:
+        rows = torch.stack(outputs)
+    return [labels.place(rows, labels.device_of(first))]
 
 
 def _has_no_values(call: CollectiveCall, tensors: list[Tensor]) -> bool:
@@ -241,18 +248,6 @@ def _has_no_values(call: CollectiveCall, tensors: list[Tensor]) -> bool:
     return bool(large)
 
 
-def _skipped(call: CollectiveCall, values: list[Any]) -> Any:
-    outputs = list(tensors_in(values[0])) or list(tensors_in(values))
-    for tensor in outputs:
-        hollow.declare(tensor)
-    if call.name == "allgather" and len({tensor.shape for tensor in outputs}) == 1:
-        first = outputs[0]
-        rows = hollow.make((len(outputs) * first.numel(),), (1,), first.dtype).view(len(outputs), *first.shape)
-        outputs = [labels.place(rows, labels.device_of(first))]
-    work = works.finished(outputs).boxed()
-    return (values[0], work) if call.returns_outputs else work
-
-
 def run(call: CollectiveCall) -> Any:
     collective = _COLLECTIVES.get(call.name)
     is_message = call.name in ("send", "recv")
@@ -264,10 +259,10 @@ def run(call: CollectiveCall) -> Any:
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         if collective is None:
             return messages.run(call).boxed()
-        if hollow.is_on and _has_no_values(call, list(tensors_in(values))):
-            return _skipped(call, values)
-        collective(_Gloo(call), *values)
-        work = works.finished(_outputs(call, values)).boxed()
+        are_hollow = hollow.is_on and _has_no_values(call, list(tensors_in(values)))
+        if not are_hollow:
+            collective(_Gloo(call), *values)
+        work = works.finished(_outputs(call, values, are_hollow=are_hollow)).boxed()
     return (values[0], work) if call.returns_outputs else work
 
 

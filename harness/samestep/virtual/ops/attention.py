@@ -13,13 +13,13 @@ import torch
 
 from samestep.virtual.core import labels
 from samestep.virtual.core.labels import Tensor, TensorBase
+from samestep.virtual.core.operators import SIXTEEN_BITS
 
 _aten = torch.ops.aten
 _ATTENTION = _aten.scaled_dot_product_attention.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _Backend = torch._C._SDPBackend
 _FLASH, _EFFICIENT, _MATH = _Backend.FLASH_ATTENTION, _Backend.EFFICIENT_ATTENTION, _Backend.MATH
-_HALVES = (torch.float16, torch.bfloat16)
 _pad = torch.constant_pad_nd
 #: Releases say in their documentation whether the memory-efficient kernel takes grouped queries.
 _EFFICIENT_TAKES_GROUPS = "only for Flash_attention" not in (torch._C._nn.scaled_dot_product_attention.__doc__ or "")
@@ -40,7 +40,7 @@ def _fitting(
     if heads != key_heads and not (grouped and heads % key_heads == 0):
         return []
     fitting = []
-    is_half, value_width = query.dtype in _HALVES, value.size(3)
+    is_half, value_width = query.dtype in SIXTEEN_BITS, value.size(3)
     if is_half and mask is None and width == value_width <= 256 and (not is_causal or queries == keys):
         fitting.append(_FLASH)
     alignment = 8 if is_half else 4

@@ -16,7 +16,7 @@ import torch
 
 from samestep.virtual.core import labels
 from samestep.virtual.core.labels import TensorBase
-from samestep.virtual.core.operators import tensors_in
+from samestep.virtual.core.operators import SIXTEEN_BITS, tensors_in
 
 Policy = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -44,7 +44,7 @@ def _cast(value: Any, dtype: Any) -> Any:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
     # A helper that C++ made counts as being with the other arguments, which are on a GPU.
-    if _is_eligible(value) or (_is_unplaced(value) and value.dtype in (torch.float32, torch.float16, torch.bfloat16)):
+    if _is_eligible(value) or (_is_unplaced(value) and value.dtype in (torch.float32, *SIXTEEN_BITS)):
         return TensorBase.to(value, dtype)
     return value
 

@@ -9,14 +9,13 @@ import torch
 
 from samestep.virtual.core import labels
 from samestep.virtual.core.labels import Tensor, TensorBase
-from samestep.virtual.core.operators import Operator, tensors_in
+from samestep.virtual.core.operators import SIXTEEN_BITS, Operator, tensors_in
 from samestep.virtual.core.refusals import refuse
 from samestep.virtual.ops import attention_kernels, sync_batch_norm
 from samestep.virtual.ops.declarations import declaration
 
 Kernel = Callable[..., Any]
 
-_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 #: For a smaller product, converting costs more than it saves.
 _FEW_ELEMENTS = 1 << 12
 
@@ -44,7 +43,7 @@ def _floating_product(operator: Operator, cpu_kernel: Kernel) -> Kernel:
         is_refused = not (first.dtype.is_floating_point or first.dtype.is_complex)
         if is_refused and labels.device_of(first).type == "cuda" and all(each.numel() for each in (first, *args)):
             raise RuntimeError(f"{operator.name} on CUDA is not implemented for {first.dtype}")
-        if first.dtype in _SIXTEEN_BITS and first.numel() + args[-1].numel() > _FEW_ELEMENTS:
+        if first.dtype in SIXTEEN_BITS and first.numel() + args[-1].numel() > _FEW_ELEMENTS:
             return _in_fp32(operator, cpu_kernel, first, *args, **kwargs)
         return cpu_kernel(first, *args, **kwargs)
 
@@ -53,7 +52,7 @@ def _floating_product(operator: Operator, cpu_kernel: Kernel) -> Kernel:
 
 def _in_fp32(operator: Operator, cpu_kernel: Kernel, first: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Sum in fp32 and round once, as CUDA does. Most CPUs take a hundred times as long in 16 bits."""
-    if first.dtype not in _SIXTEEN_BITS or any(each.dtype is not first.dtype for each in tensors_in(args)):
+    if first.dtype not in SIXTEEN_BITS or any(each.dtype is not first.dtype for each in tensors_in(args)):
         return cpu_kernel(first, *args, **kwargs)
     wide = (TensorBase.to(each, torch.float32) if isinstance(each, torch.Tensor) else each for each in (first, *args))
     result = cpu_kernel(*wide, **kwargs)

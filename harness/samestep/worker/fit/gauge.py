@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
 
 from samestep.records.fit import FitPhase, Peak, RankFit
-from samestep.virtual.core import hollow, ledger, sites
+from samestep.virtual.core import devices, hollow, ledger, sites
 from samestep.virtual.stand_ins import libraries
 
 
@@ -63,11 +62,10 @@ class Gauge:
     def write_to(self, fit: RankFit) -> None:
         self._is_held = False
         self.begin(self.phase)
-        visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry]
         fit.peaks = [
             Peak(
                 phase,
-                visible[gpu] if gpu < len(visible) else str(gpu),
+                devices.name_on_machine(gpu),
                 own.allocated,
                 own.reserved,
                 own.occupied,

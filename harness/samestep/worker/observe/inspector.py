@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 
 from samestep.records.inspection import Call, CallKind, Factor, InspectedStep, ModuleSums, Place, Purpose
+from samestep.virtual.core.operators import SIXTEEN_BITS
 from samestep.worker.hooks import around
 from samestep.worker.observe import places
 from samestep.worker.observe.parts import plain_name
@@ -29,7 +30,6 @@ _WRITES = ("add_", "addcmul_", "copy_", "div_", "lerp_", "mul_", "sub_", "__iadd
 #: The nodes of a graph that a scalar passes through on its way to being the loss.
 _SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Alias")
 _MOST_NODES = 64
-_16_BITS = (torch.bfloat16, torch.float16)
 
 _Phase = Literal["idle", "forward", "backward", "after backward", "optimizer"]
 
@@ -104,7 +104,9 @@ class Inspector(TorchFunctionMode):  # type: ignore[misc]
             is_mean = name == "mean" or kwargs.get("reduction") == "mean"
             if is_mean and result.numel() == 1 and getattr(args[0], "numel", lambda: 1)() > 1:
                 result.grad_fn.metadata["factor"] = Factor("mean", None, places.caller())
-        elif is_gradient and is_tensor and result.dtype in _16_BITS and getattr(args[0], "dtype", 0) == torch.float32:
+        elif (
+            is_gradient and is_tensor and result.dtype in SIXTEEN_BITS and getattr(args[0], "dtype", 0) == torch.float32
+        ):
             self._note("rounds to 16 bits", places.direct_caller())
 
     def _note_scaling(self, args: Any, power: int, result: Any) -> None:

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 
 from samestep.records.recording import Recording
+from samestep.virtual.core.operators import SIXTEEN_BITS
 from samestep.virtual.distributed import interception
 from samestep.virtual.distributed.interception import CollectiveCall
 from samestep.worker.observe import rows
 from samestep.worker.refusals import own_work
 
-SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _MOST_STREAMED_ROWS = 100_000
 #: The code that gathers weights or statistics for data parallelism, as parts of its paths.
 _DATA_PARALLEL = (

@@ -1,4 +1,4 @@
-"""Seeing the losses, the clipping and the optimizer steps of any training loop, through torch's own hooks."""
+"""Recording the losses, the gradients and the updates of each step of any training loop."""
 
 from __future__ import annotations
 
@@ -7,22 +7,20 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from samestep.records.recording import MicroBatch, Recording, Step, TensorKind, tensor_key
 from samestep.records.replay import Replay
-from samestep.virtual.core import hollow, patching
+from samestep.virtual.core import hollow
+from samestep.virtual.core.devices import name_on_machine
 from samestep.worker.compat import torch_api
-from samestep.worker.hooks import after, around
 from samestep.worker.observe.audit import module_devices
 from samestep.worker.observe.drivers import Drivers
 from samestep.worker.observe.engagement import EngagementWatch, wrapper_of
 from samestep.worker.observe.frozen import FrozenWeights
-from samestep.worker.observe.gradients import brief, euclidean_limit, is_rounded, named_like, squares_of
+from samestep.worker.observe.gradients import brief, is_rounded, squares_of
 from samestep.worker.observe.inputs import Inputs
 from samestep.worker.observe.loaders import Loaders
 from samestep.worker.observe.local import LocalGradient
@@ -102,8 +100,8 @@ class Steps:
         self._now = _StepSoFar()
         self._awaits_forward, self._has_backward = True, False
         self._counts: collections.Counter[int] = collections.Counter()
-        self._scheduler_steps = 0
-        self._loss_scale = 1.0
+        self.scheduler_steps = 0
+        self.loss_scale = 1.0
 
     def install(self) -> None:
         self.models.install()
@@ -112,20 +110,6 @@ class Steps:
         self.drivers.install()
         if not hollow.is_on:  # such a run is never replayed
             self.inputs.install()
-        around(torch.autograd, "backward", self._backward)
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
-        for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
-            for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
-                around(owner, name, self._clip, if_present=name == "clip_grads_with_norm_")
-        around(torch.optim.lr_scheduler.LRScheduler, "step", self._step_scheduler)
-        around(torch.amp.GradScaler, "scale", self._scale_loss)
-        after(torch.amp.GradScaler, "update", lambda _: self._forget_skipped_step())
-        patching.after_import("torch.distributed.fsdp", self._install_fsdp)
-        patching.after_import("deepspeed.runtime.engine", self._install_deepspeed)
-        patching.after_import(
-            "accelerate.scheduler", lambda m: around(m.AcceleratedScheduler, "step", self._step_prepared_scheduler)
-        )
 
     @property
     def step(self) -> int:
@@ -162,17 +146,14 @@ class Steps:
             self._now.applied_squares = {key: squares_of(sketch) for key, sketch in self._now.applied.items()}
             self._now.stepped = {key: part.tensor.numel() for key, part in (self._now.before or {}).items()}
             self.passes.enter("step")
-            self._leave_step(None)
+            self.leave_step(None)
 
     def _keep_weights(self, weights: list[Weight]) -> dict[str, Part]:
         """Record the weights that the next step starts from, and return their parts."""
         parts = self._parameters(weights)
         self._keep("weights", self.step - 1, {key: part.sketch() for key, part in parts.items()})
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         devices = {part.tensor.device for part in parts.values()}
-        gpus = (
-            visible[each.index].strip() if visible[0] else str(each.index) for each in devices if each.type == "cuda"
-        )
+        gpus = (name_on_machine(each.index) for each in devices if each.type == "cuda")
         self._recording.gpus = sorted({*self._recording.gpus, *gpus})
         return parts
 
@@ -245,7 +226,7 @@ class Steps:
             self._recording.weight_rounding = max(self._recording.weight_rounding, torch.finfo(dtype).eps / 2)
 
     def _scale_in_backward(self) -> float | None:
-        return self._loss_scale if self.passes.is_inside("backward") and not self.passes.is_over else None
+        return self.loss_scale if self.passes.is_inside("backward") and not self.passes.is_over else None
 
     @own_work("record a loss")
     def _note_loss(self, loss: Any, factor: float) -> None:
@@ -267,34 +248,20 @@ class Steps:
             micro_batch = MicroBatch(float(value), denominator, constants, micro_batch.rows)
         self._now.micro_batches.append(micro_batch)
 
-    def _reweighted(self, loss: Any) -> Any:
+    def begin_backward(self, loss: Any, factor: float) -> Any:
+        """Note a loss, of which `factor` times counts, and return the one that the backward pass is to take."""
+        self._note_loss(loss, factor)
         if not self._replay or not self._replay.loss_factors or self.passes.is_over or not torch.is_tensor(loss):
             return loss
         return loss * self._replay.loss_factors[self.rank][self.step - 1][len(self._now.micro_batches) - 1]
 
-    def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.passes.inside("backward") as is_outermost:
-            if is_outermost:
-                self._note_loss(tensors, 1 / self._loss_scale)
-                tensors = self._reweighted(tensors)
-            result = original(tensors, *args, **kwargs)
-        if (
-            is_outermost
-            and self._replay
-            and self._replay.dealing
-            and not (self.passes.is_over or self._recording.intent.reference)
-        ):
+    def end_backward(self) -> None:
+        if self._replay and self._replay.dealing and not (self.passes.is_over or self._recording.intent.reference):
             with reading_weights():
                 parts = self._gradients(self.models.optimized())
-                self._now.local = {part.key: part.sketch() / self._loss_scale for part in parts}
-        return result
+                self._now.local = {part.key: part.sketch() / self.loss_scale for part in parts}
 
-    def _scale_loss(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        self._loss_scale = scaler.get_scale()
-        self._recording.scales_loss |= scaler.is_enabled()
-        return original(scaler, outputs)
-
-    def _forget_skipped_step(self) -> None:
+    def forget_skipped_step(self) -> None:
         """A loss scaler skips a step whose gradient has overflowed."""
         if self._now.micro_batches and self._recording.scales_loss:
             self._now, self.roles.given = _StepSoFar(), Given()
@@ -303,90 +270,26 @@ class Steps:
     def _gradients(self, parameters: list[Any]) -> list[Part]:
         return [part for part in gradients_of(parameters, self.models.weights()) if part.tensor.numel()]
 
-    def _note_clipping(self, parameters: list[Any], norm: float | None) -> None:
+    def note_clipping(self, parameters: list[Any], norm: float | None) -> None:
+        # What an optimizer does by itself shows in its update.
+        if self._now.applied or self.passes.is_over:
+            return
         with reading_weights():
             self._now.unclipped |= {part.key: part.sketch() for part in self._gradients(parameters)}
         self._now.clip_norms.append(norm)
 
-    def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
-        with self.passes.inside("clip") as is_outermost:
-            # What an optimizer does by itself shows in its update.
-            if is_outermost and not self._now.applied and not self.passes.is_over:
-                self._note_clipping(parameters, euclidean_limit(original, args, kwargs))
-            return original(parameters, *args, **kwargs)
+    def infer_clipping(self, limit: float, norm: Any) -> None:
+        """Work out the gradient before a clipping that could not be watched, from the `norm` that it had."""
+        if self._now.applied and not self._now.unclipped:
+            factor = max(1.0, (float(norm) + 1e-6) / limit)
+            self._now.unclipped = {key: sketch * factor for key, sketch in self._now.applied.items()}
+            self._now.clip_norms = [limit]
 
-    def _install_fsdp(self, module: ModuleType) -> None:
-        def clip(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._clip(
-                named_like(original, lambda _, *a, **k: original(model, *a, **k)), model.parameters(), *args, **kwargs
-            )
-
-        around(module.FullyShardedDataParallel, "clip_grad_norm_", clip)
-
-    def _install_deepspeed(self, module: ModuleType) -> None:
-        def backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-            with self.passes.inside("backward") as is_outermost:
-                if is_outermost:
-                    self._note_loss(
-                        loss, 1 / engine.gradient_accumulation_steps() if kwargs.get("scale_wrt_gas", True) else 1
-                    )
-                    loss = self._reweighted(loss)
-                return original(engine, loss, *args, **kwargs)
-
-        def step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-            """ZeRO calls the optimizer once for each group, and clips by itself."""
-            self.passes.enter("step")
-            self._recording.is_sharded = True
-            self._recording.scales_loss |= engine.fp16_enabled()
-            is_configured = engine.client_optimizer is None and engine.optimizer_name()
-            self._recording.config_sets_rate |= bool(engine.scheduler_name() or is_configured)
-            result = original(engine, *args, **kwargs)
-            limit, norm = engine.gradient_clipping(), engine.get_global_grad_norm()
-            if self._now.applied and limit and norm is not None and not self._now.unclipped:
-                factor = max(1.0, (float(norm) + 1e-6) / limit)
-                self._now.unclipped = {key: sketch * factor for key, sketch in self._now.applied.items()}
-                self._now.clip_norms = [limit]
-            self._leave_step(engine)
-            self._forget_skipped_step()
-            return result
-
-        def clip(original: Callable[..., Any], engine: Any) -> Any:
-            if not self.passes.is_over:
-                self._note_clipping(list(engine.module.parameters()), engine.gradient_clipping())
-            return original(engine)
-
-        around(module.DeepSpeedEngine, "backward", backward)
-        around(module.DeepSpeedEngine, "_take_model_step", step)
-        around(module.DeepSpeedEngine, "clip_fp32_gradients", clip)
-
-    def _step_scheduler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def note_scheduler_step(self) -> None:
         # Each scheduler steps once as it is made.
-        self._scheduler_steps += bool(self._counts or self._now.micro_batches)
-        return original(*args, **kwargs)
+        self.scheduler_steps += bool(self._counts or self._now.micro_batches)
 
-    def _step_prepared_scheduler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        """accelerate steps a scheduler once for each rank, on purpose."""
-        before = self._scheduler_steps
-        original(*args, **kwargs)
-        self._scheduler_steps = min(self._scheduler_steps, before + 1)
-
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        self.passes.enter("step")
-        if not callable(closure):
-            return self._note_gradients(optimizer, kwargs)
-
-        def evaluate() -> Any:
-            """The gradient is there only once the closure has run, which is no work of the optimizer's."""
-            with self.passes.outside("step"):
-                loss = closure()
-            self._note_gradients(optimizer, kwargs)
-            return loss
-
-        return args[:1], {**kwargs, "closure": evaluate}
-
-    def _note_gradients(self, optimizer: Any, kwargs: dict[str, Any]) -> None:
+    def begin_update(self, optimizer: Any, kwargs: dict[str, Any]) -> None:
         # Fused optimizers skip an overflowed step by themselves.
         if self.passes.is_over or {**vars(optimizer), **kwargs}.get("found_inf"):
             return
@@ -413,7 +316,7 @@ class Steps:
             self._side.hand_over(handed, groups, weights, factor, self.step)
         self.passes.is_optimizing = True
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
+    def end_update(self, optimizer: Any) -> None:
         self.passes.is_optimizing = False
         self._side.restore_settings()
         states = (
@@ -423,10 +326,10 @@ class Steps:
             for value in state.values()
         )
         self._now.rounds_state |= any(torch.is_tensor(value) and is_rounded(value) for value in states)
-        self._leave_step(optimizer)
+        self.leave_step(optimizer)
 
     @own_work("record a step")
-    def _leave_step(self, optimizer: Any) -> None:
+    def leave_step(self, optimizer: Any) -> None:
         self.passes.leave("step")
         if self.passes.is_inside("step"):
             return
@@ -449,7 +352,7 @@ class Steps:
             self._recording.steps.append(self._described(now, optimizer, weights))
         self.drivers.note_framework()
         self._recording.is_sharded |= any(not key.endswith("@") for key in now.applied)
-        self._awaits_forward, self._scheduler_steps, self.passes.has_reduced_in_step = True, 0, False
+        self._awaits_forward, self.scheduler_steps, self.passes.has_reduced_in_step = True, 0, False
         self._counts[id(optimizer)] += 1
         self._recording.is_synthetic = self.inputs.are_synthetic
         self._recording.stored_steps += self._side.is_compared
@@ -489,7 +392,7 @@ class Steps:
             self.loaders.batches_in(self.step),
             now.micro_batches,
             sorted(now.rates),
-            self._scheduler_steps,
+            self.scheduler_steps,
             now.clip_norms[0] if len(now.clip_norms) == 1 else None,
             hasattr(type(optimizer), "gradient_clipping"),
             self.passes.has_reduced_in_step,
