@@ -47,7 +47,6 @@ USUAL = {
     "placement": Against.DEVICES,
     "engagement": Against.CONFIG,
     **dict.fromkeys(("parity", "collectives", "data", "files"), Against.RANKS),
-    "rollouts": Against.POLICY,
     "oracle": Against.TEXTBOOK,
     "export": Against.WEIGHTS,
     "resume": Against.UNINTERRUPTED,

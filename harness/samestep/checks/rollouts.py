@@ -6,6 +6,7 @@ import collections
 import itertools
 from collections.abc import Iterator
 
+from samestep.checks.basis import Against, Basis
 from samestep.checks.compare.dealing import readers_of
 from samestep.checks.compare.samplers import Comparison, Versions
 from samestep.checks.run import Evidence, NoSubject, NotApplicable
@@ -50,7 +51,18 @@ def check(evidence: Evidence) -> list[Finding]:
         raise NotApplicable("the policy did not change between two generations, so stale weights would not show")
     if not findings and _are_untraced(generations, logs):
         raise NotApplicable("none of the engine's completions is in the rows that were trained on")
+    evidence.held_to("rollouts", Basis(Against.POLICY, ways=_left_out(generations, logs)))
     return findings
+
+
+def _left_out(generations: list[Generation], logs: list[PolicyLog]) -> tuple[str, ...]:
+    """A loop may compute its rewards, or keep an engine's log-probabilities, where they cannot be seen."""
+    has_engine = any(each.engine_place for each in generations)
+    unseen = {
+        "without the rewards": not any(log.scored for log in logs),
+        "without the log-probabilities": has_engine and not any(_with_used_numbers(generations, logs)),
+    }
+    return tuple(words for words, is_unseen in unseen.items() if is_unseen)
 
 
 def _finding(kind: str, message: str, place: Place | None, **facts: int | None) -> Finding:
@@ -99,11 +111,14 @@ def _same_completions(generations: list[Generation]) -> Iterator[Finding]:
                 yield _finding("same samples", _SAME_SAMPLES, generation.engine_place)
 
 
-def _other_log_probabilities(generations: list[Generation], logs: list[PolicyLog]) -> Iterator[Finding]:
-    """They count only if the loop has made a tensor of them."""
+def _with_used_numbers(generations: list[Generation], logs: list[PolicyLog]) -> list[list[Completion]]:
+    """For each generation, the completions whose log-probabilities the loop has made a tensor of."""
     taken = {number for log in logs for number in log.numbers}
-    for generation in generations:
-        used = (each for each in generation.completions if each.reported and each.reported[0] in taken)
+    return [[made for made in each.completions if made.reported and made.reported[0] in taken] for each in generations]
+
+
+def _other_log_probabilities(generations: list[Generation], logs: list[PolicyLog]) -> Iterator[Finding]:
+    for generation, used in zip(generations, _with_used_numbers(generations, logs), strict=True):
         gaps = (abs(told - true) for each in used for told, true in zip(each.reported, each.sampled, strict=True))
         if (gap := max(gaps, default=0.0)) > _ROUNDING:
             message = (

@@ -3,7 +3,7 @@
 import pytest
 
 from samestep.checks import rollouts
-from samestep.records.rollouts import Completion, Generation, PolicyLog
+from samestep.records.rollouts import Completion, Generation, PolicyLog, Scored
 from samestep.worker.compat import vllm_clients
 from samestep.worker.vllm.package import is_asked_for
 
@@ -15,6 +15,20 @@ def test_completions_that_reach_no_trained_row_decide_nothing(row, is_untraced):
     completion = Completion([1, 2], [5, 6, 7, 8], [-1.0] * 4, [])
     generation = Generation(0.0, [0], 1, PLACE, completions=[completion], engine_place=PLACE)
     assert rollouts._are_untraced([generation], [PolicyLog(rank=0, rows=[row])]) == is_untraced
+
+
+@pytest.mark.parametrize(
+    ("engine", "seen", "left_out"),
+    [
+        (PLACE, {"scored": [Scored([5], 0, [1.0])], "numbers": [-1.0]}, ()),
+        (PLACE, {"numbers": [-1.0]}, ("without the rewards",)),
+        (PLACE, {}, ("without the rewards", "without the log-probabilities")),
+        (None, {}, ("without the rewards",)),
+    ],
+)
+def test_the_table_says_which_rules_had_nothing_to_judge(engine, seen, left_out):
+    generation = Generation(0.0, [0], 1, PLACE, [Completion([1], [5], [-1.0], [-1.0])], engine_place=engine)
+    assert rollouts._left_out([generation], [PolicyLog(**seen)]) == left_out
 
 
 @pytest.mark.parametrize(
