@@ -47,6 +47,10 @@ Where one release is on both sides, the clean case is a control without the trig
 
 ## First tries
 
+Sixteen public reports were listed, and then each tried once through `check`, in a version that stopped after the
+compared steps. It caught 4, and 11 passed; seven show only in evaluation, in saving or at an epoch's end. Their list is
+not in this repository, so that figure cannot be measured again.
+
 The ten public reports in [first_try.yaml](../benchmarks/first_try.yaml) were each tried once, before anything was
 changed for them. {first_try}
 
