@@ -52,17 +52,21 @@ for batch in torch.utils.data.DataLoader(rows, batch_size=4, sampler=sampler):
 """
 
 
-def test_a_loop_without_a_loader_is_compared(cli, tmp_path):
+def check_own_batches(cli, tmp_path, fault):
     (tmp_path / "own.py").write_text(OWN_BATCHES)
-    faults = [{"FAULT": fault} for fault in ("none", "unwrapped", "nan")]
-    (tmp_path / "s.yaml").write_text(
-        json.dumps({"command": [*TORCHRUN, "own.py"], "checks": ["parity"], "matrix": {"env": faults}})
-    )
-    done = cli("run", "s.yaml", "-j1")
-    healthy, unwrapped, not_finite = done.report["cases"]
-    assert (done.status, healthy["status"], "parity" in healthy["checked"]) == (1, "passed", True), done.out
-    assert "the ranks drift apart" in unwrapped["findings"][0]["message"]
-    (finding,) = not_finite["findings"]
+    return cli("check", "--gpus=2", "--checks=parity", "--", *TORCHRUN, "own.py", env={"FAULT": fault})
+
+
+def test_a_loop_without_a_loader_is_compared(cli, tmp_path):
+    done = check_own_batches(cli, tmp_path, "none")
+    assert (done.status, "parity" in done.report["cases"][0]["checked"]) == (0, True), done.out
+
+
+@pytest.mark.long
+def test_the_faults_of_a_loop_without_a_loader_are_found(cli, tmp_path):
+    done = check_own_batches(cli, tmp_path, "unwrapped")
+    assert (done.status, "the ranks drift apart" in done.report["cases"][0]["findings"][0]["message"]) == (1, True)
+    (finding,) = check_own_batches(cli, tmp_path, "nan").report["cases"][0]["findings"]
     assert (finding["message"], finding["step"], finding["rank"]) == ("the loss is NaN", 2, 1)
 
 
@@ -81,6 +85,7 @@ def test_a_script_that_needs_its_ranks_takes_a_reference(cli, tmp_path):
     assert "each rank counts for 0.25 instead of 0.5" in finding["message"]
 
 
+@pytest.mark.long
 def test_a_rank_whose_helper_has_ended_is_waited_for(cli, tmp_path):
     slow_with_helper = (
         "if rank == 0:\n"

@@ -52,8 +52,8 @@ SIGNATURES = {
 #: One script for each framework, for each way to compare a step, and for what comes after the first steps.
 QUICK = (
     *("transformers_trainer", "accelerate_accumulation", "deepspeed_engine"),
-    *("ddp_warmup_clipping", "accumulation_divided_twice", "tensor_parallel"),
-    *("whole_run", "shard_saved_as_model", "uneven_batches"),
+    *("accumulation_divided_twice", "tensor_parallel"),
+    *("whole_run", "shard_saved_as_model"),
 )
 
 

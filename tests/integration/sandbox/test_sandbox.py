@@ -174,7 +174,7 @@ def test_a_write_that_the_fallback_denies_is_no_finding(machine):
     assert "the sandbox denied a write" in done.case["reason"]
 
 
-@on(BOTH_MECHANISMS)
+@on(["root", pytest.param("fallback", marks=pytest.mark.long)])
 def test_a_wrapper_is_checked_with_the_files_that_it_prepares(machine):
     machine.write("raw.txt", "out/model.pt")
     machine.write("train.py", text=f"open('clean.txt').read(); open('out/log', 'a')\n{HEALTHY.read_text()}")

@@ -88,6 +88,7 @@ def test_bisect_finds_a_fix(index, cli):
     assert "toy 1.2 is the first good release; 1.1 is the last bad one" in done.out
 
 
+@pytest.mark.long
 def test_bisect_over_dates_blames_one_of_the_packages_that_changed(index, cli):
     for name, code in (("accelerate", GOOD), ("peft", BAD), ("trl", GOOD)):
         index.publish(name, "0.2", "2026-04-03", code)
