@@ -62,5 +62,6 @@ def test_libraries_do_not_find_the_macs_own_gpu(default_stack):
 def test_ranks_are_started_without_a_fork(default_stack, monkeypatch, tmp_path):
     monkeypatch.setattr(execution, "sys", types.SimpleNamespace(platform="darwin"))
     (tmp_path / "own.py").write_text("import sys\ndef go(run):\n    raise KeyError(sys.orig_argv[-2])\n")
-    result = samestep.run(trainer=f"{tmp_path}/own.py:go", python=str(default_stack.python))
+    options = samestep.Options.parse(python=str(default_stack.python))
+    result = samestep.run(trainer=f"{tmp_path}/own.py:go", options=options)
     assert result.findings[0].message == "KeyError: 'samestep.worker.rank'"

@@ -134,7 +134,7 @@ def test_500_cases_load_quickly_and_stay_usable(browser, show, made):
     assert len(shown_ids(browser)) == 500
     tile = browser.find_elements(CSS, ".tile.passed")[-1]
     tile.click()
-    assert case_on_screen(browser, tile).startswith("causal_lm-device_map")
+    assert f"{case_on_screen(browser, tile)}: passed" == tile.get_dom_attribute("title")
     browser.find_element(CSS, "[value=passed]").click()
     assert len(shown_ids(browser)) == 65
 

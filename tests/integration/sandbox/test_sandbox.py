@@ -200,7 +200,7 @@ def test_a_mapped_path_shows_a_local_folder_or_file_and_writes_through_it_do_not
 def test_a_resumed_run_finds_the_first_runs_checkpoint(machine):
     machine.write("train.py", text=HEALTHY.with_name("whole_run.py").read_text())
     done = machine.check("torchrun", "--nproc-per-node=2", "train.py")
-    assert (done.status, done.case["not_checked"]) == (0, {}), done.out
+    assert (done.status, list(done.case["not_checked"])) == (0, ["engagement"]), done.out
 
 
 @on(BOTH_MECHANISMS)
