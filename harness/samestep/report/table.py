@@ -130,7 +130,8 @@ def _conclusion(result: Result, quote: Callable[[str], str]) -> str:
     if result.status == "failed":
         place = next((each.location for each in faults if each.location), None)
         step = f"start at {quote(place)}" if place else "`samestep explain` narrows it down"
-        what = " and ".join(_ENDINGS.get(name) or f"{quote(name)} did not hold" for name in names)
+        checks = " and ".join(quote(name) for name in names if name not in _ENDINGS)
+        what = " and ".join(filter(None, [checks and f"{checks} did not hold", *map(_ENDINGS.get, names)]))
         return f"{what}; {step}, then check again."
     if result.status == "xfailed":
         return f"{held}, and only what was expected was found; drop the expectation once that is fixed."

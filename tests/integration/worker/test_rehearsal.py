@@ -121,7 +121,8 @@ def test_a_read_of_what_only_another_node_wrote_is_a_note(check):
 
 def test_a_teacher_that_moves_only_on_several_ranks_is_found(check):
     summed = "optimizer.zero_grad()\n        for each in average.parameters():\n            dist.all_reduce(each)"
-    assert check(TEACHER, TAUGHT, ("optimizer.zero_grad()", summed))[1] == ["parity:frozen weights"]
+    found = check(TEACHER, TAUGHT, ("optimizer.zero_grad()", summed))[1]
+    assert found == ["parity:frozen weights", "resume:frozen weights"]  # the moved teacher is not saved either
 
 
 @pytest.mark.parametrize(("is_restored", "signatures"), [(True, []), (False, ["resume:frozen weights"])])

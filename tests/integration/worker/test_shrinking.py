@@ -65,11 +65,15 @@ def test_a_value_head_does_not_read_the_real_weights(tmp_path):
 
 
 @pytest.mark.long
-def test_ranks_share_checkpoints_and_shard_them_as_they_would_the_real_one(tmp_path):
+@pytest.mark.parametrize(
+    ("stack", "all_read"), [([], True), (["transformers==4.57.6", "deepspeed"], False)], ids=["default", "4.57.6"]
+)
+def test_ranks_share_checkpoints_and_shard_them_as_they_would_the_real_one(tmp_path, stack, all_read):
     write_big_model(tmp_path)
-    run(tmp_path, "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", SUPPORT / "ranks.py")
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    run(tmp_path, *torchrun, SUPPORT / "ranks.py", stack=stack)
     ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)]
-    assert [seen["fsdp_loaded"] for seen in ranks] == [True, False]
+    assert [seen["fsdp_loaded"] for seen in ranks] == [True, all_read]
     for seen in ranks:
         assert seen["zero3"] == {"held": 0, "shape": [128, 64], "sum": ranks[0]["plain"]}
         assert (seen["own_init"]["held"], seen["own_init"]["shape"]) == (0, [128, 64])

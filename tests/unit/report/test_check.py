@@ -92,6 +92,10 @@ def test_verbose_adds_what_is_routine(capsys):
         ({"notes": ["the command used 1 of the 2 GPUs"]}, "read the notes, then"),
         ({"status": "failed", "findings": [RACE]}, "files did not hold; start at train.py:56"),
         ({"status": "failed", "findings": [Finding("crash", "boom")]}, "the run crashed; `samestep explain`"),
+        (
+            {"status": "failed", "findings": [Finding("crash", "boom"), Finding("data", "lost rows"), RACE]},
+            ": data and files did not hold and the run crashed;",
+        ),
         ({"status": "xfailed", "findings": [RACE]}, "2 checks held, and only what was expected"),
         ({"status": "xpassed", "reason": "expected a finding of data"}, "data, but there was none"),
         ({"status": "inconclusive", "reason": "give --reference"}, "41 s: give --reference"),

@@ -201,8 +201,9 @@ def case_a_quantized_checkpoint_forbids_what_it_would_at_full_size():
 
     assert "purely quantized" in refusal("gptq", lora=False)
     assert not refusal("gptq", lora=True)
-    assert "do not support training" in refusal("mxfp4", lora=True)
-    assert not refusal("mxfp4", lora=False, quantization_config=hf.Mxfp4Config(dequantize=True))
+    if hasattr(hf, "Mxfp4Config"):  # from transformers 4.55 on
+        assert "do not support training" in refusal("mxfp4", lora=True)
+        assert not refusal("mxfp4", lora=False, quantization_config=hf.Mxfp4Config(dequantize=True))
 
 
 def case_adapters():

@@ -10,12 +10,7 @@ diversions.install(Path("tiny"))
 import diffusers  # noqa: E402
 import torch  # noqa: E402
 
-pipeline = diffusers.DiffusionPipeline.from_pretrained(sys.argv[1], variant="fp16").to("cuda")
-assert pipeline("a cat", height=64, width=64, num_inference_steps=2, output_type="pt").images.isfinite().all()
-pipeline.save_pretrained("saved")
-again = diffusers.UNet2DConditionModel.from_pretrained("saved", subfolder="unet")
-assert torch.equal(again.conv_in.weight, pipeline.unet.conv_in.weight.cpu())
-
+# These come first, since a model that is built after a text encoder takes that encoder's tiny width.
 time = torch.ones(1)
 images, tokens = torch.zeros(1, 16, 8, 8), lambda width: torch.zeros(1, 4, width)
 CALLS = {
@@ -36,3 +31,9 @@ for name, arguments in CALLS.items():
     model = getattr(diffusers, name)()
     assert model.num_parameters() < 50_000_000, name
     model(*arguments).sample.sum().backward()
+
+pipeline = diffusers.DiffusionPipeline.from_pretrained(sys.argv[1], variant="fp16").to("cuda")
+assert pipeline("a cat", height=64, width=64, num_inference_steps=2, output_type="pt").images.isfinite().all()
+pipeline.save_pretrained("saved")
+again = diffusers.UNet2DConditionModel.from_pretrained("saved", subfolder="unet")
+assert torch.equal(again.conv_in.weight, pipeline.unet.conv_in.weight.cpu())

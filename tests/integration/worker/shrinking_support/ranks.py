@@ -34,8 +34,9 @@ plain = load(512)
 seen = {"plain": plain.model.layers[0].mlp.up_proj.weight.sum().item()}
 
 os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
-# The loader leaves buffers unset on all ranks but the first, for FSDP to broadcast.
-seen["fsdp_loaded"] = torch.equal(load(513).model.rotary_emb.inv_freq, plain.model.rotary_emb.inv_freq)
+# The loader of transformers 4 leaves weights unset on all ranks but the first, for FSDP to broadcast.
+frugal = load(513).model.layers[0].mlp.up_proj.weight
+seen["fsdp_loaded"] = not frugal.is_meta and frugal.sum().item() == seen["plain"]
 del os.environ["ACCELERATE_USE_FSDP"]
 
 with deepspeed.zero.Init(config_dict_or_path=ZERO3):
