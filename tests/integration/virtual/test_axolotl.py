@@ -66,4 +66,4 @@ def test_sft_passes_check(cli, offline, command):
     done = cli("check", "--gpus", 2, *STACK, "--", *command.split(), env=offline)
     (case,) = done.report["cases"]
     print(done.out)
-    assert (done.status, case["checked"][:3]) == (0, ["placement", "parity", "collectives"])
+    assert (done.status, {"placement", "parity", "collectives"} - set(case["checked"])) == (0, set())

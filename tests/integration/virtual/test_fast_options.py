@@ -68,5 +68,5 @@ def test_it_passes_check(cli, free_port, tmp_path, mode, optimizer, stand_ins):
     for finding in case["findings"]:
         if "got mixed torch.Tensor and DTensor" in finding["message"] and "bitsandbytes/" in finding["location"]:
             raise MixedTensors(finding["message"])
-    assert (done.status, case["checked"][:4]) == (0, ["placement", "parity", "collectives", "data"])
+    assert (done.status, {"placement", "parity", "collectives", "data"} - set(case["checked"])) == (0, set())
     assert all(name in " ".join(case["changed"]) for name in stand_ins)

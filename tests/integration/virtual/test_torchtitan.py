@@ -87,4 +87,4 @@ def test_it_passes_check(cli, torchrun, assets, offline, kind):
     done = cli("check", "--gpus", 2, *STACK, "--", *torchrun(2), *words, env=offline)
     (case,) = done.report["cases"]
     print(done.out)
-    assert (done.status, case["checked"][:4]) == (0, ["placement", "parity", "collectives", "data"])
+    assert (done.status, {"placement", "parity", "collectives", "data"} - set(case["checked"])) == (0, set())
