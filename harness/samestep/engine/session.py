@@ -211,7 +211,7 @@ class Session:
         verdicts = run_checks(settings.checks, evidence)
         refused = {name: why for name, why in verdicts.not_checked.items() if not isinstance(why, NothingToCompare)}
         needed = needed_checks(settings, refused)
-        if refused and len(refused) == len(set(settings.checks)) and not needed:
+        if refused and len(refused) == len(set(settings.checks)) and not needed and not verdicts.findings:
             raise _Skip("; ".join(not_checked_note(name, str(why)) for name, why in refused.items()))
         # A default check that has nothing to compare, as in one process, is no news.
         told = (

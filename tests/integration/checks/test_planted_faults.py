@@ -42,6 +42,12 @@ def test_a_cpu_operand_is_reported_with_its_line_and_model(samestep):
     assert "in the policy model" in finding.message
 
 
+def test_a_late_crash_fails_a_case_whose_only_check_it_keeps_from_applying(samestep):
+    (finding,) = run_planted(samestep, "crashes_as_it_saves", parallelism="single", checks=["export"], steps=1).findings
+    assert finding.check == "export"
+    assert "ZeroDivisionError" in finding.message
+
+
 def test_an_error_that_the_program_catches_is_no_finding(samestep):
     samestep.check(trainer="../faults/planted.py:caught_error")
 

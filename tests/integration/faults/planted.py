@@ -177,6 +177,12 @@ def saves_untrained_weights(run):
     return trainer
 
 
+def crashes_as_it_saves(run):
+    trainer = run.build("causal_lm")
+    trainer._save = lambda *_, **__: 1 / 0
+    return trainer
+
+
 def saves_nothing(run):
     trainer = run.build("causal_lm")
     trainer.save_model = lambda folder: None
