@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
-from samestep.checks import promised_rows
+from samestep.checks import promised_rows, rollouts
 from samestep.checks.basis import Against, Basis
 from samestep.checks.compare.dealing import readers_of
 from samestep.checks.run import Evidence, NotApplicable, NothingToCompare
@@ -30,6 +30,8 @@ def check(evidence: Evidence) -> list[Finding]:
         return counted
     if not epochs:
         findings = _same_stream(recordings)
+        if findings and "rollouts" in evidence.settings.checks and any(rollouts.same_draws(recordings)):
+            raise NothingToCompare("the model's input holds the samples, which the ranks draw alike")
         if findings and recordings[0].is_synthetic:
             evidence.notes.append("the ranks draw the same random rows, which would be a fault with real data")
             return []

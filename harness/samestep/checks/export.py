@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
 import numpy
 
@@ -52,8 +53,9 @@ def _against_the_ranks(evidence: Evidence) -> list[Finding]:
 
 
 def _are_siblings(one: Save, other: Save) -> bool:
-    """Each rank may save its own shards, to a path that differs from the others' by a number."""
-    return one.path != other.path and re.sub(r"\d+", "", one.path) == re.sub(r"\d+", "", other.path)
+    """Each rank may save its own shards, under a path or a name that differs from the others' by a number."""
+    pairs = (one.path, other.path), (PurePath(one.path).name, PurePath(other.path).name)
+    return any(own != theirs and re.sub(r"\d+", "", own) == re.sub(r"\d+", "", theirs) for own, theirs in pairs)
 
 
 def _wrongly_converted(timeline: Timeline, checkpoints: list[Tensors], ranks: int) -> Iterator[Finding]:

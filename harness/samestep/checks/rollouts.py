@@ -32,7 +32,7 @@ def check(evidence: Evidence) -> list[Finding]:
     # Ranks that compute one forward pass together are meant to draw the same, so one of them speaks for all.
     readers = [run.recordings[ranks[0]] for ranks in readers_of(run)]
     rules = (
-        _same_draws(readers),
+        same_draws(readers),
         _same_completions(generations),
         _other_log_probabilities(generations, logs),
         _other_prompts(generations, logs),
@@ -89,7 +89,7 @@ def _other_weights(compared: list[Comparison], allowed_lag: int | None, evidence
         yield _finding(kind, f"{message}; that tensor was {origin.how}", origin.place, rank=rank, step=each.version + 1)
 
 
-def _same_draws(recordings: list[Recording]) -> Iterator[Finding]:
+def same_draws(recordings: list[Recording]) -> Iterator[Finding]:
     for one, other in itertools.combinations(recordings, 2):
         pairs = zip(one.samples, other.samples, strict=False)
         same = [own for own, theirs in pairs if (own.prompts, own.drawn) == (theirs.prompts, theirs.drawn)]

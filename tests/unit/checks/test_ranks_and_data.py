@@ -158,6 +158,13 @@ def test_ranks_that_draw_one_stream_are_found_even_some_batches_apart():
     assert data_findings(without_loader(stream=[[0, 1] * 20] * 2)) == []
 
 
+def test_a_stream_of_the_same_samples_is_left_to_rollouts():
+    alike, apart = ([[Samples(1, drawn, 50)] for drawn in each] for each in ((5, 5), (5, 6)))
+    assert data_findings(without_loader(stream=[range(40)] * 2, samples=apart)) == [("same rows", "train.py:5")]
+    with pytest.raises(NothingToCompare, match="draw alike"):
+        data_findings(without_loader(stream=[range(40)] * 2, samples=alike))
+
+
 def test_ranks_that_compute_one_forward_pass_may_share_their_rows():
     run = without_loader(stream=[range(40)] * 2, peers=[[0, 1]] * 2, given=[{"loader": 7}] * 2)
     assert data_findings(run) == []

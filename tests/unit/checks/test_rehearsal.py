@@ -111,6 +111,8 @@ OTHER = [
         ([NOTHING, use(0, "removes", "/out/model.safetensors"), saved([2.0, 2.0], path="/out/whole.pt")], []),
         ([saved([], (4,), False)], ["shard"]),
         ([saved([], (4,), False, rank, f"/out/{rank}.pt") for rank in range(2)], []),
+        ([saved([], (0,), False, rank, f"/{folder}/{rank}.pt") for rank, folder in enumerate("ab")], []),
+        ([saved([], (0,), False, rank, f"/{folder}/model.pt") for rank, folder in enumerate("ab")], ["empty"]),
         ([saved([], (4,), False, rank) for rank in range(2)], ["shard"]),
         ([saved([], (0,), False), *(saved([], (4,), False, r, f"/out/{r}.pt") for r in range(2))], ["empty"]),
         ([saved([2.0, 1.0])], ["values"]),
