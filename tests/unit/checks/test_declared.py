@@ -48,7 +48,9 @@ def test_a_mean_over_micro_batches_may_equal_a_run_with_the_same_ones():
     assert signatures(["metrics"], run, alter) == []
 
 
-@pytest.mark.parametrize(("own", "in_pieces", "is_found"), [(4.02, 3.99, False), (4.2, 3.99, True), (6.0, 8.0, True)])
+@pytest.mark.parametrize(
+    ("own", "in_pieces", "is_found"), [(4.02, 3.99, False), (4.02, 3.0, False), (4.2, 3.99, True), (6.0, 8.0, True)]
+)
 def test_a_number_may_differ_about_as_much_as_plain_runs_do_among_themselves(own, in_pieces, is_found):
     log(run := healthy(parallelism="ddp", grad_accum=2), "entropy", own, 4.0)
 

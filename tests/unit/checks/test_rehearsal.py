@@ -214,9 +214,11 @@ def evaluated(rank, rows, value=None, size=16):
     )
 
 
-def metrics(*entries, plain=2.0, changed=9.0, reseeded=2.0, first_rank=7.0):
+def metrics(*entries, plain=2.0, changed=9.0, reseeded=2.0, first_rank=7.0, together=2.0):
     def execute(job):
         replay = job.rehearsal.evaluation
+        if any(len(batch) > 1 for batch in replay.batches):
+            return run_of(evaluated(0, [], together))
         value = changed if replay.changes_weights else reseeded if replay.reseeds else plain
         return run_of(evaluated(0, [], first_rank if len(replay.batches) == 8 else value))
 
@@ -237,6 +239,14 @@ def metrics(*entries, plain=2.0, changed=9.0, reseeded=2.0, first_rank=7.0):
 )
 def test_a_reported_number_is_held_to_one_process(value, world, found):
     assert metrics(evaluated(0, range(0, 16, 2), value), evaluated(1, range(1, 16, 2)), **world)[0] == found
+
+
+@pytest.mark.parametrize(
+    ("value", "together", "found"), [(2.08, 1.5, []), (2.08, 1.99, ["loss"]), (2.2, 1.5, ["loss"])]
+)
+def test_other_batches_excuse_a_small_gap_however_far_they_move_the_number(value, together, found):
+    readers = evaluated(0, range(0, 16, 2), value), evaluated(1, range(1, 16, 2))
+    assert metrics(*readers, together=together)[0] == found
 
 
 @pytest.mark.parametrize(("value", "plain", "found"), [(0.125, 0.0625, []), (2.2, 2.0, []), (4.0, 2.0, ["loss"])])

@@ -111,8 +111,7 @@ def _against_one_process(evidence: Evidence, readers: list[Evaluation], numbers:
 
 def _depends_on_batches(number: Reported, expected: float, other: float, share: float) -> bool:
     """Whether the number is that of one process with other batches, or no further off than that one is."""
-    is_within_spread = abs(number.value - expected) <= abs(other - expected) <= logs.UNEVEN_BATCHES * abs(expected)
-    return is_within_spread or _is_near(number, other, share)
+    return logs.is_within_spread(number.value, expected, abs(other - expected)) or _is_near(number, other, share)
 
 
 def _not_meant(

@@ -22,8 +22,10 @@ _ROUNDING = 2e-4
 #: Ranks and one process may weigh the tokens of a user's rows in different ways, and compute in other types.
 _LOOSE = 0.03
 MOST_FINDINGS = 3
-#: One pair of runs shows only the size of such a spread. Beyond this share of the number, it is no longer the cause.
-_SPREADS, UNEVEN_BATCHES = 10, 0.05
+#: One pair of runs shows only roughly how far a number moves with its batches.
+_SPREADS = 10
+#: A gap beyond this share of the number is not put down to the batches, however much they move it.
+_UNEVEN_BATCHES = 0.05
 #: By name and step.
 _Logs = dict[tuple[str, int], float]
 
@@ -108,7 +110,13 @@ def _other_equals(evidence: Evidence, subject: FinishedRun, reference: FinishedR
 def _depends_on_batches(gap: Gap, other: _Logs) -> bool:
     """Whether two plain runs differ about as much, as they do in a mean of means over batches that are drawn anew."""
     spread = abs(other.get((gap.quantity, gap.step), math.nan) - gap.expected)
-    return gap.gap <= _SPREADS * spread <= UNEVEN_BATCHES * abs(gap.expected)
+    return is_within_spread(gap.value, gap.expected, _SPREADS * spread)
+
+
+def is_within_spread(value: float, expected: float, spread: float) -> bool:
+    """`spread` is how far other batches move the number in one process, and NaN where that is not known."""
+    gap = abs(value - expected)
+    return gap <= spread and gap <= _UNEVEN_BATCHES * abs(expected)
 
 
 def _first_gap(own: _Logs, expected: _Logs, name: str, share: float) -> Gap | None:
