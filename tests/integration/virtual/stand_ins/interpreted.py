@@ -143,5 +143,7 @@ def check_a_kernel_runs_on_the_current_gpu_whatever_its_pointers_are():
     with torch.cuda.device(1):
         multiply_and_add[(1,)](*parts, 4)
     assert not parts[2].any()
+    # This release of Liger selects the input's GPU for its RMS norm, and not for its layer norm.
+    assert liger.LigerRMSNorm(4).to("cuda:1")(parts[0][None]).device == parts[0].device
     with raises(RuntimeError, "ran on cuda:0"):
-        liger.LigerRMSNorm(4).to("cuda:1")(parts[0][None])
+        liger.LigerLayerNorm(4).to("cuda:1")(parts[0][None])
