@@ -69,7 +69,9 @@ def install(count: int, *, keep_going: bool = False, gpu_memory: int | None = No
     from samestep.virtual.stand_ins import libraries
 
     libraries.prepare()
-    from samestep.virtual.core import ledger  # it imports torch, which must come after the preparations
+    # After the preparations, and by itself: under `exec` and `check`, importing torch calls this function again.
+    importlib.import_module("torch")
+    from samestep.virtual.core import ledger
 
     ledger.reset(ledger.DEFAULT_CAPACITY if gpu_memory is None else gpu_memory)
     set_device_count(count)

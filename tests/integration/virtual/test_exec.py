@@ -63,6 +63,12 @@ def test_the_command_keeps_its_streams_and_status_and_gets_the_stack(run_exec, d
     assert (done.report["schema"], done.report["devices"], done.findings) == (1, "virtual", [])
 
 
+@pytest.mark.long
+def test_a_script_may_install_virtual_devices_itself(run_script):
+    done = run_script(f"from samestep import virtual; virtual.install(2)\n{MISPLACED}")
+    assert [finding["signature"] for finding in done.findings] == ["placement:mul"]
+
+
 def test_an_ordinary_crash_is_the_commands_own_business(run_exec):
     done = run_exec("sh", "-c", "python -c '1 / 0' || exit 5")
     assert (done.status, done.findings) == (5, [])
