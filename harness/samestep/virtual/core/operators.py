@@ -85,7 +85,10 @@ class Operator:
         self.composite_key = next((key for key in _COMPOSITE_KEYS if self.has_kernel(key)), None)
         #: The key of a kernel that leaves the checks of devices to the operators that it calls. FSDP's are in Python.
         is_in_python = all(f"{self.namespace}/{self.name}/{key}" in torch.library._impls for key in ("CPU", "CUDA"))
-        self.parts_key = self.composite_key if self.namespace == "aten" else _Key.CPU if is_in_python else None
+        self.parts_key = _Key.CPU if is_in_python and self.namespace != "aten" else None
+        # Only for torch's own: another library's composite kernel may stand in for one that it loads on a GPU.
+        if self.namespace in ("aten", "fsdp") and self.composite_key is not None:
+            self.parts_key = self.composite_key
         # `reshape` and `to` are declared as views but may copy. They get this far only in inference mode.
         aliases = all(result.alias_info for result in schema.returns) and self.composite_key != _IMPLICIT
         self.allocates = not aliases and any("Tensor" in str(result.type) for result in schema.returns)
