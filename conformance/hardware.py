@@ -149,7 +149,9 @@ def check(machine: Machine) -> Iterator[Row]:
 def sandbox(machine: Machine) -> Iterator[Row]:
     (kept := machine.folder / "kept").touch()
     command = [str(machine.stack.python), str(HERE / "in_sandbox.py"), kept.name]
-    result = machine.sessions["cuda"].run_case(make_case({"command": command, "gpus": 1}, machine.folder))
+    # A run on one GPU has no plainer one, and would be inconclusive. So it is held to a second run of itself.
+    case = make_case({"command": command, "reference": command, "gpus": 1}, machine.folder)
+    result = machine.sessions["cuda"].run_case(case)
     verdict: Verdict = "agree" if result.status == "passed" and kept.exists() else "DIFFER"
     detail = _story(result) if kept.exists() else "the command removed a real file"
     yield "ERROR" if result.status == "error" else verdict, f"{result.sandbox}, in {result.seconds:.0f} s", detail

@@ -29,3 +29,4 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for batch in torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=2, num_workers=1, pin_memory=True):
     model(batch.cuda(non_blocking=True)).sum().backward()
     optimizer.step()
+    optimizer.zero_grad()
