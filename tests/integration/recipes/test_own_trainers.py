@@ -114,6 +114,11 @@ def test_usual_trainer_arguments_raise_no_false_alarm(samestep, arguments):
     assert any("nothing was compiled" in sentence for sentence in result.changed) == ("torch_compile" in arguments)
 
 
+@pytest.mark.long
+def test_a_gradient_that_is_mostly_rounding_raises_no_false_alarm(samestep):
+    samestep.check(trainer="causal_lm", model="diffllama", parallelism="ddp", steps=1, batch_size=4)
+
+
 def test_a_case_is_skipped_if_none_of_its_checks_applies(samestep):
     result = samestep.run(trainer_args={"neftune_noise_alpha": 5}, checks=["oracle"], steps=1)
     assert result.status == "skipped"

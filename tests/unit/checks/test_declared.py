@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from samestep.scenario.load import make_case
-from support.runs import change_step, healthy, log, scale, signatures, verdicts_of
+from support.runs import A, change_step, healthy, log, scale, signatures, verdicts_of
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,21 @@ def test_a_number_may_differ_about_as_much_as_plain_runs_do_among_themselves(own
         log(other, "entropy", in_pieces if other.job.training.grad_accum > 1 else 4.0, 4.0)
 
     assert signatures(["metrics"], run, alter) == ["metrics:entropy"] * is_found
+
+
+@pytest.mark.parametrize(
+    ("own", "reordered", "expected"),
+    [(1.2e-5, 3e-6, []), (1.2e-5, 0.0, ["parity:gradient"]), (1e-3, 1e-3, ["parity:gradient"])],
+    ids=["rounding", "steady in one process", "too large for rounding"],
+)
+def test_a_gradient_that_cancels_may_differ_as_it_does_with_rows_in_another_order(own, reordered, expected):
+    def alter(other):
+        dealing = other.job.replay and other.job.replay.dealing
+        size = own if not dealing else reordered if dealing.turns == [[1, 0]] else 0.0
+        scale(other, "applied_gradient", 1, size, [A])
+
+    alter(run := healthy(parallelism="ddp", steps=1))
+    assert signatures(["parity"], run, alter) == expected
 
 
 def test_metrics_leave_a_difference_in_training_to_parity():

@@ -89,6 +89,7 @@ class Comparison:
         rounding = evidence.run.recording.start_rounding
         if findings := start_difference(self._steps[0].trained_weights, loaded, rounding, "a plain run"):
             return self._explained(findings, [reference], reference.steps)
+        self._tolerances = declared.with_measured_noise(replays, subject, reference, self._tolerances)
         findings = self._after_the_gradient([reference], reference.steps, name)
         return findings or declared.router_findings(evidence, replays, subject, self._tolerances)
 

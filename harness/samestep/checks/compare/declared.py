@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+from samestep.checks.compare.differences import differences
 from samestep.checks.compare.gaps import Gap
 from samestep.checks.compare.numbers import StepNumbers, numbers_of
 from samestep.checks.compare.replays import Reference, Replays
-from samestep.checks.compare.tensors import total_norm, weighted
+from samestep.checks.compare.tensors import norm, total_norm, weighted
 from samestep.checks.compare.tolerances import Tolerances
 from samestep.checks.explain import inspecting, lines, stages
 from samestep.checks.explain.inspected import ratio_of
 from samestep.checks.run import Evidence, FinishedRun, NotApplicable
-from samestep.records.finding import Finding
+from samestep.records.finding import Finding, Kind
 from samestep.records.job import Job
 
 #: A router's term that is counted once more or half as often is off by more than this share of it.
 _MISCOUNTED = 0.4
+#: One pair of runs shows only roughly how large the noise is.
+_SPREADS = 10
 
 
 def router_findings(
@@ -63,6 +67,25 @@ def window_findings(
     )
     finding = Finding("parity", message, kind=gap.quantity, step=1, numbers=gap.numbers)
     return _explained(finding, evidence, sides[0].job, sides[1].job, ratio_of(size, expected))
+
+
+def with_measured_noise(
+    replays: Replays, subject: FinishedRun, reference: Reference, tolerances: Tolerances
+) -> Tolerances:
+    """A gradient in which large terms cancel is mostly rounding. It then differs in one process too, in another order.
+
+    That is measured only if single parameters are all that differs.
+    """
+    found = differences(numbers_of(subject), reference.steps, tolerances, "", losses=True)
+    if [each.kind for each in found] != [Kind.GRADIENT] or not (other := replays.reordered(subject, reference)):
+        return tolerances
+    noise: dict[str, float] = {}
+    for one, again in zip(reference.steps, other.steps, strict=True):
+        most = tolerances.gradient_norm * total_norm(one.gradient)  # beyond this, the order itself is at fault
+        for name in one.gradient.keys() & again.gradient.keys():
+            spread = _SPREADS * norm(one.gradient[name] - again.gradient[name])
+            noise[name] = max(noise.get(name, 0.0), min(spread, most))
+    return replace(tolerances, noise=noise)
 
 
 def reference_of(replays: Replays, subject: FinishedRun) -> Reference:

@@ -58,7 +58,7 @@ def _in_gradient(
         )
         if whole.gap > 0.5 * distance(value, target):
             return findings
-    if gaps := not_tolerated(tensor_gaps(quantity, own.number, value, target, tolerances.parameter)):
+    if gaps := not_tolerated(tensor_gaps(quantity, own.number, value, target, tolerances.parameter, tolerances.noise)):
         pattern = _pattern(gaps[0], own) if is_aligned(value, target) else None
         findings.append(gap_finding(gaps[0], f"in {name}", len(gaps) - 1, pattern))
     return findings

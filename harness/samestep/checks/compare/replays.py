@@ -101,6 +101,14 @@ class Replays:
             return self.micro_batches(subject)
         return self.in_one_process(subject, Dealing(self.replicas, [self.everyone], self._recording.accumulation > 1))
 
+    def reordered(self, subject: FinishedRun, reference: Reference) -> Reference | None:
+        """A reference again, with the rows that it joins in another order. That should change only its rounding."""
+        replay = reference.run.job.replay
+        if not replay or not replay.dealing or len(replay.dealing.turns[0]) < 2:
+            return None
+        turns = [turn[::-1] for turn in replay.dealing.turns]
+        return self.in_one_process(subject, replace(replay.dealing, turns=turns))
+
     def in_one_process(self, subject: FinishedRun, dealing: Dealing) -> Reference | None:
         return self._reference(subject, dealing, bool(self._recording.framework), "replaying it in one process")
 

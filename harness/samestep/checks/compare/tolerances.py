@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from samestep.records.recording import Recording
 
@@ -18,6 +19,8 @@ class Tolerances:
     parameter: float
     #: An update is read off the stored weights, and so may also be off by this share of a weight's norm.
     rounding: float = 2.0**-22
+    #: By parameter, the absolute noise that was measured in its gradient, where that was needed.
+    noise: Mapping[str, float] = field(default_factory=dict)
 
 
 #: In fp32, equal runs of tiny models on short rows differ only by the order of a few sums.
