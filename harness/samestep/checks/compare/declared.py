@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from samestep.checks.compare.differences import differences
-from samestep.checks.compare.gaps import Gap
+from samestep.checks.compare.gaps import SPREADS, Gap
 from samestep.checks.compare.numbers import StepNumbers, numbers_of
 from samestep.checks.compare.replays import Reference, Replays
 from samestep.checks.compare.tensors import norm, total_norm, weighted
@@ -19,8 +19,6 @@ from samestep.records.job import Job
 
 #: A router's term that is counted once more or half as often is off by more than this share of it.
 _MISCOUNTED = 0.4
-#: One pair of runs shows only roughly how large the noise is.
-_SPREADS = 10
 
 
 def router_findings(
@@ -83,7 +81,7 @@ def with_measured_noise(
     for one, again in zip(reference.steps, other.steps, strict=True):
         most = tolerances.gradient_norm * total_norm(one.gradient)  # beyond this, the order itself is at fault
         for name in one.gradient.keys() & again.gradient.keys():
-            spread = _SPREADS * norm(one.gradient[name] - again.gradient[name])
+            spread = SPREADS * norm(one.gradient[name] - again.gradient[name])
             noise[name] = max(noise.get(name, 0.0), min(spread, most))
     return replace(tolerances, noise=noise)
 

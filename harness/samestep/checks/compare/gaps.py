@@ -16,6 +16,8 @@ from samestep.records.finding import Finding
 _NOISE_SHARE = 0.1
 #: Loose enough for 16-bit runs, and for micro-batches that hold unequal numbers of tokens.
 _NEAR = 0.02
+#: One pair of plain runs shows only roughly how far such runs differ, so this many times their gap is allowed.
+SPREADS = 10
 #: Logged numbers of these names measure the machine or the progress, or count padding in order to estimate work.
 OF_THE_MACHINE = re.compile(
     r"time|second|per_sec|speed|throughput|mem(ory)?(_|$)|flos|mfu|(^|_)eps$|^epoch$|input_tokens_seen"

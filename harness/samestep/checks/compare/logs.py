@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from samestep.checks.basis import Basis, kind_of_replay
-from samestep.checks.compare.gaps import OF_THE_MACHINE, Gap
+from samestep.checks.compare.gaps import OF_THE_MACHINE, SPREADS, Gap
 from samestep.checks.compare.replays import Replays, describe
 from samestep.checks.compare.tolerances import tolerances_for
 from samestep.checks.explain import inspecting, lines, stages
@@ -22,8 +22,6 @@ _ROUNDING = 2e-4
 #: Ranks and one process may weigh the tokens of a user's rows in different ways, and compute in other types.
 _LOOSE = 0.03
 MOST_FINDINGS = 3
-#: One pair of runs shows only roughly how far a number moves with its batches.
-_SPREADS = 10
 #: A gap beyond this share of the number is not put down to the batches, however much they move it.
 _UNEVEN_BATCHES = 0.05
 #: By name and step.
@@ -110,7 +108,7 @@ def _other_equals(evidence: Evidence, subject: FinishedRun, reference: FinishedR
 def _depends_on_batches(gap: Gap, other: _Logs) -> bool:
     """Whether two plain runs differ about as much, as they do in a mean of means over batches that are drawn anew."""
     spread = abs(other.get((gap.quantity, gap.step), math.nan) - gap.expected)
-    return is_within_spread(gap.value, gap.expected, _SPREADS * spread)
+    return is_within_spread(gap.value, gap.expected, SPREADS * spread)
 
 
 def is_within_spread(value: float, expected: float, spread: float) -> bool:

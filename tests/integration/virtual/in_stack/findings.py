@@ -126,6 +126,7 @@ def check_an_operator_in_python_follows_the_rules_of_its_parts():
     copy_in, gathered = torch.ops.fsdp.all_gather_copy_in.default, torch.zeros(4, device="cuda:1")
     if "all_gather_output" in str(copy_in._schema):
         own, _ = copy_in([torch.ones(2)], gathered, [2], 2, 1)
+        assert gathered.tolist() == [0, 0, 1, 1]
     else:  # an older torch makes the output itself
         own, _ = copy_in([torch.ones(2)], [2], 2, 2, 1, torch.float32, gathered.device)
     assert (own.device, own.tolist()) == (gathered.device, [1, 1])
