@@ -25,7 +25,7 @@ def check(evidence: Evidence) -> list[Finding]:
     # accelerate may read on the first rank alone, and send the others their share.
     epochs = [recording.epoch for recording in recordings if recording.epoch and recording.epoch.rows]
     if any(each.passes for each in recordings) and not all(each.has_listed_epoch for each in recordings):
-        raise (NothingToCompare if run.failure else NotApplicable)("the run ended before its epoch could be listed")
+        raise (NothingToCompare if run.failure else NotApplicable)("the run ended before every rank listed its rows")
     if not epochs and counted is not None:
         return counted
     if not epochs:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from samestep.checks.basis import USUAL, Basis
 from samestep.checks.run import Evidence, NoSubject, NotApplicable, NothingToCompare
+from samestep.credentials import hide
 from samestep.progress import Progress
 from samestep.records.finding import Finding
 from samestep.scenario.vocabulary import CHECKS, OCCASIONAL_CHECKS
@@ -78,9 +79,12 @@ def _after_late_failure(wanted: list[str], evidence: Evidence, verdicts: Verdict
 
 
 def _applied(wanted: list[str], evidence: Evidence, verdicts: Verdicts) -> Verdicts:
-    evidence.findings = verdicts.findings
+    evidence.findings, has_told = verdicts.findings, False
     for position, name in enumerate(wanted):
         if name not in _INSTANT and not evidence.run.job.rehearsal.is_short:
+            if verdicts.findings and not has_told:  # further runs can take minutes, and may be interrupted
+                evidence.tell(f"found so far: {hide(verdicts.findings[0].headline)}")
+                has_told = True
             evidence.notify(Progress("phase", name, phases(wanted[position + 1 :])))
         try:
             verdicts.findings += _CHECKS[name](evidence)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from samestep.cli.options import Arguments, gpu_memory_option, shared_options
+from samestep.cli.options import Arguments, shared_options
 from samestep.cli.outputs import write_report
 from samestep.engine.results import CaseResult
 from samestep.engine.session import Session
@@ -19,11 +19,14 @@ from samestep.records.layout import MAX_GPUS
 from samestep.report.json_report import finding_entry, scope_entries, to_json
 from samestep.report.text import finding_rows, labelled, printable
 from samestep.scenario.case import unaltered_case
+from samestep.scenario.sizes import as_size
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.option("--gpus", metavar="N", type=click.IntRange(1, MAX_GPUS), required=True, help="The number of GPUs.")
-@gpu_memory_option
+@click.option(
+    "--gpu-memory", metavar="SIZE", type=as_size, help="The memory of each virtual GPU, such as 8GiB. [default: 80GiB]"
+)
 @click.option("--keep-going", is_flag=True, help="Record each broken device rule and carry on, to list them all.")
 @click.option(
     "--timeout",

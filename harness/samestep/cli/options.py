@@ -54,7 +54,10 @@ def _shard(context: click.Context, option: click.Parameter, text: str | None) ->
 shard_option = click.option("--shard", metavar="I/N", callback=_shard, help="Only every Nth case, from the Ith on.")
 
 gpu_memory_option = click.option(
-    "--gpu-memory", metavar="SIZE", type=as_size, help="The memory of each virtual GPU, such as 8GiB. [default: 80GiB]"
+    "--gpu-memory",
+    metavar="SIZE",
+    type=as_size,
+    help="Also check whether the job, at its full size, fits GPUs of this size, such as 80GiB.",
 )
 
 page_options = together(

@@ -18,7 +18,7 @@ from samestep.records.finding import Kind
 from samestep.records.job import Command
 from samestep.stacks.stack import Stack
 
-_PATH = re.compile(r"(?<![\w:/.~*-])(/[\w.@+-]+(?:/[\w.@+-]+)*)")
+_PATH = re.compile(r"(?<![^\s'\"`=(\[,])(/[\w.@+-]+(?:/[\w.@+-]+)*)")
 #: How torch and the libraries word an error that a tensor or a list of another size than expected can cause.
 _ABOUT_SIZE = re.compile(r"(?i)\b(shapes?|sizes?|dimensions?|divisible|out of range|out of bounds|heads?|layers?)\b")
 

@@ -83,4 +83,4 @@ def why_not_to_the_end(run: FinishedRun) -> list[str]:
     steps = run.timeline.last_step
     settings = next((entry.text for entry in run.timeline.entries if entry.kind == "stopped" and entry.text), None)
     advice = f"lower {settings}" if settings else "give it fewer steps or epochs"
-    return [f"the run was stopped after {steps} steps, when its time was up; to rehearse the rest, {advice}"]
+    return [f"the run was stopped after {steps} steps, to keep the check short; to rehearse the rest, {advice}"]

@@ -242,7 +242,7 @@ class Session:
             not_checked={name: str(why) for name, why in verdicts.not_checked.items()},
             changed=list(dict.fromkeys([*config_changes(run.job.layout), *run.outcome.changed, *evidence.changed])),
             notes=[*result.notes, *notes, *([] if settings.checks else ["with no checks, a case only has to end"])],
-            curves=subject.curves,
+            curves=None if subject.job.is_hollow else subject.curves,  # hollow tensors have no values
             reference_curves=reference.curves if reference and reference is not subject else None,
             modules=[recording.modules for recording in run.recordings],
             usage=Usage.of(run),

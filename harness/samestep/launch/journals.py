@@ -85,6 +85,15 @@ class JournalWatch:
                 collectives.forget_settled(world)
         return worlds
 
+    def waits(self) -> dict[int, Collective]:
+        """Return, by process id, the collective in which each rank waits for a peer."""
+        self._read()
+        return {
+            world[rank].member.pid: call
+            for world in self._worlds().values()
+            for rank, call in collectives.unmatched_calls(world).items()
+        }
+
     def forget(self, world: World) -> None:
         """Remove a world's journals, so that its faults are not found again."""
         for path in [path for path, journal in self._journals.items() if journal.member.world == world.name]:

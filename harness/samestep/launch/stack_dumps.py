@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import psutil
 
+from samestep.launch.journals import JournalWatch
 from samestep.launch.processes import Process
 from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
@@ -26,17 +27,21 @@ def last_line(folder: RunFolder, process: Process) -> str | None:
     return next((place for place, _ in _frames(folder, process) if not _PLUMBING.search(place)), None)
 
 
-def timeout_finding(folder: RunFolder, processes: Sequence[Process], seconds: float, *, whole_stacks: bool) -> Finding:
+def timeout_finding(
+    folder: RunFolder, processes: Sequence[Process], seconds: float, journals: JournalWatch, *, whole_stacks: bool
+) -> Finding:
     """The finding of a run that is still going, with the line at which each of `processes` stands."""
     _request_dumps(folder, processes)
-    places = [last_line(folder, process) for process in processes]
+    places, waits = {process.pid: last_line(folder, process) for process in processes}, journals.waits()
     rows: list[tuple[str, str]] = []
-    for process, place in zip(processes, places, strict=True):
+    for process in processes:
         label = f"pid {process.pid}" if process.rank is None else f"rank {process.rank}"
-        rows.append((label, f"at {place}" if place else "is in no line of the program"))
+        where = f"at {place}" if (place := places[process.pid]) else "is in no line of the program"
+        rows.append((label, f"{where}, waiting in {call.kind}" if (call := waits.get(process.pid)) else where))
         rows += [("", f"{line} in {function}") for line, function in _frames(folder, process) if whole_stacks]
-    message = f"still running after {seconds:g} s"
-    return Finding("timeout", message, next(filter(None, places), None), kind="timeout", details=tuple(rows))
+    # A rank that waits in a collective is only held up by one that does not.
+    cause = next(filter(None, (places[pid] for pid in sorted(places, key=waits.__contains__))), None)
+    return Finding("timeout", f"still running after {seconds:g} s", cause, kind="timeout", details=tuple(rows))
 
 
 def _request_dumps(folder: RunFolder, processes: Sequence[Process]) -> None:

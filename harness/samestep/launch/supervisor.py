@@ -105,7 +105,7 @@ class Supervisor:
             elif now - started > (limit := timeout if has_begun else START_SECONDS):
                 running = [each for each in self._processes if "finished" not in each.events and each.if_ours()]
                 shown = [rank for rank in self._processes.ranks if rank in running] or running
-                return timeout_finding(self._folder, shown, limit, whole_stacks=self._is_command)
+                return timeout_finding(self._folder, shown, limit, self._journals, whole_stacks=self._is_command)
             if self._stopping.wait(_POLL_SECONDS):
                 raise Interrupted
             self._trim_logs()
@@ -139,8 +139,8 @@ class Supervisor:
         ranks = [rank for rank in self._processes.ranks if rank.if_ours() and not rank.last_event]
         if self._processes.events("finished") or not ranks or not self._processes.are_idle():
             return None
-        finding = timeout_finding(self._folder, ranks, 0, whole_stacks=False)
-        return replace(finding, message="the run hangs after its first steps: no process is at work", kind="hang")
+        finding = timeout_finding(self._folder, ranks, 0, self._journals, whole_stacks=False)
+        return replace(finding, message="the run hangs after its first steps: every rank sleeps or waits", kind="hang")
 
     def _errors(self, *kinds: EventKind) -> list[Event]:
         """What a wrapper has got over before the training is no cause of a failure after it."""

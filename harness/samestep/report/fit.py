@@ -41,7 +41,8 @@ def fit_rows(fit: Fit | None) -> list[tuple[str, str]]:
 
 
 def _by_rank(sizes: list[int]) -> str:
-    least, most = (readable_bytes(choose(sizes, default=0)) for choose in (min, max))
+    """A rank that took no part in a phase, as in saving, has no peak there."""
+    least, most = (readable_bytes(choose(filter(None, sizes), default=0)) for choose in (min, max))
     return most if least == most else f"{least} to {most} (rank {sizes.index(max(sizes))})"
 
 

@@ -82,8 +82,8 @@ def usage_rows(case: StoredCase) -> list[tuple[str, str]]:
     """Return the labelled lines that give a case's usage, and that of its measuring runs, on the busiest rank."""
     usage, rows = case.usage, []
     if usage.peak_bytes:
-        sent = f"{readable_bytes(max(usage.collective_bytes, default=0))} in {max(usage.collectives, default=0)}"
-        traffic = f"; a step sends {sent} collectives" if any(usage.collectives) else ""
+        sent, calls = readable_bytes(max(usage.collective_bytes, default=0)), max(usage.collectives, default=0)
+        traffic = f"; a step sends {sent} in {calls} collective{'s' if calls > 1 else ''}" if calls else ""
         rows.append(("usage", f"peak memory {readable_bytes(max(usage.peak_bytes))}{traffic}"))
     if measured := case.measured_usage:
         changes = (

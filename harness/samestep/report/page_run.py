@@ -65,7 +65,7 @@ def shortfalls(report: RunReport) -> list[str]:
         sentences.append(f"{subject} {'are' if len(missing) > 1 else 'is'} missing.")
     if report.unfinished:
         sentences.append(f"The run was cut short: {report.unfinished} of {report.selected} cases did not finish.")
-    if not report.shard and all(case.status == "skipped" for case in report.cases):
+    if not report.shard and not report.unfinished and all(case.status == "skipped" for case in report.cases):
         sentences.append("Nothing ran.")
     return sentences
 

@@ -141,5 +141,6 @@ def _conclusion(result: Result, quote: Callable[[str], str]) -> str:
         return quote(result.reason or "no reason was recorded")
     first = "read the notes, then " if notes_beside(result) else ""
     if "exit" not in result.reached:
-        return f"{held}, but the run did not get to its end; {first}watch the rest when you launch it."
-    return f"{held}, and the run got to its end; {first}go ahead and launch it."
+        return f"{held}, but the run did not get to its end; {first}rehearse the rest or watch it when you launch."
+    gap = " but was not resumed" if "save" in result.reached and "resume" not in result.reached else ""
+    return f"{held}, and the run got to its end{gap}; {first}go ahead and launch it."

@@ -112,7 +112,7 @@ def command_arguments(case: Case) -> list[str]:
         if isinstance(value, bool):
             words += [option] if value else []
         elif name in ("checks", "reference", "resume") and value:
-            words += [option, ",".join(value) if name == "checks" else shell_line(value)]
+            words += [option, ",".join(value) if name == "checks" else _one_argument(value)]
         else:
             values = value if isinstance(value, tuple) else [f"{value:g}" if isinstance(value, float) else value]
             words += [word for each in values if each is not None for word in (option, str(each))]
@@ -122,6 +122,13 @@ def command_arguments(case: Case) -> list[str]:
 
 def shell_line(words: Sequence[str]) -> str:
     return shlex.join(hide_within(list(words)))
+
+
+def _one_argument(words: Sequence[str]) -> str:
+    """samestep splits this line itself and expands nothing, so only spaces and quotes need quoting in it."""
+    return " ".join(
+        word if re.fullmatch(r"[^\s'\"\\]+", word) else shlex.quote(word) for word in hide_within(list(words))
+    )
 
 
 def rerun_command(

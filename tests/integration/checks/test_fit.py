@@ -82,7 +82,9 @@ def test_a_job_that_runs_out_of_memory_as_it_saves(cli, tmp_path):
     # Training holds the weights, their gradients, and the logits of the longest row and its neighbour.
     assert peaks == pytest.approx({"loading": 4, "training": 10.25, "saving": 20}, rel=0.01)
     assert (case["fit"]["phase"], case["fit"]["host_bytes"][0] / GIB) == ("saving", pytest.approx(4, rel=0.01))
-    assert "Memory at full size" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "Memory at full size" in page
+    assert not case["curves"] and "not finite" not in page
 
 
 @pytest.mark.long

@@ -47,7 +47,13 @@ def test_a_run_without_end_is_stopped_and_names_its_setting(check):
 
 def test_a_rank_that_waits_for_a_file_forever_is_a_hang(check):
     waiting = "import time\nwhile rank and not os.path.exists('done'):\n    time.sleep(1)\ndist.barrier()"
-    assert check((END, waiting), script="own_batches")[1] == ["timeout:hang"]
+    _, found, case = check((END, waiting), script="own_batches")
+    assert found == ["timeout:hang"]
+    rows = dict(case["findings"][0]["details"])
+    assert (rows["rank 0"].endswith("waiting in barrier"), rows["rank 1"]) == (
+        True,
+        f"at {case['findings'][0]['location']}",
+    )
 
 
 def test_a_script_that_counts_its_evaluated_rows_is_given_them_all(check):

@@ -263,6 +263,12 @@ def test_an_evaluation_counts_each_row_once_but_for_padding():
     assert (found, "counts 1 twice" in note) == ([], True)
 
 
+def test_a_run_that_failed_after_its_evaluation_is_not_said_to_have_none():
+    run = run_of(evaluated(0, range(16), 2.0), failure=Finding("crash", "boom"))
+    with pytest.raises(NotApplicable, match="a run that failed"):
+        evaluating.findings(Evidence(run, None, CASE.settings))
+
+
 def rehearsed(*runs):
     left = list(runs)
     run = rehearsals.rehearse(JOB, lambda job: left.pop(0), lambda _: None)

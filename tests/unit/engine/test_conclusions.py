@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,9 +15,11 @@ from samestep.checks import registry
 from samestep.checks.run import FinishedRun, NothingToCompare
 from samestep.cli import main
 from samestep.engine import commands
+from samestep.engine.jobs import job_for
 from samestep.records.events import Outcome
 from samestep.records.finding import Finding
 from samestep.records.job import RunFolder
+from samestep.scenario.load import make_case
 from samestep.search.probe import Observation, judge
 from support.runs import train_on_paper
 
@@ -117,6 +120,23 @@ def test_the_line_that_reruns_a_command_has_all_its_options(on_paper):
         check("--unconfined", *options.split())[1]["rerun"]
         == f"samestep check --unconfined --gpus 2 {options} -- train"
     )
+
+
+def test_the_words_that_resume_are_quoted_only_where_they_need_it():
+    words = "--from {checkpoint} --name 'a b'"
+    assert words in shlex.split(check("--resume", words)[1]["rerun"])
+
+
+def test_progress_tells_the_first_finding_before_further_runs(on_paper):
+    on_paper["placement"] = [Finding("placement", "a mask is on the CPU")]
+    assert check()[0].output.count("found so far: placement: a mask is on the CPU") == 1
+
+
+@pytest.mark.parametrize(("text", "path"), [("no '/no/such'", "/no/such"), ("no 'a <b>c</b>'", None), ("f(x)/2", None)])
+def test_only_an_absolute_path_gets_advice(text, path):
+    command = job_for(make_case({"command": ["train"]}, Path()), "virtual").command
+    advice = commands.advice_on_paths(text, command, has_mounts=True)
+    assert advice.endswith(f"--map {path}=LOCAL") if path else not advice
 
 
 @pytest.mark.parametrize(

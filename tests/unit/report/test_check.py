@@ -18,8 +18,10 @@ from samestep.engine.stretches import Moment, Stretch
 from samestep.launch.output import ending, own_lines
 from samestep.progress import Progress
 from samestep.records.finding import Finding
+from samestep.records.fit import Fit, PhaseMemory
 from samestep.report import table
 from samestep.report.check_terminal import CheckTerminal
+from samestep.report.fit import fit_rows
 from samestep.report.html import html_page
 from samestep.report.json_report import cases_json
 from samestep.report.live import PhasedLines
@@ -76,7 +78,8 @@ def test_a_pass_is_a_table_and_one_sentence(capsys):
         "exit yes",
         "throughout placement held",
         "files held the other ranks",
-        "PASSED on 2 virtual GPUs in 41 s: 3 checks held, and the run got to its end; go ahead and launch it.",
+        "PASSED on 2 virtual GPUs in 41 s: 3 checks held, and the run got to its end but was not resumed; "
+        "go ahead and launch it.",
     ]
 
 
@@ -88,7 +91,8 @@ def test_verbose_adds_what_is_routine(capsys):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"reached": ["step"]}, "did not get to its end; watch the rest"),
+        ({"reached": ["step"]}, "did not get to its end; rehearse the rest"),
+        ({"reached": ["step", "save", "resume", "exit"]}, "got to its end; go ahead"),
         ({"notes": ["the command used 1 of the 2 GPUs"]}, "read the notes, then"),
         ({"status": "failed", "findings": [RACE]}, "files did not hold; start at train.py:56"),
         ({"status": "failed", "findings": [Finding("crash", "boom")]}, "the run crashed; `samestep explain`"),
@@ -187,6 +191,17 @@ def test_the_page_opens_with_the_table_and_the_timeline():
     ]
     assert {"The model was shrunk.", "the gradient is 75.6% away"} <= set(texts(soup, "dd"))
     assert not soup.select("script, form")
+
+
+def test_an_interrupted_check_is_not_said_to_have_run_nothing():
+    text = markdown_page(json.loads(cases_json([], selected=1)))
+    assert ("1 of 1 cases did not finish" in text, "Nothing ran" in text) == (True, False)
+
+
+def test_a_rank_that_does_not_save_has_no_peak_in_saving():
+    sizes = [2048, 0]
+    rows = fit_rows(Fit(sizes, sizes, "saving", [PhaseMemory("saving", sizes, sizes)]))
+    assert rows[0] == ("memory", "saving: 2.0 KiB allocated, 2.0 KiB reserved")
 
 
 def test_many_ranks_that_did_the_same_share_a_column():

@@ -26,7 +26,9 @@ def findings(evidence: Evidence) -> list[Finding]:
     run = evidence.run
     by_rank = {entry.rank: entry.evaluation for entry in run.timeline.of("evaluated") if entry.evaluation}
     readers = [by_rank[ranks[0]] for ranks in replicas_of(run) if ranks[0] in by_rank]
-    if not readers or run.failure:
+    if run.failure:
+        raise NothingToCompare("the evaluation of a run that failed is not compared")
+    if not readers:
         raise NothingToCompare("the run finished no evaluation over a DataLoader")
     readers = [each for each in readers if each.loader == readers[0].loader]
     if found := list(_miscounted(evidence, readers)):
