@@ -13,6 +13,8 @@ pytestmark = pytest.mark.long
 SCRIPTS = Path(__file__).parents[3] / "examples" / "scripts"
 TRL = "--model_name_or_path model --output_dir out --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
 QLORA = "--use_peft --load_in_4bit --dtype bfloat16 --bnb_4bit_quant_storage bfloat16"
+#: The last epoch is not the best, and there are so few steps that a slow machine gets to their end too.
+OVERFITTING = "--seed 0 --learning_rate 1e-2 --lr_scheduler_type constant --per_device_train_batch_size 32"
 MODES = {
     "ddp": "--accelerate_config multi_gpu",
     "fsdp2-qlora": f"--accelerate_config fsdp2 {QLORA}",
@@ -28,7 +30,12 @@ class Crashed(Exception):
     """A model was not taken out of its wrapper."""
 
 
+class NotTheBest(Exception):
+    """A script takes its last model for its best one."""
+
+
 DROPS_EMPTY_GROUP = pytest.mark.xfail(raises=LostGroup, reason="DeepSpeed drops an empty group behind the scheduler")
+ASSUMES_THE_BEST = pytest.mark.xfail(raises=NotTheBest, reason="the example tests a best model that it did not load")
 
 
 @pytest.fixture
@@ -44,6 +51,8 @@ def check(cli, tmp_path):
             raise LostGroup(done.out)
         if any("'DistributedDataParallel' object has no" in finding["message"] for finding in case["findings"]):
             raise Crashed(done.out)
+        if any("of the loaded best model" in finding["message"] for finding in case["findings"]):
+            raise NotTheBest(done.out)
         assert (done.status, case["status"]) == (int(status == "failed"), status)
         assert not (tmp_path / "out").exists()
         return case
@@ -72,15 +81,20 @@ def test_a_trainer_that_samples(check, trainer):
 
 
 @pytest.mark.parametrize(
-    "mode", ["--multi_gpu", pytest.param("--use_deepspeed --zero_stage 2", marks=DROPS_EMPTY_GROUP)]
+    ("mode", "more"),
+    [
+        ("--multi_gpu", "--load_best_model"),
+        pytest.param("--multi_gpu", OVERFITTING, marks=ASSUMES_THE_BEST),
+        pytest.param("--use_deepspeed --zero_stage 2", "--load_best_model", marks=DROPS_EMPTY_GROUP),
+    ],
 )
-def test_an_example_of_accelerate(check, tmp_path, mode):
+def test_an_example_of_accelerate(check, tmp_path, mode, more):
     source = "https://github.com/huggingface/accelerate"
     subprocess.run(["git", "clone", "--quiet", "--depth=1", "--branch=v1.9.0", source], cwd=tmp_path, check=True)
     launch = f"accelerate launch {mode} --gradient_accumulation_steps 2 --num_processes {{gpus}}"
     script = "accelerate/examples/by_feature/deepspeed_with_config_support.py"
     options = "--model_name_or_path model --dataset_name texts --block_size 16 --gradient_accumulation_steps 2"
-    case = check(f"{launch} {script} {options} --per_device_train_batch_size 2 --output_dir out")
+    case = check(f"{launch} {script} {options} --per_device_train_batch_size 2 --output_dir out {more}")
     assert "parity" in case["checked"]
 
 
