@@ -34,6 +34,11 @@ class NotTheBest(Exception):
     """A script takes its last model for its best one."""
 
 
+KNOWN_CRASHES = {
+    "zip() argument 2 is longer": LostGroup,
+    "'DistributedDataParallel' object has no": Crashed,
+    "of the loaded best model": NotTheBest,
+}
 DROPS_EMPTY_GROUP = pytest.mark.xfail(raises=LostGroup, reason="DeepSpeed drops an empty group behind the scheduler")
 ASSUMES_THE_BEST = pytest.mark.xfail(raises=NotTheBest, reason="the example tests a best model that it did not load")
 
@@ -47,12 +52,9 @@ def check(cli, tmp_path):
         done = cli("check", "--gpus", gpus, *options, "--", *command.split(), env=environment)
         (case,) = done.report["cases"]
         print(done.out)
-        if any("zip() argument 2 is longer" in finding["message"] for finding in case["findings"]):
-            raise LostGroup(done.out)
-        if any("'DistributedDataParallel' object has no" in finding["message"] for finding in case["findings"]):
-            raise Crashed(done.out)
-        if any("of the loaded best model" in finding["message"] for finding in case["findings"]):
-            raise NotTheBest(done.out)
+        for words, crash in KNOWN_CRASHES.items():
+            if any(words in finding["message"] for finding in case["findings"]):
+                raise crash(done.out)
         assert (done.status, case["status"]) == (int(status == "failed"), status)
         assert not (tmp_path / "out").exists()
         return case
