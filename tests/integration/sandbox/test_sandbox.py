@@ -1,43 +1,28 @@
 """Whatever a checked command does, the user's files, processes and servers stay as they are."""
 
-import contextlib
 import http.server
-import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
 import types
 from pathlib import Path
 
-import psutil
 import pytest
 
-from samestep.host.cache import cache_root
-from samestep.launch.journals import is_running
 from samestep.sandbox import fallback
 from samestep.sandbox.plan import Plan
 from samestep.sandbox.sandbox import Sandbox, confinement
 from support import large_model, restricted
 from support.hub import Hub
+from support.machines import BOTH_MECHANISMS, LINUX_ONLY, on, snapshot
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other machines are simulated with seccomp")
+pytestmark = LINUX_ONLY
 
 HEALTHY = Path(__file__).parents[3] / "examples/gallery/healthy/ddp_accumulation.py"
-#: How each machine differs from this one, and the mechanism that it gets.
-MACHINES = {
-    "root": ((), "namespaces"),
-    "user": (("user",), "namespaces"),
-    "fallback": (("no-namespaces",), "landlock"),
-    "fallback-user": (("user", "no-namespaces"), "landlock"),
-    "bare": (("no-namespaces", "no-landlock"), None),
-}
 CONFINED = ["root", "user", "fallback", pytest.param("fallback-user", marks=pytest.mark.long)]
-BOTH_MECHANISMS = ["root", "fallback"]
 WRECKING = r"""
 set -e
 rm -rf out; mkdir -p out/new; echo tiny > out/new/model.pt
@@ -52,76 +37,6 @@ with sqlite3.connect("file:runs.db?mode=rwc", uri=True) as base:
 END
 echo "SEES $(cat out/new/model.pt runs.txt edited renamed/file "$1/model.pt" | xargs) $(ls out | xargs)"
 """
-SECRETS = ("MADEUPargument", "MADEUPspaced", "MADEUPscenario", "MADEUPexported", "MADEUPinherited", "MADEUP" * 6)
-
-
-def snapshot(folder):
-    return {path: (path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return result
-
-
-class Machine:
-    """A user's files, in `world`, and a way to run samestep among them."""
-
-    def __init__(self, name, folder, stack):
-        self.hows, self.mechanism = MACHINES[name]
-        if self.mechanism == "namespaces" and confinement().mechanism != "namespaces":
-            pytest.skip(confinement().description)
-        self.folder, self.world, self.project, self.stack = folder, folder / "world", folder / "world/project", stack
-        self.project.mkdir(parents=True)
-        (self.world / "home/.cache").mkdir(parents=True)
-        # Only root's own cache has the libraries' compiled modules.
-        self.cache = folder / "cache" if "user" in self.hows else cache_root()
-
-    def write(self, *names, text="real\n"):
-        for name in names:
-            (self.project / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.project / name).write_text(text)
-
-    def start(self, *arguments, env=None):
-        if "user" in self.hows and os.geteuid() == 0:
-            for path in (self.folder, *self.folder.rglob("*")):
-                group = restricted.SECOND_GROUP if "shared" in path.parts else restricted.NOBODY
-                os.lchown(path, restricted.NOBODY, group)
-        needs = os.pathsep.join(map(str, (self.folder, self.stack.bin.parent)))
-        own = {"RESTRICTED_NEEDS": needs, "SAMESTEP_CACHE": str(self.cache), "HOME": str(self.world / "home")}
-        options = [f"--python={self.stack.python}", f"--json={self.folder}/report.json"]
-        call = [*restricted.prefix(*self.hows), sys.executable, "-m", "samestep", arguments[0], *options]
-        return subprocess.Popen(
-            [*call, *map(str, arguments[1:])],
-            cwd=self.project,
-            env={**os.environ, "XDG_CACHE_HOME": "", **own, **(env or {})},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-
-    def run(self, *arguments, env=None):
-        before = snapshot(self.world)
-        out = (process := self.start(*arguments, env=env)).communicate(timeout=600)[0]
-        assert snapshot(self.world) == before, out
-        report = json.loads((self.folder / "report.json").read_text())
-        case = report.get("cases", [{}])[0]
-        log = Path(case["logs"], "launcher.log").read_text() if case.get("logs") else ""
-        return types.SimpleNamespace(status=process.returncode, out=out, report=report, case=case, log=log)
-
-    def check(self, *words, options=(), env=None):
-        return self.run("check", "--gpus=2", *options, "--", *words, env=env)
-
-
-@pytest.fixture
-def machine(request, tmp_path, default_stack):
-    return Machine(getattr(request, "param", "root"), tmp_path, default_stack)
-
-
-def on(machines):
-    return pytest.mark.parametrize("machine", machines, indirect=True)
 
 
 @pytest.fixture
@@ -248,14 +163,6 @@ def test_a_command_does_not_meet_the_layers_of_its_own_sandbox(machine):
     assert machine.check("sh", "-c", 'touch new; ls -A "$SAMESTEP_EXEC/scratch/files"; echo END').log == "END\n"
 
 
-def test_a_secret_that_only_a_shell_or_a_running_script_knows_is_masked(machine):
-    script = "import os, time; key = os.environ['MY_API_KEY'] = 'MADE' + 'UPscenario'; print(key); time.sleep(60)"
-    machine.write("train.sh", text=f'set -x; DB_PASSWORD=MADEUPexported; echo me:$DB_PASSWORD; python -c "{script}"')
-    machine.cache = machine.folder / "cache"
-    done = machine.check("bash", "train.sh", options=["--timeout=1"])
-    assert ("\nme:***\n" in done.log, done.log.endswith("\n***\n"), leaks(machine, done.out)) == (True, True, [])
-
-
 def test_samestep_attaches_to_an_environment_that_it_has_not_built(machine):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", machine.project / "env"], check=True)
     machine.stack = types.SimpleNamespace(python=machine.project / "env/bin/python", bin=machine.project / "env/bin")
@@ -357,52 +264,6 @@ def test_the_doctor_names_the_mechanism(machine):
     assert [ability["can_run"] for ability in report["abilities"] if ability["name"] == "check"] == [
         machine.mechanism is not None
     ]
-
-
-def write_leaky_scenario(machine, ending):
-    script = f"import os, sys, time; print(sys.argv, dict(os.environ), 'hf_' + 'MADEUP' * 6); {ending}"
-    machine.write("train.py", text=script)
-    wrapper = "export AWS_SECRET_ACCESS_KEY=MADEUPexported; echo $AWS_SECRET_ACCESS_KEY; env > saved\n"
-    machine.write("train.sh", text=wrapper + 'python train.py "$@"')
-    command = "bash train.sh --hub_token=MADEUPargument --api-key MADEUPspaced"
-    machine.write("s.yaml", text=json.dumps({"command": command, "env": {"OPENAI_API_KEY": "MADEUPscenario"}}))
-    machine.cache = machine.folder / "cache"
-    reports = [f"--{kind}={machine.folder}/report.{kind}" for kind in ("html", "markdown", "junit")]
-    return ["run", "s.yaml", *reports]
-
-
-def leaks(machine, *texts):
-    files = [file for file in machine.folder.rglob("*") if machine.world not in file.parents and file.is_file()]
-    contents = [*(("output", text.encode()) for text in texts), *((file, file.read_bytes()) for file in files)]
-    return [(place, secret) for place, content in contents for secret in SECRETS if secret.encode() in content]
-
-
-def test_no_secret_is_shown_or_stored(machine):
-    ending = "raise ValueError(os.environ['AWS_SECRET_ACCESS_KEY'], len(sys.argv[-1]))"
-    done = machine.run(*write_leaky_scenario(machine, ending), env={"WANDB_API_KEY": "MADEUPinherited"})
-    assert "ValueError: ('***', 12)" in done.case["reason"]
-    assert "'WANDB_API_KEY': '***'" in done.log
-    assert leaks(machine, done.out) == []
-
-
-@on(BOTH_MECHANISMS)
-@pytest.mark.parametrize("delay", [None, *(pytest.param(n / 10, marks=pytest.mark.long) for n in range(5, 20))])
-def test_sigkill_leaves_no_process_no_mount_and_no_secret(machine, delay):
-    mounts = Path("/proc/self/mountinfo").read_text()
-    command = machine.start(*write_leaky_scenario(machine, "open('running', 'w'); time.sleep(600)"))
-    family = set()
-
-    def has_begun():
-        with contextlib.suppress(psutil.Error, OSError):
-            family.update(psutil.Process(command.pid).children(recursive=True))
-            return delay is None and list(machine.cache.glob(f"runs/*/scratch/files{machine.project}/running"))
-
-    assert wait_until(has_begun, delay or 60) or delay
-    command.send_signal(signal.SIGKILL)
-    out = command.communicate()[0]
-    assert wait_until(lambda: not any(is_running(process.pid) for process in family), 15)
-    assert wait_until(lambda: not list(machine.cache.glob("runs/*/scratch")), 15)
-    assert (Path("/proc/self/mountinfo").read_text(), leaks(machine, out)) == (mounts, [])
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="it mounts file systems")
